@@ -184,9 +184,41 @@ class Settings:
         About("Prompt", "A prompt of up to this many tokens is read in decode windows.", limits=(0, 16_777_216)),
     ] = 64
     kv: Annotated[
-        Literal["f16"],
-        About("Prompt", "The type in which attention's keys and values are kept."),
+        Literal["f16", "int8"],
+        About("Prompt", "The type in which attention's keys and values are kept. `int8` takes about half the memory."),
     ] = "f16"
+    kv_resident: Annotated[
+        int | None,
+        About(
+            "Prompt",
+            "Keeps the keys and values of only this many tokens in VRAM, and all of them in RAM. "
+            "Needs a card, and a model with sparse attention.",
+            limits=(16, 16_777_216),
+            planned="the whole context",
+        ),
+    ] = None
+    prompt_cache: Annotated[
+        float,
+        About(
+            "Prompt",
+            "RAM for checkpoints and parked conversations, in GiB. With 0 every prompt is read from its start.",
+            limits=(0, 4096),
+            unit="GIB",
+        ),
+    ] = 0.0
+    spec: Annotated[
+        int | None,
+        About(
+            "Drafts",
+            "The most rows in a decode window: the last token and its drafts. With 1 drafting is off.",
+            limits=(1, WINDOW_ROWS),
+            planned="follows the measured tokens a millisecond",
+        ),
+    ] = 1
+    spec_min_p: Annotated[
+        float,
+        About("Drafts", "The draft layer stops at a guess that is less likely than this.", limits=(0, 1), unit="F"),
+    ] = 0.0
 
 
 @dataclass(frozen=True)

@@ -25,15 +25,12 @@ def opened(model, **settings):
 
 def in_windows(backend, model, tokens, rows=WINDOW_ROWS, start=0):
     """The scaled logits of every token from `start` on. From 0 it begins a new sequence; else it continues one."""
-    if start == 0:
-        backend.reset()
     steps = (embed(model, tokens, at, min(at + rows, len(tokens))) for at in range(start, len(tokens), rows))
-    return np.concatenate([backend.window(step) * np.float32(model.logit_scale) for step in steps])
+    return np.concatenate([backend.window(step).logits() * np.float32(model.logit_scale) for step in steps])
 
 
 def in_batches(backend, model, tokens, stops):
     """Reads a new sequence in batches that end at `stops`. The scaled logits of each batch's last token."""
-    backend.reset()
     steps = (embed(model, tokens, start, stop) for start, stop in zip([0, *stops], stops, strict=False))
     logits = np.stack([backend.read(step) * np.float32(model.logit_scale) for step in steps])
     backend.end_read()

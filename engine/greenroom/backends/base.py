@@ -1,14 +1,19 @@
 """What the rest of the engine asks of a backend."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.backends.sequence import SequenceMemory
 from greenroom.experts.counters import Counters, ExpertMap
 
 Floats = NDArray[np.float32]
+
+MOST_TOP_K = 128
+"""The most candidates that a backend draws from."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,38 @@ class Step:
         return len(self.embeddings)
 
 
+@dataclass(frozen=True)
+class Draws:
+    """How to draw each row's next token, by the rules of `generation.sampling`."""
+
+    uniforms: Sequence[float]  # a random number in [0, 1) for each row
+    temperature: float = 0.0  # of the backend's own logits. 0 is greedy, and the rest then has no effect
+    top_k: int = 1  # from 1 to MOST_TOP_K
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Output(NamedTuple):
+    """Of a window, and valid until the next step or draft."""
+
+    logits: Callable[[], Floats]  # (rows, vocab). On a card, the first call fetches them
+    drawn: Sequence[int | None]  # by row. None leaves the row to the caller, as for logits that are not finite
+
+
+class Guess(NamedTuple):
+    """A draft layer's likeliest token. Logits that are not finite give any valid token, with a probability of 0."""
+
+    token: int
+    probability: float
+    logits: Callable[[], Floats]  # (vocab,), valid until the next step or draft
+
+
 class Backend(Protocol):
     """A loaded model and the state of one sequence. One thread at a time may use it.
 
-    Steps follow each other without gaps, from position 0 after a `reset`. The logits that a step returns come
-    before `Model.logit_scale`, and are only valid until the next step.
+    A step starts where the last one ended, or after any row of the last window: the rows behind that are rejected,
+    and leave no trace. A step at position 0 begins a new sequence, also after one that failed.
+    Logits come before `Model.logit_scale`.
     """
 
     @property
@@ -39,17 +71,25 @@ class Backend(Protocol):
     def notices(self) -> list[str]:
         """What did not go as the settings asked and was worked around, in sentences for the user."""
 
-    def reset(self) -> None:
-        """Forget the sequence, also after a step that failed. The expert cache stays."""
+    @property
+    def sequence(self) -> SequenceMemory | None:
+        """The sequence's state, for a prompt cache to save and put back. None if this backend cannot offer it."""
 
-    def window(self, step: Step) -> Floats:
-        """Decode 1 to `WINDOW_ROWS` tokens: (rows, vocab). A row's bits never depend on the number of rows."""
+    def window(self, step: Step, draws: Draws | None = None) -> Output:
+        """Decode 1 to `WINDOW_ROWS` tokens. A row's bits never depend on the number of rows."""
 
     def read(self, step: Step) -> Floats:
-        """Read up to `prefill` tokens of a prompt as one batch: the last token's logits, (vocab,)."""
+        """Read up to `prefill` tokens of a prompt as one batch: the last token's logits, (vocab,), until the next."""
 
     def end_read(self) -> None:
         """The prompt's last batch is done, or was given up: the cache gets back what the read borrowed."""
+
+    def draft(self, step: Step) -> Guess:
+        """The draft layer's guess of the token after this step's one token, which needs no n-gram rows.
+
+        The step stands where the next step could, position 0 apart, or just after the last draft, for at most
+        `WINDOW_ROWS - 1` in a row. Drafts change nothing for the steps that follow, from that first position on.
+        """
 
     def expert_map(self) -> ExpertMap | None:
         """Where each expert is and how much it is wanted, or None without a tier. Another thread may call it."""

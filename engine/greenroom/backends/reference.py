@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Draws, Floats, Output, Step
 from greenroom.experts.counters import Counters
 from greenroom.models.blocks import Attention, DeltaNet, FeedForward, Indexer, Model, Moe, Ngram, Reader, RmsNorm, Rope
 from greenroom.models.forward import run_head, run_layers
@@ -25,18 +25,17 @@ class ReferenceBackend:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.counters = Counters()
         self.notices: list[str] = []
+        self.sequence = None
         self._model = model
         self._state: State = {}
 
-    def reset(self) -> None:
-        self._state = {}
-
-    def window(self, step: Step) -> Floats:
+    def window(self, step: Step, draws: Draws | None = None) -> Output:
         lookups = step.rows * len(self._model.layers) * self._model.experts_used
         self.counters.expert_lookups += lookups
         self.counters.cpu_experts += lookups
         # One row at a time, because a matrix product's rounding depends on its shape.
-        return torch.cat([self._run(step, row, row + 1) for row in range(step.rows)]).numpy()
+        logits = torch.cat([self._run(step, row, row + 1) for row in range(step.rows)]).numpy()
+        return Output(lambda: logits, [None] * step.rows)
 
     def read(self, step: Step) -> Floats:
         return self._run(step, 0, step.rows)[-1].numpy()
@@ -55,9 +54,11 @@ class ReferenceBackend:
         return {"backend": "reference"}
 
     def close(self) -> None:
-        self.reset()
+        self._state = {}
 
     def _run(self, step: Step, start: int, stop: int) -> torch.Tensor:
+        if step.position + start == 0:
+            self._state = {}
         ngram_rows = None if step.ngram_rows is None else step.ngram_rows[start:stop]
         ops = ReferenceOps(
             self._model, self._state, Step(step.position + start, step.embeddings[start:stop], ngram_rows)

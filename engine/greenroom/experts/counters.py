@@ -22,6 +22,9 @@ class Counters:
     verified_ok: int = 0
     verified_bad: int = 0
     prompt_experts_streamed: int = 0  # copies through borrowed slots, during batched reads
+    drafts_offered: int = 0
+    drafts_accepted: int = 0
+    prompt_tokens_reused: int = 0
 
 
 class ExpertMap(NamedTuple):

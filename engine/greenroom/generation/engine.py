@@ -167,7 +167,6 @@ class Engine:
         began = first = perf_counter()
         self.prompt_tok_s = self.decode_tok_s = 0.0
         self.decode_tokens = 0
-        self._backend.reset()
         read = self._read_in_windows if len(tokens) <= self.settings.short_read else self._read_in_batches
         logits = read(tokens, cancel, progress)
         if logits is None:
@@ -176,7 +175,7 @@ class Engine:
             if made:
                 if cancel.is_set():
                     return
-                logits = self._backend.window(embed(self.model, tokens, len(tokens) - 1, len(tokens)))[0]
+                logits = self._backend.window(embed(self.model, tokens, len(tokens) - 1, len(tokens))).logits()[0]
             if self.model.logit_scale != 1:
                 logits = logits * np.float32(self.model.logit_scale)
             token = sampler.pick(logits, guide.allowed() if guide else None)
@@ -199,7 +198,7 @@ class Engine:
             if cancel.is_set():
                 return None
             stop = min(start + WINDOW_ROWS, len(tokens))
-            logits = self._backend.window(embed(self.model, tokens, start, stop))[-1]
+            logits = self._backend.window(embed(self.model, tokens, start, stop)).logits()[-1]
             progress("Reading the prompt", stop, len(tokens))
         return logits
 

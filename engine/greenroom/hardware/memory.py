@@ -60,7 +60,7 @@ def device_budget(hardware: Hardware, model: Model, settings: Settings) -> int:
 def fixed_device_bytes(model: Model, settings: Settings) -> dict[str, int]:
     """What shares the device's memory with the cache, by purpose."""
     if settings.device == "cuda":
-        return dict(fixed_vram_bytes(model, settings.max_context, settings.prefill))
+        return dict(fixed_vram_bytes(model, settings))
     return fixed_ram_bytes(model, settings)
 
 

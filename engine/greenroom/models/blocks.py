@@ -171,6 +171,30 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class DraftLayer:
+    """Multi-token prediction: from the model's state at position p and the token at p + 1, the token at p + 2.
+
+    Each stream starts as `join @ [rms(embedding) * embedding_norm ; (rms(state) * state_norm)[stream]]`, with one rms
+    over all streams of the state. The layer then runs at position p, and `head_reader` feeds the model's own head.
+    """
+
+    embedding_norm: Tensor  # (hidden,)
+    state_norm: Tensor  # (streams * hidden,)
+    join: Tensor  # (hidden, 2 * hidden)
+    layer: Layer  # always attention. Its experts are outside the tier: a card holds them all
+    head_reader: Reader
+
+    @property
+    def attention(self) -> Attention:
+        assert isinstance(self.layer.mixer, Attention)
+        return self.layer.mixer
+
+    def dense_tensors(self) -> list[Tensor]:
+        """All but the routed experts' matrices."""
+        return [tensor for tensor in _tensors_in(self) if tensor not in self.layer.moe.experts.matrices]
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     """A model's parts list, made from its header alone."""
 
@@ -186,6 +210,7 @@ class Model:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
+    draft: DraftLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
 
     @property
     def hidden(self) -> int:
@@ -206,6 +231,11 @@ class Model:
     @property
     def expert_count(self) -> int:
         return len(self.layers) * self.experts_per_layer
+
+    @property
+    def mixers(self) -> list[Attention | DeltaNet]:
+        """All that remember earlier tokens, the draft layer's included."""
+        return [layer.mixer for layer in self.layers] + ([self.draft.attention] if self.draft else [])
 
     @property
     def ngram(self) -> Ngram | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, Ngram, Reader
+from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model, Moe, Ngram, Reader
 from greenroom.weights.types import Tensor
 
 Rows = TypeVar("Rows")
@@ -36,18 +36,48 @@ class Ops(Protocol[Rows]):
     def add_ngram(self, block: Ngram) -> None:
         """Add these tokens' n-gram embeddings to the streams."""
 
+    def states(self, reader: Reader) -> Rows:
+        """What a draft layer takes from these tokens: several streams as they are, a single one through `reader`."""
+
+    def keep(self, states: Rows) -> None:
+        """Keep the states of the step's last `WINDOW_ROWS` tokens by position, for the `join` of a later pass."""
+
+    def join(self, draft: DraftLayer, states: Rows | None) -> None:
+        """Become the draft layer's pass, one position earlier: each token is joined with the state of the one before,
+        from `states` or as it was kept. A step at position 0 has no earlier one, so its first token is left out."""
+
 
 def run_layers(model: Model, ops: Ops[Rows]) -> None:
     for layer in model.layers:
-        if layer.ngram:
-            ops.add_ngram(layer.ngram)
-        ops.write(_mix_tokens(layer.mixer, ops.read(layer.mixer_reader), ops))
-        ops.write(ops.mix_experts(layer.moe, ops.read(layer.moe_reader)))
+        _run_layer(layer, ops)
 
 
 def run_head(model: Model, ops: Ops[Rows]) -> Rows:
     """The logits, before `model.logit_scale`."""
     return ops.project(ops.read(model.head_reader), model.head)[0]
+
+
+def prime_draft(model: Model, draft: DraftLayer, ops: Ops[Rows]) -> None:
+    """Ends a step, after its head if it has one: gives the draft layer its keys and values for these tokens."""
+    states = ops.states(model.head_reader)
+    ops.join(draft, states)
+    ops.keep(states)
+    _mix_tokens(draft.attention, ops.read(draft.layer.mixer_reader), ops)
+
+
+def run_draft(model: Model, draft: DraftLayer, ops: Ops[Rows]) -> Rows:
+    """A pass of its own, over one token that the model has not seen: the logits of the token after it."""
+    ops.join(draft, None)
+    _run_layer(draft.layer, ops)
+    ops.keep(ops.states(draft.head_reader))  # stands in for the model's state, should another draft follow
+    return ops.project(ops.read(draft.head_reader), model.head)[0]
+
+
+def _run_layer(layer: Layer, ops: Ops[Rows]) -> None:
+    if layer.ngram:
+        ops.add_ngram(layer.ngram)
+    ops.write(_mix_tokens(layer.mixer, ops.read(layer.mixer_reader), ops))
+    ops.write(ops.mix_experts(layer.moe, ops.read(layer.moe_reader)))
 
 
 def _mix_tokens(block: Attention | DeltaNet, x: Rows, ops: Ops[Rows]) -> Rows:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Draws, Floats, Output, Step
 from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.courier import Courier
 from greenroom.backends.cpu.memory import Workspace
@@ -41,11 +41,9 @@ class CpuBackend:
         self._pool.keep(self._tier, self._blocks)
         self.counters = self._tier.counters
         self.notices = self._tier.notices
+        self.sequence = None
 
-    def reset(self) -> None:
-        """There is nothing to clear: a step at position 0 starts every block afresh."""
-
-    def window(self, step: Step) -> Floats:
+    def window(self, step: Step, draws: Draws | None = None) -> Output:
         self._check(step)
         if step.rows not in self._window_passes:
             ops = self._ops(self._windows, step.rows, self._courier if self._uses_courier else None)
@@ -66,7 +64,7 @@ class CpuBackend:
                 window.routing[:, : step.rows] = ops.routing
                 slots = window.table[self._layers, ops.routing]
                 window.ran[:, : step.rows] = np.where(slots, Ran.TABLE.value, Ran.HOME.value)
-        return logits
+        return Output(lambda: logits, [None] * step.rows)
 
     def read(self, step: Step) -> Floats:
         self._check(step)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Draws, Floats, Output, Step
 from greenroom.backends.cuda.batch import BatchOps
 from greenroom.backends.cuda.decoder import Decoder
 from greenroom.backends.cuda.gpu import Gpu
@@ -27,7 +27,7 @@ class CudaBackend:
     """Everything is allocated and compiled here, before any kernel can be waiting for the CPU."""
 
     def __init__(self, model: Model, settings: Settings, gpu: Gpu, progress: Progress = silent) -> None:
-        self._gpu = gpu
+        self._gpu, self.sequence = gpu, None
         with ExitStack() as cleanup, gpu.working():
             cleanup.callback(gpu.close)
             pool = Pool(settings.pool_workers, settings.cpu_isa)
@@ -48,13 +48,12 @@ class CudaBackend:
     def counters(self) -> Counters:
         return replace(self._tier.counters)
 
-    def reset(self) -> None:
+    def window(self, step: Step, draws: Draws | None = None) -> Output:
         with self._gpu.working():
-            self._loaded.state.reset()
-
-    def window(self, step: Step) -> Floats:
-        with self._gpu.working():
-            return self._decoder.window(step)
+            if step.position == 0:
+                self._loaded.state.reset()
+            logits = self._decoder.window(step)
+            return Output(lambda: logits, [None] * step.rows)
 
     def read(self, step: Step) -> Floats:
         with self._gpu.working():
@@ -77,6 +76,8 @@ class CudaBackend:
 
     def _read(self, step: Step) -> tuple[Floats, torch.Tensor]:
         device = self._gpu.device
+        if step.position == 0:
+            self._loaded.state.reset()
         self._stream.begin()
         self._loaded.position.fill_(step.position)
         ngram_rows = None if step.ngram_rows is None else torch.from_numpy(step.ngram_rows).to(device)

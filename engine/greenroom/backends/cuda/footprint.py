@@ -2,7 +2,7 @@
 
 from greenroom.experts.layout import layouts
 from greenroom.models.blocks import Attention, DeltaNet, Layer, Model
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import WINDOW_ROWS, Settings
 
 RUNTIME_BYTES = 1184 * 2**20
 """The CUDA context, cuBLAS and its workspace, the kernels, the graphs and the windows' buffers. On an H200 this leaves
@@ -15,7 +15,8 @@ SCORE_BYTES = 64 * 2**20
 """The most that a batch's indexer scores take at once."""
 
 
-def fixed_vram_bytes(model: Model, max_context: int, prefill: int) -> dict[str, int]:
+def fixed_vram_bytes(model: Model, settings: Settings) -> dict[str, int]:
+    max_context, prefill = settings.max_context, settings.prefill
     mixers = [layer.mixer for layer in model.layers]
     return {
         "dense_weights": sum(tensor.nbytes + 512 for tensor in model.dense_tensors()),
