@@ -19,6 +19,7 @@ BY_FLAG = {spec.flag: spec for spec in SPECS}
         ("--pcie-frac", "0", 0.0),
         ("--ram-mode", "resident", "resident"),
         ("--adapt-lag", "nowait", "nowait"),
+        ("--draft", "Drafts/MTP.gguf", "Drafts/MTP.gguf"),
     ],
 )
 def test_a_flag_gives_a_value_of_its_type(flag, text, value):
@@ -30,7 +31,8 @@ def test_a_flag_gives_a_value_of_its_type(flag, text, value):
     ("flag", "text", "remedy"),
     [
         ("--device", "gpu", "auto, cuda or cpu"),
-        ("--kv", "int8", "f16"),
+        ("--kv", "int4", "f16 or int8"),
+        ("--draft", "", "the path of a file or off"),
         ("--expert-cache", "-1", "a whole number from 0"),
         ("--expert-cache", "4.5", "a whole number"),
         ("--expert-cache", "", "a whole number"),

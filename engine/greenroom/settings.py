@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import Field, dataclass, fields
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from greenroom.errors import UserError
@@ -12,6 +13,9 @@ WINDOW_ROWS = 8
 AUTO = "auto"
 """What `--device` takes to leave the choice to the planner."""
 
+OFF = "off"
+"""What a setting that names a file takes for none. In `Settings` that is None."""
+
 
 @dataclass(frozen=True)
 class About:
@@ -20,7 +24,7 @@ class About:
     group: str
     help: str
     limits: tuple[float, float] = (0, 0)  # of a number, inclusive
-    unit: str = "N"  # stands for the number in usage lines
+    unit: str = "N"  # stands for the number or the file in usage lines
     planned: str | None = None  # how the planner chooses; None: it takes the field's default
     takes_auto: bool = False
 
@@ -194,7 +198,7 @@ class Settings:
             "Keeps the keys and values of only this many tokens in VRAM, and all of them in RAM. "
             "Needs a card, and a model with sparse attention.",
             limits=(16, 16_777_216),
-            planned="the whole context",
+            planned="the whole context; 32,768 of a context over 65,536, if not every expert is cached",
         ),
     ] = None
     prompt_cache: Annotated[
@@ -204,15 +208,25 @@ class Settings:
             "RAM for checkpoints and parked conversations, in GiB. With 0 every prompt is read from its start.",
             limits=(0, 4096),
             unit="GIB",
+            planned="room for three full conversations, or half of the RAM that the weights leave",
         ),
     ] = 0.0
+    draft: Annotated[
+        str | None,
+        About(
+            "Drafts",
+            "The GGUF file with the model's draft (MTP) layer. With `off`, drafts are only looked up in the prompt.",
+            unit="FILE",
+            planned="the model's own, or the one downloaded with it, if it fits and gains more than it costs",
+        ),
+    ] = None
     spec: Annotated[
         int | None,
         About(
             "Drafts",
             "The most rows in a decode window: the last token and its drafts. With 1 drafting is off.",
             limits=(1, WINDOW_ROWS),
-            planned="follows the measured tokens a millisecond",
+            planned="follows the measured tokens a millisecond; 1 with the reference backend",
         ),
     ] = 1
     spec_min_p: Annotated[
@@ -230,6 +244,7 @@ class Spec:
     default: object
     number: type[int] | type[float] | None
     words: tuple[str, ...]
+    takes_file: bool
 
     @classmethod
     def of(cls, field: Field[Any]) -> "Spec":
@@ -237,7 +252,9 @@ class Spec:
         members = (kind,) if get_origin(kind) in (None, Literal) else get_args(kind)
         words = tuple(word for member in members if get_origin(member) is Literal for word in get_args(member))
         number = next((member for member in members if member in (int, float)), None)
-        return cls(field.name, about, field.default, number, (AUTO, *words) if about.takes_auto else words)
+        takes_file = str in members
+        words = (AUTO,) * about.takes_auto + words + (OFF,) * takes_file
+        return cls(field.name, about, field.default, number, words, takes_file)
 
     @property
     def flag(self) -> str:
@@ -258,7 +275,7 @@ class Spec:
 
     @property
     def metavar(self) -> str:
-        return "|".join((self.about.unit, *self.words) if self.number else self.words)
+        return "|".join((self.about.unit, *self.words) if self.number or self.takes_file else self.words)
 
     @property
     def allowed(self) -> str:
@@ -269,6 +286,8 @@ class Spec:
         if self.number:
             low, high = self.about.limits
             choices.insert(0, f"a {'whole ' if self.number is int else ''}number from {low} to {high}")
+        if self.takes_file:
+            choices.insert(0, "the path of a file")
         return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
 
     def parse(self, text: str) -> object:
@@ -283,6 +302,8 @@ class Spec:
         low, high = self.about.limits
         if value in self.words or (self.is_switch and isinstance(value, bool)):
             return value
+        if self.takes_file and isinstance(value, str | PurePath) and str(value) and "\0" not in str(value):
+            return str(value)
         if (
             self.number
             and isinstance(value, int | float)
