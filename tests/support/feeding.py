@@ -14,8 +14,8 @@ ACCURACY_BAR = 0.01
 """The most mean KL to float32, on the same dequantised weights, that a backend may have."""
 
 
-def load(path):
-    return load_model(GgufFile(path))
+def load(path, draft=None):
+    return load_model(GgufFile(path), GgufFile(draft) if draft else None)
 
 
 def opened(model, **settings):

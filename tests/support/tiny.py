@@ -1,6 +1,7 @@
 """Small random models of every family, in any tensor type. Needs neither torch nor transformers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import product
 from math import prod, sqrt
 from pathlib import Path
@@ -17,6 +18,7 @@ from greenroom.weights.writer import TensorSource, encode_header, write_gguf
 from tests.support.blocks import random_blocks
 
 FAMILIES = ("qwen4exp", "granitemoe", "qwen35moe", "qwen3moe", "gpt-oss")
+DRAFTING_FAMILIES = ("qwen4exp", "qwen35moe")
 PUBLISHED_SIZES = {
     "qwen35moe": {"hidden": 2048, "heads": 16, "head_size": 256, "rope_dims": 64, "width": 512, "shared_width": 512}
     | {"key_heads": 16, "value_heads": 32, "delta_size": 128, "used": 8, "attention_interval": 2},
@@ -28,17 +30,33 @@ WINDOW = 18
 """gpt-oss's sliding window: a tile of keys, and part of another."""
 
 
-def write_tiny(path, family, types="Q8_0", seed=0, **sizes) -> Path:
+def write_tiny(path, family, types="Q8_0", seed=0, draft=False, **sizes) -> Path:
     """`family` is an architecture's name, and `sizes` override the fields of `synthetic.Sizes`.
 
     `types` is one type's name, for every matrix whose rows can take it; the others are Q8_0. Or it maps the ends of
     tensor names, with or without ".weight", to types, as in {"ffn_down_exps": "Q2_0", "": "Q4_K"}: the longest match
     wins, and the rest is Q8_0. Norms, biases and convolutions are F32 unless a mapping names them.
+
+    With `draft`, one of DRAFTING_FAMILIES has a draft layer after its own, which stay as they are.
     """
     s = Sizes(**sizes)
     keys, draws = recipe(family, s)
+    if draft:
+        keys, layer = _draft(family, s)
+        draws |= layer
+    return _write(path, family, s, keys, draws, types, seed)
+
+
+def write_tiny_draft(path, types="Q8_0", seed=0, **sizes) -> Path:
+    """A "shared" draft file for the qwen4exp of these sizes. It is random, so nearly all its guesses are wrong."""
+    s = Sizes(**sizes)
+    keys, draws = _draft("qwen4exp", s)
+    return _write(path, "qwen4exp", s, keys | {"qwen4exp.nextn_shared_target_tensors": True}, draws, types, seed, 10**6)
+
+
+def _write(path, family, s, keys, draws, types, seed, first_stream=0):
     tensors = []
-    for number, (name, draw) in enumerate(draws.items()):
+    for number, (name, draw) in enumerate(draws.items(), first_stream):
         kind, rng = _type_for(name, draw, types), np.random.default_rng([seed, number])
         if kind.is_float or kind.name == "Q8_0":
             data = quantize(draw.values(rng), kind)
@@ -114,6 +132,23 @@ def _type_for(name, draw, types):
     fallback = TYPES["Q8_0" if draw.is_matrix else "F32"]
     kind = TYPES[by_ending[max(endings, key=len)]] if endings else fallback
     return kind if draw.shape[-1] % kind.block_values == 0 and (draw.is_matrix or kind.is_float) else fallback
+
+
+def _draft(family, s):
+    """The keys of a file that holds a draft layer, and that layer's draws."""
+    keys, draws = recipe(family, s)[0], recipe(family, replace(s, layers=1, attention_interval=1))[1]
+    layer = {name.removeprefix("blk.0."): draw for name, draw in draws.items() if name.startswith("blk.0.")}
+    if family == "qwen4exp":
+        ratios = "qwen4exp.attention.compress_ratios"
+        keys[ratios] = np.append(keys[ratios], np.int32(0))
+        ends = {f"hc_head_{part}": draws[f"output_hc_{part}.weight"] for part in ("norm", "down", "up")}
+        ends["hnorm"] = norm(s.streams * s.hidden)
+    else:
+        ends = {"shared_head_norm": norm(s.hidden), "hnorm": norm(s.hidden)}
+    ends |= {"enorm": norm(s.hidden), "eh_proj": matrix(s.hidden, 2 * s.hidden)}
+    layer |= {f"nextn.{name}.weight": draw for name, draw in ends.items()}
+    keys |= {f"{family}.block_count": s.layers + 1, f"{family}.nextn_predict_layers": 1}
+    return keys, {f"blk.{s.layers}.{name}": draw for name, draw in layer.items()}
 
 
 def _qwen4exp(s):

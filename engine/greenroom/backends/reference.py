@@ -113,20 +113,20 @@ class ReferenceOps:
     def __init__(self, model: Model, state: State, step: Step) -> None:
         self._model, self._state, self._step = model, state, step
         self._positions = torch.arange(step.position, step.position + step.rows)
-        self._streams = torch.tensor(step.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)
+        self.streams = torch.tensor(step.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)
         self._write_weights = torch.tensor(model.residual_scale)
 
     def read(self, reader: Reader) -> torch.Tensor:
         if isinstance(reader, RmsNorm):
-            return self._norm(self._streams[:, 0], reader.weight)
-        normed, count = self._norm(self._streams, reader.norm), self._model.streams
+            return self._norm(self.streams[:, 0], reader.weight)
+        normed, count = self._norm(self.streams, reader.norm), self._model.streams
         gates = linear(silu(linear(normed.flatten(1), reader.down) / count), reader.up).sigmoid()
         if reader.inject:
             self._write_weights = 2 * (linear(normed.flatten(1), reader.inject) / count).sigmoid()[..., None]
         return (gates.view_as(normed) * normed).mean(1)
 
     def write(self, output: torch.Tensor) -> None:
-        self._streams += self._write_weights * output[:, None]
+        self.streams += self._write_weights * output[:, None]
 
     def project(self, x: torch.Tensor, *matrices: Tensor) -> Sequence[torch.Tensor]:
         return [linear(x, matrix) for matrix in matrices]
@@ -194,11 +194,11 @@ class ReferenceOps:
 
     def add_ngram(self, block: Ngram) -> None:
         rows = torch.tensor(self._step.ngram_rows)
-        keys = self._norm(linear(rows, block.key).view_as(self._streams), block.key_norm)
-        match = (keys * self._norm(self._streams, block.query_norm)).sum(-1, keepdim=True) / sqrt(self._model.hidden)
+        keys = self._norm(linear(rows, block.key).view_as(self.streams), block.key_norm)
+        match = (keys * self._norm(self.streams, block.query_norm)).sum(-1, keepdim=True) / sqrt(self._model.hidden)
         gated = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * linear(rows, block.value)[:, None]
         smoothed = self._convolve(self._norm(gated, block.conv_norm).flatten(1), block.conv, block.dilation)
-        self._streams += gated + silu(smoothed).view_as(gated)
+        self.streams += gated + silu(smoothed).view_as(gated)
 
     def _select(self, indexer: Indexer, rope: Rope, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         """The tokens that each query keeps, (T, context): its best whole blocks, and all after the last whole one."""

@@ -1,10 +1,15 @@
 """Model families: each turns a file's header into a parts list over the shared blocks."""
 
+from dataclasses import replace
+
 from greenroom.errors import UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
 from greenroom.models.blocks import Model
+from greenroom.models.drafts import has_draft_layer, load_draft
 from greenroom.models.parts import Parts
 from greenroom.weights.gguf import GgufFile
+
+__all__ = ["FAMILIES", "has_draft_layer", "load_model"]
 
 FAMILIES = {
     "gpt-oss": gpt_oss.build,
@@ -18,8 +23,11 @@ FAMILIES = {
 _COMPANIONS = {"mmproj": "a vision projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
 
 
-def load_model(file: GgufFile) -> Model:
-    """Reads no weights. Every tensor's shape is checked, so a backend may trust the result."""
+def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
+    """Reads no weights. Every tensor's shape is checked, so a backend may trust the result.
+
+    `draft` holds the draft layer to use: a file of its own, or `file` again.
+    """
     architecture = file.metadata.get("general.architecture")
     architecture = architecture if isinstance(architecture, str) else ""
     if companion := _companion(file, architecture):
@@ -32,7 +40,7 @@ def load_model(file: GgufFile) -> Model:
     parts = Parts(file, architecture)
     model = FAMILIES[architecture](parts)
     parts.refuse_leftovers()
-    return model
+    return replace(model, draft=load_draft(model, file, draft)) if draft else model
 
 
 def _companion(file: GgufFile, architecture: str) -> str | None:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
+from pathlib import Path
 
 from greenroom.settings import WINDOW_ROWS
+from greenroom.weights.gguf import GgufFile
 from greenroom.weights.types import Tensor
 
 GROUP = 32
@@ -183,6 +185,7 @@ class DraftLayer:
     join: Tensor  # (hidden, 2 * hidden)
     layer: Layer  # always attention. Its experts are outside the tier: a card holds them all
     head_reader: Reader
+    path: Path  # of the file that holds it
 
     @property
     def attention(self) -> Attention:
@@ -211,6 +214,7 @@ class Model:
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
     draft: DraftLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
+    file: GgufFile | None = None  # None for the outline of a model that is not on disk
 
     @property
     def hidden(self) -> int:

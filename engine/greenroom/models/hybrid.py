@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from greenroom.models.blocks import Attention, DeltaNet, Moe, SharedExpert
+from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model, Moe, Reader, SharedExpert
 from greenroom.models.parts import DELTA_NET_HEAD_SIZES, Parts
 
 
@@ -11,8 +11,10 @@ def mixer(parts: Parts, layer: int, hidden: int, silu_gate: bool) -> Attention |
         recurrent = parts.of_layer("attention.recurrent_layers", layer)
     else:
         recurrent = (layer + 1) % parts.count("full_attention_interval", 4)
-    if recurrent:
-        return _delta_net(parts, f"blk.{layer}.", hidden, silu_gate)
+    return _delta_net(parts, f"blk.{layer}.", hidden, silu_gate) if recurrent else attention(parts, layer, hidden)
+
+
+def attention(parts: Parts, layer: int, hidden: int) -> Attention:
     # For text, the three axes of rope.dimension_sections coincide.
     return parts.attention(f"blk.{layer}.", hidden, gated=True, normed=True)
 
@@ -24,6 +26,21 @@ def moe(parts: Parts, layer: int, hidden: int) -> Moe:
         gate=parts.matrix(block + "ffn_gate_inp_shexp", 1, hidden),
     )
     return replace(parts.moe(layer, hidden, parts.count("expert_feed_forward_length")), shared=shared)
+
+
+def draft(parts: Parts, model: Model, layer: Layer, head_reader: Reader) -> DraftLayer:
+    block = f"blk.{len(model.layers)}.nextn."
+    for copy in "embed_tokens", "shared_head_head":  # of the model's embedding and head, which serve instead
+        if parts.holds(block + copy):
+            parts.matrix(block + copy, model.vocab, model.hidden)
+    return DraftLayer(
+        embedding_norm=parts.floats(block + "enorm", model.hidden),
+        state_norm=parts.floats(block + "hnorm", model.streams * model.hidden),
+        join=parts.matrix(block + "eh_proj", model.hidden, 2 * model.hidden),
+        layer=layer,
+        head_reader=head_reader,
+        path=parts.path,
+    )
 
 
 def _delta_net(parts: Parts, block: str, hidden: int, silu_gate: bool) -> DeltaNet:

@@ -28,30 +28,33 @@ Yarn = Literal["exact", "whole pairs"]
 class Parts:
     """Keys are given without the architecture's prefix, and shapes slowest axis first."""
 
-    def __init__(self, file: GgufFile, architecture: str) -> None:
+    def __init__(self, file: GgufFile, architecture: str, keys_of: GgufFile | None = None) -> None:
+        """A draft file is read by the keys of its model, so that its layer has the sizes of the model's own."""
         self.architecture = architecture
+        self.path = file.path
         self._file = file
+        self._keys = (keys_of or file).metadata
         self._unused = dict.fromkeys(file.tensors)
 
     @property
     def name(self) -> str:
         name = self._file.metadata.get("general.name")
-        return name if isinstance(name, str) and name else self._file.path.stem
+        return name if isinstance(name, str) and name else self.path.stem
 
     def damaged(self, problem: str) -> UserError:
         return UserError(
-            f"{self._file.path} is not a valid {self.architecture} model: {problem}. Download or convert it again."
+            f"{self.path} is not a valid {self.architecture} model: {problem}. Download or convert it again."
         )
 
     def require(self, supported: bool, feature: str) -> None:
         if not supported:
-            raise UserError(f"{self._file.path} has {feature}, which is not supported. Choose another model.")
+            raise UserError(f"{self.path} has {feature}, which is not supported. Choose another model.")
 
     def has(self, key: str) -> bool:
-        return f"{self.architecture}.{key}" in self._file.metadata
+        return f"{self.architecture}.{key}" in self._keys
 
     def _value(self, key: str, default: object = None) -> Any:
-        value = self._file.metadata.get(f"{self.architecture}.{key}", default)
+        value = self._keys.get(f"{self.architecture}.{key}", default)
         if value is None:
             raise self.damaged(f"the key {key} is missing")
         return value
@@ -125,10 +128,10 @@ class Parts:
     def norm(self, name: str, hidden: int) -> RmsNorm:
         return RmsNorm(self.floats(name, hidden))
 
-    def refuse_leftovers(self) -> None:
+    def refuse_leftovers(self, prefix: str = "") -> None:
         """A tensor that no block took is a feature that would silently be left out of the arithmetic."""
         for name in self._unused:
-            self.require(False, f"the tensor {name[:80]!r}")
+            self.require(not name.startswith(prefix), f"the tensor {name[:80]!r}")
 
     def model(self, hidden: int, layer: Callable[[int], Layer], head_reader: Reader | None = None) -> Model:
         embedding, head = self._embedding_and_head(hidden)
@@ -141,6 +144,7 @@ class Parts:
             layers=tuple(map(layer, range(self._layer_count()))),
             head_reader=head_reader or self.norm("output_norm", hidden),
             head=head,
+            file=self._file,
         )
 
     def _layer_count(self) -> int:

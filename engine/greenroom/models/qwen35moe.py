@@ -1,20 +1,25 @@
 """Qwen3.5 and 3.6 MoE: gated DeltaNet and gated attention, with routed and shared experts."""
 
 from greenroom.models import hybrid
-from greenroom.models.blocks import Layer, Model
+from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model
 from greenroom.models.parts import Parts
 
 
 def build(parts: Parts) -> Model:
     hidden = parts.count("embedding_length")
+    return parts.model(hidden, lambda at: _layer(parts, at, hidden, hybrid.mixer(parts, at, hidden, silu_gate=True)))
 
-    def layer(index: int) -> Layer:
-        block = f"blk.{index}."
-        return Layer(
-            mixer_reader=parts.norm(block + "attn_norm", hidden),
-            mixer=hybrid.mixer(parts, index, hidden, silu_gate=True),
-            moe_reader=parts.norm(block + "post_attention_norm", hidden),
-            moe=hybrid.moe(parts, index, hidden),
-        )
 
-    return parts.model(hidden, layer)
+def build_draft(parts: Parts, model: Model) -> DraftLayer:
+    index, hidden = len(model.layers), model.hidden
+    layer = _layer(parts, index, hidden, hybrid.attention(parts, index, hidden))
+    return hybrid.draft(parts, model, layer, parts.norm(f"blk.{index}.nextn.shared_head_norm", hidden))
+
+
+def _layer(parts: Parts, index: int, hidden: int, mixer: Attention | DeltaNet) -> Layer:
+    return Layer(
+        mixer_reader=parts.norm(f"blk.{index}.attn_norm", hidden),
+        mixer=mixer,
+        moe_reader=parts.norm(f"blk.{index}.post_attention_norm", hidden),
+        moe=hybrid.moe(parts, index, hidden),
+    )

@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from greenroom.models import hybrid
-from greenroom.models.blocks import GROUP, Attention, HyperMixer, Indexer, Layer, Model, Ngram, NgramHash
+from greenroom.models.blocks import (
+    GROUP,
+    Attention,
+    DeltaNet,
+    DraftLayer,
+    HyperMixer,
+    Indexer,
+    Layer,
+    Model,
+    Ngram,
+    NgramHash,
+)
 from greenroom.models.parts import Parts
 
 
@@ -14,43 +25,62 @@ def build(parts: Parts) -> Model:
     parts.require(len(ngram_layers) <= 1, "n-gram embeddings in more than one layer (ple.layers)")
 
     def layer(index: int) -> Layer:
-        block, mixer = f"blk.{index}.", hybrid.mixer(parts, index, hidden, silu_gate=False)
+        mixer = hybrid.mixer(parts, index, hidden, silu_gate=False)
         if isinstance(mixer, Attention):
-            mixer = replace(mixer, indexer=_indexer(parts, index, hidden, mixer.rope.dims))
-        return Layer(
-            mixer_reader=_mixer(parts, block + "hc_attn", hidden, streams),
-            mixer=mixer,
-            moe_reader=_mixer(parts, block + "hc_ffn", hidden, streams),
-            moe=hybrid.moe(parts, index, hidden),
-            ngram=_ngram(parts, block, hidden, streams, vocab) if index in ngram_layers else None,
-        )
+            mixer = _indexed(parts, mixer, index, parts.of_layer("attention.compress_ratios", index))
+        ngram = _ngram(parts, f"blk.{index}.", hidden, streams, vocab) if index in ngram_layers else None
+        return replace(_layer(parts, index, hidden, streams, mixer), ngram=ngram)
 
     head_reader = _mixer(parts, "output_hc", hidden, streams, writes=False)
     return replace(parts.model(hidden, layer, head_reader), streams=streams)
 
 
-def _mixer(parts: Parts, prefix: str, hidden: int, streams: int, writes: bool = True) -> HyperMixer:
+def build_draft(parts: Parts, model: Model) -> DraftLayer:
+    index, hidden, streams = len(model.layers), model.hidden, model.streams
+    # Some files give this layer a ratio of 0, although they hold its indexer.
+    block_tokens = max(parts.counts("attention.compress_ratios"), default=0)
+    attention = _indexed(parts, hybrid.attention(parts, index, hidden), index, block_tokens)
+    # Older draft files have other names for the head's mixer, or for its norm.
+    head, norm = f"blk.{index}.nextn.hc_head", f"blk.{index}.nextn.shared_head_norm"
+    if parts.holds("output_hc_down") and not parts.holds(head + "_down") and not parts.holds("blk.0.hc_attn_norm"):
+        head = "output_hc"
+    head_reader = _mixer(parts, head, hidden, streams, writes=False, norm=norm if parts.holds(norm) else None)
+    return hybrid.draft(parts, model, _layer(parts, index, hidden, streams, attention), head_reader)
+
+
+def _layer(parts: Parts, index: int, hidden: int, streams: int, mixer: Attention | DeltaNet) -> Layer:
+    return Layer(
+        mixer_reader=_mixer(parts, f"blk.{index}.hc_attn", hidden, streams),
+        mixer=mixer,
+        moe_reader=_mixer(parts, f"blk.{index}.hc_ffn", hidden, streams),
+        moe=hybrid.moe(parts, index, hidden),
+    )
+
+
+def _mixer(
+    parts: Parts, prefix: str, hidden: int, streams: int, writes: bool = True, norm: str | None = None
+) -> HyperMixer:
     rank = parts.count("hyper_connection.low_rank")
     parts.require(rank % GROUP == 0, f"a hyper-connection rank of {rank} (not a multiple of {GROUP})")
     return HyperMixer(
-        norm=parts.floats(prefix + "_norm", streams * hidden),
+        norm=parts.floats(norm or prefix + "_norm", streams * hidden),
         down=parts.matrix(prefix + "_down", rank, streams * hidden),
         up=parts.matrix(prefix + "_up", streams * hidden, rank),
         inject=parts.matrix(prefix + "_inject", streams, streams * hidden) if writes else None,
     )
 
 
-def _indexer(parts: Parts, layer: int, hidden: int, rope_dims: int) -> Indexer:
-    block = f"blk.{layer}.indexer."
+def _indexed(parts: Parts, attention: Attention, layer: int, block_tokens: int) -> Attention:
+    block, hidden, rope_dims = f"blk.{layer}.indexer.", attention.key.columns, attention.rope.dims
     heads, size = parts.count("attention.indexer.head_count"), parts.count("attention.indexer.key_length")
-    budget, block_tokens = parts.count("attention.indexer.top_k"), parts.of_layer("attention.compress_ratios", layer)
+    budget = parts.count("attention.indexer.top_k")
     parts.require(
         size % GROUP == 0 and size >= rope_dims,
         f"an indexer head size of {size} (not a multiple of {GROUP}, or below RoPE's {rope_dims} dimensions)",
     )
     if not block_tokens or budget % block_tokens:
         raise parts.damaged(f"attention.compress_ratios is {block_tokens} in layer {layer}, for a budget of {budget}")
-    return Indexer(
+    indexer = Indexer(
         query=parts.matrix(block + "q_proj", heads * size, hidden),
         key=parts.matrix(block + "k_proj", size, hidden),
         query_norm=parts.floats(block + "q_norm", size),
@@ -60,6 +90,7 @@ def _indexer(parts: Parts, layer: int, hidden: int, rope_dims: int) -> Indexer:
         block_tokens=block_tokens,
         kept_blocks=budget // block_tokens,
     )
+    return replace(attention, indexer=indexer)
 
 
 def _ngram(parts: Parts, block: str, hidden: int, streams: int, vocab: int) -> Ngram:

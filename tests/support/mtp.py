@@ -1,0 +1,122 @@
+"""Multi-token prediction in float32, from the published description and the files' tensor names.
+
+It has no cache and shares no arithmetic with the engine: every position is computed afresh for each guess. Only the
+main model's residual streams come from the reference backend.
+"""
+
+import numpy as np
+
+from greenroom.backends.reference import ReferenceOps
+from greenroom.models import load_model
+from greenroom.models.forward import run_layers
+from greenroom.models.inputs import embed
+from greenroom.weights.dequantize import dequantize_tensor
+from greenroom.weights.gguf import GgufFile
+
+
+def expected_drafts(path, draft_path, tokens, position, count=1):
+    """(count, vocab): the model has seen `tokens[:position]`, and row i is the logits of the draft step for
+    `tokens[position + i]`, all in one chain. For a layer inside the model's file, `draft_path` is `path`."""
+    file = GgufFile(path)
+    model = load_model(file)
+    ops = ReferenceOps(model, {}, embed(model, tokens, 0, position))
+    run_layers(model, ops)
+    layer, states, logits = _Layer(file, GgufFile(draft_path)), ops.streams.numpy(), []
+    if not layer.hyper:
+        states = layer.rms(states) * layer.weights["output_norm"]
+    for _ in range(count):
+        state, row = layer.run(states, tokens[1 : len(states) + 1])
+        states = np.concatenate([states, state[None]])
+        logits.append(row)
+    return np.stack(logits)
+
+
+def _sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _silu(x):
+    return x * _sigmoid(x)
+
+
+def _softmax(x):
+    powers = np.exp(x - x.max())
+    return powers / powers.sum()
+
+
+class _Layer:
+    def __init__(self, file, draft):
+        family = draft.metadata["general.architecture"]
+        self.keys = {key.removeprefix(family + "."): value for key, value in draft.metadata.items()}
+        self.hyper, block = family == "qwen4exp", f"blk.{self.keys['block_count'] - 1}."
+        tensors = {name: t for name, t in file.tensors.items() if name.startswith(("token_embd", "output"))}
+        tensors |= {name.removeprefix(block): t for name, t in draft.tensors.items() if name.startswith(block)}
+        self.weights = {n.removesuffix(".weight"): dequantize_tensor(t).reshape(t.shape) for n, t in tensors.items()}
+
+    def rms(self, x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.keys["attention.layer_norm_rms_epsilon"])
+
+    def run(self, states, following):
+        """`states` is (positions, streams, hidden). The last position's next state, and its logits."""
+        w = self.weights
+        e = self.rms(w["token_embd"][following]) * w["nextn.enorm"]
+        h = (self.rms(states.reshape(len(states), -1)) * w["nextn.hnorm"]).reshape(states.shape)
+        r = np.concatenate([np.broadcast_to(e[:, None], h.shape), h], -1) @ w["nextn.eh_proj"].T
+
+        x, shares = self.read(r, "hc_attn" if self.hyper else "attn")
+        r = r[-1:] + shares[-1:] * self.attention(x)
+        x, shares = self.read(r, "hc_ffn" if self.hyper else "post_attention")
+        r = r + shares * self.experts(x[0])
+        x, _ = self.read(r, "nextn.hc_head" if self.hyper else "nextn.shared_head")
+        return r[0] if self.hyper else x, w["output"] @ x[0]
+
+    def read(self, r, name):
+        """A block's input, and each stream's share of its output."""
+        w, (rows, streams, _) = self.weights, r.shape
+        n, shares = self.rms(r).reshape(rows, -1) * w[name + "_norm"], np.ones((rows, streams), np.float32)
+        if name + "_inject" in w:
+            shares = 2 * _sigmoid(n @ w[name + "_inject"].T / streams)
+        if self.hyper:
+            n = n * _sigmoid(_silu(n @ w[name + "_down"].T / streams) @ w[name + "_up"].T)
+        return n.reshape(r.shape).mean(1), shares[..., None]
+
+    def rope(self, x, position):
+        half = self.keys["rope.dimension_count"] // 2
+        turn = np.exp(1j * position * self.keys["rope.freq_base"] ** (-np.arange(half) / half))
+        pairs = (x[..., :half] + 1j * x[..., half : 2 * half]) * turn
+        return np.concatenate([pairs.real, pairs.imag, x[..., 2 * half :]], -1).astype(np.float32)
+
+    def attention(self, x):
+        """For the last row of x."""
+        w, size, seen = self.weights, self.keys["attention.key_length"], self.selection(x)
+        q, gate = (w["attn_q"] @ x[-1]).reshape(-1, 2, size).transpose(1, 0, 2)
+        q = self.rope(self.rms(q) * w["attn_q_norm"], len(x) - 1)
+        k = np.stack([self.rope(self.rms((w["attn_k"] @ x[t]).reshape(-1, size)) * w["attn_k_norm"], t) for t in seen])
+        v = (x[seen] @ w["attn_v"].T).reshape(k.shape)
+        group = len(q) // k.shape[1]
+        heads = [_softmax(k[:, h // group] @ q[h] / size**0.5) @ v[:, h // group] for h in range(len(q))]
+        return w["attn_output"] @ (np.stack(heads) * _sigmoid(gate)).reshape(-1)
+
+    def selection(self, x):
+        if not self.hyper:
+            return list(range(len(x)))
+        w, span = self.weights, int(max(self.keys["attention.compress_ratios"]))
+        q = (w["indexer.q_proj"] @ x[-1]).reshape(self.keys["attention.indexer.head_count"], -1)
+        q, scores = self.rope(self.rms(q) * w["indexer.q_norm"], len(x) - 1), {}
+        for first in range(0, len(x) - span + 1, span):
+            pooled = (x[first : first + span] @ w["indexer.k_proj"].T).mean(0)
+            scores[first] = np.maximum(q @ self.rope(self.rms(pooled) * w["indexer.k_norm"], first), 0).sum()
+        kept = sorted(scores, key=lambda first: -scores[first])[: self.keys["attention.indexer.top_k"] // span]
+        return [t for t in range(len(x)) if t - t % span in kept or t - t % span not in scores]
+
+    def experts(self, x):
+        w = self.weights
+
+        def expert(kind, number):
+            gate, up, down = (w[f"ffn_{part}_{kind}"][number] for part in ("gate", "up", "down"))
+            return down @ (_silu(gate @ x) * (up @ x))
+
+        shares = _softmax(w["ffn_gate_inp"] @ x)
+        chosen = np.argsort(-shares)[: self.keys["expert_used_count"]]
+        routed = sum(shares[number] * expert("exps", number) for number in chosen) / shares[chosen].sum()
+        return routed + _sigmoid(w["ffn_gate_inp_shexp"] @ x) * expert("shexp", ...)
