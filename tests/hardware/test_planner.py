@@ -58,7 +58,7 @@ def with_gpu(hardware, **changes):
 
 
 def vram_used(model, chosen):
-    fixed = fixed_vram_bytes(model, chosen.max_context, chosen.prefill)
+    fixed = fixed_vram_bytes(model, chosen)
     return sum(fixed.values()) + cache_bytes(model, chosen.expert_cache)
 
 
@@ -85,7 +85,7 @@ def test_a_card_that_holds_every_expert_needs_no_copy_in_ram():
     planned = plan(machine("4090-48gb"), LARGE, {})
     chosen = planned.settings
     assert (chosen.expert_cache, chosen.ram_mode, chosen.max_context, chosen.prefill) == (24_576, "mmap", 65_536, 4096)
-    assert planned.ram_bytes < 3 * GIB
+    assert planned.ram_bytes - planned.ram_parts["prompt_cache"] < 3 * GIB
 
 
 def test_a_tight_card_gets_a_smaller_chunk_and_a_slow_link_a_longer_lag():
@@ -305,7 +305,8 @@ def test_a_long_context_gives_way_to_caching_every_expert_and_to_staying_off_the
     nearly = plan(H200, LARGE, {"vram_limit": whole.vram_bytes / GIB - 0.1}).settings
     assert (nearly.expert_cache, nearly.max_context) == (LARGE.expert_count, 32_768)
     roomy = plan(H200, LARGE, {"device": "cpu"})
-    tight = plan(replace(H200, ram_free_bytes=roomy.ram_bytes + 19 * GIB // 10), LARGE, {"device": "cpu"})
+    weights = roomy.ram_bytes - roomy.ram_parts["prompt_cache"]
+    tight = plan(replace(H200, ram_free_bytes=weights + 19 * GIB // 10), LARGE, {"device": "cpu"})
     assert (roomy.settings.max_context, tight.settings.max_context, tight.disk_bytes) == (65_536, 32_768, 0)
 
 

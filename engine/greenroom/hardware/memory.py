@@ -4,10 +4,11 @@ from greenroom.backends.cuda.footprint import fixed_vram_bytes
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.models.blocks import Attention, DeltaNet, Model
-from greenroom.settings import Settings
+from greenroom.settings import WINDOW_ROWS, Settings
 
 MIB = 1 << 20
 GIB = 1 << 30
+INT8_VALUE_BYTES = 34 / 32  # with its share of a scale
 
 
 def amount(size: float) -> str:
@@ -79,27 +80,55 @@ def dense_bytes(model: Model) -> int:
     return sum(tensor.nbytes for tensor in model.dense_tensors())
 
 
+def draft_bytes(model: Model) -> int:
+    """The draft layer's weights, its experts included."""
+    if not model.draft:
+        return 0
+    return sum(tensor.nbytes for tensor in (*model.draft.dense_tensors(), *model.draft.layer.moe.experts.matrices))
+
+
 def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
     """An estimate of the RAM that cannot be paged out to the model's file, by purpose, apart from experts."""
+    cache = {"prompt_cache": int(settings.prompt_cache * GIB)}
     if settings.device == "cuda":
-        # torch and the CUDA libraries, then a batch's embeddings and n-gram rows on their way to the card.
-        return {"runtime": 2 * GIB + model.expert_bias_bytes, "prompt_buffers": 4 * settings.prefill * model.hidden * 4}
+        return cache | {
+            "runtime": 2 * GIB + model.expert_bias_bytes,  # torch and the CUDA libraries
+            "prompt_buffers": 4 * settings.prefill * model.hidden * 4,  # embeddings and n-gram rows, on their way
+        }
     # The arrays that are alive at once are a few of the widest: the streams, a projection or the routed experts'.
     widest = max(
         model.streams * model.hidden,
         model.experts_used * model.hidden,
         *(tensor.rows for tensor in model.dense_tensors() if tensor is not model.head),
     )
-    return {
+    return cache | {
         "runtime": GIB if settings.backend == "reference" else 400 * MIB + model.expert_bias_bytes,
-        "kv_and_state": sum(_mixer_bytes(layer.mixer, settings) for layer in model.layers),
+        "kv_and_state": kv_bytes(model, settings) + 2 * checkpoint_bytes(model),  # one to copy checkpoints through
         "prompt_buffers": 6 * settings.prefill * widest * 4,
     }
 
 
-def _mixer_bytes(mixer: Attention | DeltaNet, settings: Settings) -> int:
-    if isinstance(mixer, DeltaNet):
-        return 4 * (mixer.value_heads * mixer.head_size**2 + mixer.conv.rows * mixer.conv.columns)
-    index_bytes = 4 * mixer.indexer.head_size if mixer.indexer else 0
-    tokens = mixer.cached_tokens(settings.max_context, settings.prefill)
-    return tokens * (2 * 2 * mixer.kv_heads * mixer.head_size + index_bytes)
+def kv_bytes(model: Model, settings: Settings) -> int:
+    """A full context's keys and values in RAM, the indexer's included."""
+    return sum(_kv_bytes(mixer, settings) for mixer in model.mixers if isinstance(mixer, Attention))
+
+
+def checkpoint_bytes(model: Model) -> int:
+    """The running state, with what it takes to undo the rows of a window."""
+    values = sum(_state_values(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
+    wide = model.streams * model.hidden
+    if ngram := model.ngram:
+        values += ((ngram.conv.columns - 1) * ngram.dilation + WINDOW_ROWS) * wide
+    return 4 * (values + (2 * WINDOW_ROWS * wide if model.draft else 0))
+
+
+def _kv_bytes(block: Attention, settings: Settings) -> int:
+    per_token = 2 * block.kv_heads * block.head_size * (INT8_VALUE_BYTES if settings.kv == "int8" else 2)
+    if block.indexer:
+        per_token += 4 * block.indexer.head_size / block.indexer.block_tokens
+    return int(block.cached_tokens(settings.max_context, settings.prefill) * per_token)
+
+
+def _state_values(net: DeltaNet) -> int:
+    head = net.head_size**2 + WINDOW_ROWS * (2 * net.head_size + 2)
+    return net.value_heads * head + (net.conv.columns + WINDOW_ROWS) * net.conv.rows

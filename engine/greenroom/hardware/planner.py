@@ -1,4 +1,4 @@
-"""Chooses every setting that the user did not give, from the hardware and the model's header alone."""
+"""Chooses every setting that the user did not give, from the hardware and the model's headers alone."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,18 +9,27 @@ from typing import Any, Literal
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, can_fetch, home_bytes, most_foresight_slots
 from greenroom.hardware import link, memory
+from greenroom.hardware.conversations import RESIDENT_TOKENS, WHOLE_TOKENS, is_sparse, prompt_cache_gib
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.memory import amount
-from greenroom.hardware.shapes import LADDERS, Outcome, Shape, choose_shape
+from greenroom.hardware.shapes import LADDERS, MODEST, Outcome, Shape, choose_shape
 from greenroom.hardware.shortfall import device_shortfall, holders, ram_shortfall
-from greenroom.hardware.speed import expected_decode_tok_s, quick_window_s
-from greenroom.hardware.wishes import check_cache_holds, checked_wishes
+from greenroom.hardware.speed import drafted_tok_s, expected_decode_tok_s, quick_window_s
+from greenroom.hardware.wishes import check_cache_holds, checked_wishes, with_wished_draft
 from greenroom.models.blocks import Model
 from greenroom.settings import SPECS, Settings
 
 FORESIGHT_SLOTS = 2
 FORESIGHT_SHARE = 0.05
 """The most of the cache's slots that Foresight gets unasked."""
+
+LEAST_DRAFT_GAIN = 1.05
+"""A draft layer also lengthens loading and prompts a little, so it must be expected to gain this much."""
+
+Device = Literal["cuda", "cpu"]
+
+_EXTRAS = "max_context", "prefill", "draft", "prompt_cache"
+_LOOKUP = "Drafts are only looked up in the prompt."
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Plan:
     vram_parts: dict[str, int]  # bytes by purpose
     ram_parts: dict[str, int]
     disk_bytes: int  # weights in use that have no room in RAM, and are read from the file again and again
-    expected_decode_tok_s: float  # 0 if it does not fit
+    expected_decode_tok_s: float  # without drafts; 0 if it does not fit
     problem: str | None  # why it does not fit, by how much, and what to do
 
     @property
@@ -52,8 +61,12 @@ class Plan:
 
 
 def plan(hardware: Hardware, model: Model, wishes: Mapping[str, object]) -> Plan:
-    """`wishes` are the settings that the user gave, by field name. Each is obeyed exactly, or raises UserError."""
+    """`wishes` are the settings that the user gave, by field name. Each is obeyed exactly, or raises UserError.
+
+    Unless a draft file is given, `model.draft` is the draft layer on offer, and the plan may do without it.
+    """
     given = checked_wishes(hardware, model, wishes)
+    model = with_wished_draft(model, given)
     gpu = hardware.usable_gpu
     if given.get("backend") == "reference":
         return _plan_on("cpu", "The reference backend runs on the CPU only.", hardware, model, given)
@@ -68,32 +81,78 @@ def plan(hardware: Hardware, model: Model, wishes: Mapping[str, object]) -> Plan
             "Leave it out, or give --ram-mode pinned or resident."
         )
     # A wish that is about the card must not quietly become a plan without it.
-    named = given.keys() & {"device", "vram_limit", "expert_cache"}
+    named = given.keys() & {"device", "vram_limit", "expert_cache", "kv_resident"}
     needs_card = given.get("pcie_frac") or given.get("foresight_slots") or given.get("ram_mode", "mmap") != "mmap"
     if on_gpu.fits or named or needs_card:
         return on_gpu
-    # Nor may a long context cost the whole card, where a shorter one would keep it.
-    shapeless = {name: value for name, value in given.items() if name not in ("max_context", "prefill")}
-    if shapeless != given and _plan_on("cuda", "", hardware, model, shapeless).fits:
+    # Nor may a long context, a draft layer or a prompt cache cost the whole card, where doing without would keep it.
+    lean = {name: value for name, value in given.items() if name not in _EXTRAS}
+    if lean != given and _plan_on("cuda", "", hardware, model, lean).fits:
         return on_gpu
     return _plan_on("cpu", f"The {gpu.name} is not used. {on_gpu.problem}", hardware, model, given)
 
 
-def _plan_on(
-    device: Literal["cuda", "cpu"], why: str, hardware: Hardware, model: Model, given: Mapping[str, Any]
-) -> Plan:
+def _plan_on(device: Device, why: str, hardware: Hardware, model: Model, given: Mapping[str, Any]) -> Plan:
+    """Plans with and without a draft layer that is on offer, and takes the one that is expected to write faster."""
+    if "draft" in given:
+        return _plan_shapes(device, why, hardware, model, given)
+    plain = _plan_shapes(device, why, hardware, replace(model, draft=None) if model.draft else model, given)
+    if plain.settings.spec == 1:
+        return _explained(plain, "draft", "Drafting is off, so this has no effect.")
+    if not model.draft:
+        return _explained(plain, "draft", f"No draft layer was found for this model. {_LOOKUP}")
+    size, place = amount(memory.draft_bytes(model)), "VRAM" if device == "cuda" else "RAM"
+    with suppress(UserError):  # the cache that is left cannot hold a wish
+        drafting = _plan_shapes(device, why, hardware, model, given)
+        context = min(plain.settings.max_context, MODEST[device][0])
+        if plain.fits and drafting.fits and drafting.settings.max_context >= context:
+            gain = drafted_tok_s(hardware, model, drafting.settings, drafting.disk_bytes) / plain.expected_decode_tok_s
+            if gain > LEAST_DRAFT_GAIN and not _is_worse_housed(drafting, plain):
+                return _explained(
+                    drafting, "draft", f"It takes {size} of {place}, and may give {gain:.1f} times the speed."
+                )
+            return _explained(plain, "draft", f"The draft layer's {size} of {place} do more for the weights. {_LOOKUP}")
+    return _explained(plain, "draft", f"The draft layer's {size} do not fit in {place} beside the rest. {_LOOKUP}")
+
+
+def _explained(chosen: Plan, name: str, reason: str) -> Plan:
+    return replace(chosen, reasons={**chosen.reasons, name: reason})
+
+
+def _is_worse_housed(one: Plan, other: Plan) -> bool:
+    """Whether it leaves experts to the mapped file or to the disk, where the other does not."""
+    unlocks = "mapped_file" in one.ram_parts and "mapped_file" not in other.ram_parts
+    return unlocks or (one.disk_bytes > 0 and not other.disk_bytes)
+
+
+def _plan_shapes(device: Device, why: str, hardware: Hardware, model: Model, given: Mapping[str, Any]) -> Plan:
     """Plans with each context and chunk of the device's ladder, and takes the one that costs little speed."""
 
     def allowed(shape: Shape) -> Shape:
         context = given.get("max_context", min(shape[0], model.context))
         return context, given.get("prefill", min(shape[1], context))
 
+    def sketch(shape: Shape) -> _Sketch:
+        begun = _Sketch(hardware, model, given)
+        begun.choose("device", device, why)
+        begun.choose_shape(shape, allowed(LADDERS[device][0]))
+        return begun
+
     @cache
     def planned(shape: Shape) -> Plan:
-        draft = _Draft(hardware, model, given)
-        draft.choose("device", device, why)
-        draft.choose_shape(shape, allowed(LADDERS[device][0]))
-        return draft.on_gpu() if device == "cuda" else draft.on_cpu()
+        if device == "cpu":
+            return sketch(shape).on_cpu()
+        whole = sketch(shape).on_gpu()
+        if "kv_resident" in given:
+            return whole
+        if reason := _why_not_streamed(model, whole):
+            return _explained(whole, "kv_resident", reason)
+        streamed = sketch(shape).on_gpu(RESIDENT_TOKENS)
+        if not whole.fits:
+            return streamed
+        if streamed.expected_decode_tok_s >= whole.expected_decode_tok_s and not _is_worse_housed(streamed, whole):
+            return streamed
+        return _explained(whole, "kv_resident", "Too little RAM can be page-locked to hold the context as well.")
 
     def outcome_of(shape: Shape) -> Outcome:
         with suppress(UserError):  # the cache that is left cannot hold a wish, though a smaller shape's may
@@ -106,11 +165,22 @@ def _plan_on(
     return planned(allowed(choose_shape(device, outcome_of)))
 
 
+def _why_not_streamed(model: Model, whole: Plan) -> str | None:
+    """`whole` keeps all keys and values in VRAM."""
+    if not is_sparse(model):
+        return "This model reads its whole context for every token, so all of it stays in VRAM."
+    if whole.settings.max_context <= WHOLE_TOKENS:
+        return f"A context of up to {WHOLE_TOKENS:,} tokens stays in VRAM whole."
+    if whole.settings.expert_cache == model.expert_count:
+        return "Every expert is cached, so none needs the context's room."
+    return None
+
+
 def _within_limits(name: str, value: int) -> int:
     return min(value, next(int(spec.about.limits[1]) for spec in SPECS if spec.name == name))
 
 
-class _Draft:
+class _Sketch:
     """A plan in the making. Each choice sees the earlier ones, and none replaces a setting that was given."""
 
     def __init__(self, hardware: Hardware, model: Model, given: Mapping[str, Any]) -> None:
@@ -125,6 +195,11 @@ class _Draft:
         self.choose("link_limit", None, "Copies run at the link's own speed.")
         self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
         self.choose("short_read", Settings.short_read, "So few tokens are quicker in windows than in a batch.")
+        self.choose("draft", str(model.draft.path.absolute()) if model.draft else None, "")
+        if self.settings.backend == "reference":
+            self.choose("spec", 1, "The reference backend is for checking, so it does without drafts.")
+        else:
+            self.choose("spec", None, "As many drafts as are measured to pay, and none where they do not.")
 
     def choose(self, name: str, value: Any, reason: str) -> None:
         if name not in self.given:
@@ -147,11 +222,13 @@ class _Draft:
         self.choose("ram_mode", "mmap", "The experts are read from the mapped file.")
         self.choose("pcie_frac", 0.0, "On the CPU, a fetch would only add a copy.")
         self.choose("foresight_slots", 0, "On the CPU, Foresight would only add copies.")
+        self.choose("kv_resident", None, "On the CPU, the whole context is in RAM.")
         ram = memory.fixed_ram_bytes(self.model, self.settings)
         ram["expert_cache"] = cache_bytes(self.model, self.settings.expert_cache)
-        return self.finish({}, ram, memory.dense_bytes(self.model))
+        return self.finish({}, ram, memory.dense_bytes(self.model) + memory.draft_bytes(self.model))
 
-    def on_gpu(self) -> Plan:
+    def on_gpu(self, resident_tokens: int | None = None) -> Plan:
+        self.choose("kv_resident", resident_tokens, "Attention reads few of the tokens, so the rest can wait in RAM.")
         gpu, count = self.hardware.gpus[0], self.model.expert_count
         budget = memory.device_budget(self.hardware, self.model, self.settings)
         if budget < memory.vram_budget(gpu, self.settings.vram_limit):
@@ -252,22 +329,45 @@ class _Draft:
         hardware, model = self.hardware, self.model
         ram["pinned_experts"] = home_bytes(model, self.settings)
         problem = device_shortfall(hardware, model, self.settings, self.given)
-        problem = problem or ram_shortfall(hardware, self.settings, sum(ram.values()), sum(vram.values()))
+        problem = problem or ram_shortfall(hardware, model, self.settings, sum(ram.values()), sum(vram.values()))
         if not problem:
             check_cache_holds(model, self.settings)
         self.choose_pace()
         self._explain_copies()
-        kv = amount(vram["kv_cache"] if vram else ram["kv_and_state"])
-        self.choose("kv", Settings.kv, f"Half precision, the only type so far: a full context takes {kv}.")
+        self._explain_drafts()
+        kv = (
+            f"{amount(vram['kv_cache'])} of VRAM" if vram else f"{amount(memory.kv_bytes(model, self.settings))} of RAM"
+        )
+        self.choose("kv", Settings.kv, f"The more exact type. A full context takes {kv}.")
 
         cached = cache_bytes(model, self.settings.expert_cache)
         mapped = mapped_dense + (self.expert_bytes - cached if self.settings.ram_mode == "mmap" else 0)
         ram["mapped_file"] = min(mapped, max(0, memory.ram_budget(hardware) - sum(ram.values())))
         if disk := mapped - ram["mapped_file"]:
             self.reasons["ram_mode"] += f" It runs from disk: {amount(disk)} of the weights have no room in RAM."
+        self.choose_prompt_cache(ram, sum(vram.values()))
         speed = 0.0 if problem else float(f"{expected_decode_tok_s(hardware, model, self.settings, disk):.3g}")
         vram, ram = ({name: size for name, size in parts.items() if size} for parts in (vram, ram))
         return Plan(self.settings, self.reasons, vram, ram, disk, speed, problem)
+
+    def choose_prompt_cache(self, ram: dict[str, int], vram_bytes: int) -> None:
+        """Comes last, so that it takes nothing from the weights. It enters its size in `ram`."""
+        used, hardware = sum(ram.values()), self.hardware
+        allocatable = memory.allocatable_bytes(hardware, vram_bytes) + ram["mapped_file"]
+        if self.settings.backend == "reference":
+            self.choose("prompt_cache", 0.0, "The reference backend reads every prompt from its start.")
+        else:
+            spare = min(memory.ram_budget(hardware), allocatable) - used
+            self.choose("prompt_cache", *prompt_cache_gib(self.model, self.settings, spare))
+        ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
+
+    def _explain_drafts(self) -> None:
+        if self.settings.draft and self.settings.spec != 1:
+            self.choose("spec_min_p", Settings.spec_min_p, "No floor: the measured speed alone limits the drafts.")
+            return
+        self.choose("spec_min_p", Settings.spec_min_p, "No draft layer is at work, so this has no effect.")
+        if self.settings.draft:
+            self.reasons["draft"] = "As given, but drafting is off."
 
     def _cores(self) -> int:
         return _within_limits("pool_workers", self.hardware.performance_cores)

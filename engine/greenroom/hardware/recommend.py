@@ -78,7 +78,8 @@ def _verdict(hardware: Hardware, entry: Entry, planned: Plan, experts: int) -> t
         weights = (entry.converted_bytes or entry.download_bytes) - entry.table_bytes
         verdict: Verdict = "tight" if planned.disk_bytes <= TIGHT_SHARE * weights else "too big"
         return verdict, f"It needs {amount(planned.disk_bytes)} more free RAM, and would read that part from disk."
-    if "mapped_file" in planned.ram_parts and ram_budget(hardware) - planned.ram_bytes < SPARE_RAM_BYTES:
+    spare = ram_budget(hardware) - planned.ram_bytes + planned.ram_parts.get("prompt_cache", 0)
+    if "mapped_file" in planned.ram_parts and spare < SPARE_RAM_BYTES:
         return "tight", "It only just fits in RAM, and will slow down when other programs need some."
     if planned.settings.device == "cpu":
         if hardware.usable_gpu:

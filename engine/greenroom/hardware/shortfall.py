@@ -1,19 +1,21 @@
 """What to tell the user when a plan does not fit: by how much, and what would."""
 
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from math import ceil
 
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware import memory
+from greenroom.hardware.conversations import RESIDENT_TOKENS, is_sparse
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hardware.memory import GIB, amount
 from greenroom.models.blocks import Model
-from greenroom.settings import Settings
+from greenroom.settings import OFF, Settings
 
 NAMED_HOLDERS = 3
 _STEPS = {"max_context": 1024, "prefill": 64}
+_RESIDENT_STEPS = RESIDENT_TOKENS, RESIDENT_TOKENS // 2, RESIDENT_TOKENS // 4
 _PAGE_FILE = "enlarge Windows' page file"
 
 
@@ -35,14 +37,17 @@ def device_shortfall(hardware: Hardware, model: Model, settings: Settings, given
     excess = fixed + cache_bytes(model, slots) - budget
     if excess <= 0:
         return None
+    savings = list(_savings(hardware, model, settings))
     if fixed <= budget:
+        instead = f" All {slots} fit if you {' or '.join(savings)}." if savings else ""
         held = f" The card is also used by {others}." if on_gpu and (others := holders(hardware.gpus[0])) else ""
         return (
             f"--expert-cache {slots} does not fit: it needs {amount(excess)} more {name} than the {amount(budget)} "
             f"that the engine may use. {memory.slots_within(model, budget - fixed)} slots would fit. "
-            f"Give at most that, or leave the flag out.{held}"
+            f"Give at most that, or leave the flag out.{instead}{held}"
         )
     remedies = [_more_vram(hardware, settings, fixed) if on_gpu else _more_ram(hardware)]
+    remedies += savings
     remedies += [_lower(model, settings, budget, key) for key in _STEPS if key in given]
     if on_gpu:
         remedies.append("give --device cpu")
@@ -53,16 +58,56 @@ def device_shortfall(hardware: Hardware, model: Model, settings: Settings, given
     )
 
 
-def ram_shortfall(hardware: Hardware, settings: Settings, needed: int, vram_bytes: int) -> str | None:
+def ram_shortfall(hardware: Hardware, model: Model, settings: Settings, needed: int, vram_bytes: int) -> str | None:
     """What is wrong, if `needed` bytes of RAM cannot be allocated beside `vram_bytes`."""
     budget = memory.allocatable_bytes(hardware, vram_bytes)
     if needed <= budget:
         return None
-    smaller = {"pinned": ", or give --ram-mode resident or mmap", "resident": ", or give --ram-mode mmap"}
+    remedies = [_more_ram(hardware, vram_bytes), *_less_prompt_cache(settings, needed - budget)]
+    used, packed = (
+        sum(memory.fixed_ram_bytes(model, each).values()) for each in (settings, replace(settings, kv="int8"))
+    )
+    if needed - used + packed <= budget:
+        remedies.append("give --kv int8")
+    if settings.ram_mode != "mmap":
+        remedies.append(f"give --ram-mode {'resident or mmap' if settings.ram_mode == 'pinned' else 'mmap'}")
     return (
         f"The engine needs {amount(needed)} of RAM, {amount(needed - budget)} more than can be spared. "
-        f"{_more_ram(hardware, vram_bytes)}{smaller.get(settings.ram_mode, '')}."
+        f"{', or '.join(remedies)}."
     )
+
+
+def _savings(hardware: Hardware, model: Model, settings: Settings) -> Iterator[str]:
+    """The flags that would make room for these settings on the device. A pair is named only if neither would alone."""
+
+    def excess(other: Settings, drafting: bool = True) -> int:
+        planned = model if drafting else replace(model, draft=None)
+        needed = sum(memory.fixed_device_bytes(planned, other).values()) + cache_bytes(model, other.expert_cache)
+        return needed - memory.device_budget(hardware, planned, other)
+
+    windows = []
+    if settings.device == "cuda" and is_sparse(model):
+        windows = [tokens for tokens in _RESIDENT_STEPS if tokens < (settings.kv_resident or settings.max_context)]
+
+    def streamed(base: Settings) -> int | None:
+        return next((tokens for tokens in windows if excess(replace(base, kv_resident=tokens)) <= 0), None)
+
+    packed = replace(settings, kv="int8")
+    if excess(packed) <= 0:
+        yield "give --kv int8"
+    if tokens := streamed(settings):
+        yield f"give --kv-resident {tokens}"
+    elif excess(packed) > 0 and (tokens := streamed(packed)):
+        yield f"give --kv int8 with --kv-resident {tokens}"
+    if model.draft and excess(settings, drafting=False) <= 0:
+        yield f"give --draft {OFF}"
+    if settings.device == "cpu":
+        yield from _less_prompt_cache(settings, excess(settings))
+
+
+def _less_prompt_cache(settings: Settings, excess: int) -> Iterator[str]:
+    if (left := int(settings.prompt_cache * GIB) - excess) >= 0:
+        yield f"lower --prompt-cache to {left * 10 // GIB / 10:g}"
 
 
 def _more_ram(hardware: Hardware, vram_bytes: int = 0) -> str:

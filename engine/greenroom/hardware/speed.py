@@ -7,7 +7,7 @@ from greenroom.hardware.description import Hardware
 from greenroom.hardware.link import link_gb_s, swap_seconds
 from greenroom.hardware.memory import GIB, dense_bytes
 from greenroom.models.blocks import Model
-from greenroom.settings import Settings
+from greenroom.settings import WINDOW_ROWS, Settings
 
 # The share of experts cached and the hit rate, as published for Qwen3.8-Flash-Next. The adaptive ones below an eighth
 # are from replays of the stand-in's routing.
@@ -31,6 +31,11 @@ CPU_LAYER_SECONDS = 100e-6  # a layer's calls from Python
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 DISK_GB_S = 1.0  # an SSD, read through page faults
 
+# As published for Qwen3.8-Flash-Next: with three drafts a window makes 2.4 to 3.2 tokens, and windows of 1 to 4 rows
+# need these multiples of one row's experts.
+ACCEPTANCE = 0.75
+EXPERTS_BY_ROWS = 1, 1.75, 2.4, 3.05
+
 
 def hit_rate(model: Model, slots: int, adaptive: bool = True) -> float:
     curve = ADAPTIVE_HITS if adaptive else STATIC_HITS
@@ -45,15 +50,25 @@ def expected_hit_rate(model: Model, settings: Settings) -> float:
     return max(hits * kept, hit_rate(model, settings.expert_cache, adaptive=False))
 
 
-def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int) -> float:
-    """`disk_bytes` of the weights that the CPU computes with have no room in RAM."""
+def expected_decode_tok_s(
+    hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, drafts: int = 0
+) -> float:
+    """`disk_bytes` of the weights that the CPU computes with have no room in RAM. `drafts` are the draft layer's."""
     all_experts = cache_bytes(model, model.expert_count)
     # VRAM and RAM keep the experts most in demand, and the dense weights before any expert.
     in_memory = int(model.expert_count * max(0, 1 - disk_bytes / all_experts))
     from_disk = _routed_bytes(model) * (1 - hit_rate(model, in_memory)) + max(0, disk_bytes - all_experts)
     hits = expected_hit_rate(model, settings)
-    window_s = _window_s(hardware, model, settings, hits) + from_disk / (DISK_GB_S * 1e9)
-    return 1 / (window_s + _swap_wait_s(hardware, model, settings, hits, window_s))
+    window_s = _window_s(hardware, model, settings, hits, drafts)
+    window_s += from_disk * EXPERTS_BY_ROWS[drafts] / (DISK_GB_S * 1e9)
+    tokens = sum(ACCEPTANCE**row for row in range(1 + drafts))
+    return tokens / (window_s + _swap_wait_s(hardware, model, settings, hits, window_s))
+
+
+def drafted_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int) -> float:
+    """With the best number of the draft layer's guesses in a window, which may be none."""
+    rows = min(len(EXPERTS_BY_ROWS), settings.spec or WINDOW_ROWS)
+    return max(expected_decode_tok_s(hardware, model, settings, disk_bytes, drafts) for drafts in range(rows))
 
 
 def quick_window_s(hardware: Hardware, model: Model, settings: Settings) -> float:
@@ -84,21 +99,24 @@ def _worker_gb_s(model: Model) -> float:
     return sum(matrix.matrix_bytes for matrix in matrices) / seconds
 
 
-def _window_s(hardware: Hardware, model: Model, settings: Settings, hits: float) -> float:
-    dense, routed, layers = dense_bytes(model) - model.expert_bias_bytes, _routed_bytes(model), len(model.layers)
+def _window_s(hardware: Hardware, model: Model, settings: Settings, hits: float, drafts: int = 0) -> float:
+    dense, layers = dense_bytes(model) - model.expert_bias_bytes, len(model.layers)
+    routed, lookups = (size * EXPERTS_BY_ROWS[drafts] for size in (_routed_bytes(model), model.experts_used))
+    if drafts:  # each is a pass of its own, through one layer and the head
+        dense += drafts * ((dense - model.head.nbytes) // layers + model.head.nbytes)
     pool_gb_s = min(hardware.ram_gb_s, _worker_gb_s(model) * min(settings.pool_workers, hardware.physical_cores))
     if settings.device == "cpu":
         cpu_gb_s = REFERENCE_GB_S if settings.backend == "reference" else pool_gb_s
-        return (dense + routed) / (cpu_gb_s * 1e9) + layers * CPU_LAYER_SECONDS
+        return (dense + routed) / (cpu_gb_s * 1e9) + (layers + drafts) * CPU_LAYER_SECONDS
 
     gpu = hardware.gpus[0]
     vram_gb_s = gpu.vram_gb_s or min(1000, 50 * gpu.vram_total_bytes / GIB)  # typical of GeForce cards
     gpu_rate = VRAM_EFFICIENCY * vram_gb_s * 1e9
-    layers_with_misses = layers * (1 - hits**model.experts_used)
+    layers_with_misses = layers * (1 - hits**lookups)
     missed_s = routed * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
     experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # side by side
     host_s = GPU_WINDOW_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
-    return dense / gpu_rate + experts + layers * GPU_LAYER_SECONDS + host_s
+    return dense / gpu_rate + experts + (layers + drafts) * GPU_LAYER_SECONDS + (1 + drafts) * host_s
 
 
 def _miss_gb_s(hardware: Hardware, settings: Settings, pool_gb_s: float) -> float:

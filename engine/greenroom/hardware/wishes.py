@@ -1,12 +1,18 @@
 """Refuses the settings that no amount of memory would make possible."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from greenroom.errors import UserError
 from greenroom.experts.layout import can_fetch, most_foresight_slots
+from greenroom.hardware.conversations import is_sparse
 from greenroom.hardware.description import Hardware
+from greenroom.models import load_model
 from greenroom.models.blocks import Model
-from greenroom.settings import AUTO, SPECS, Settings
+from greenroom.settings import AUTO, OFF, SPECS, Settings
+from greenroom.weights.gguf import GgufFile
 
 _NEED_A_CACHE = "expert_cache", "ram_mode", "pcie_frac", "foresight_slots", "foresight_budget", "verify", "link_limit"
 
@@ -18,6 +24,8 @@ def checked_wishes(hardware: Hardware, model: Model, wishes: Mapping[str, object
         raise UserError(f"There is no setting called {name!r}. The settings are {', '.join(specs)}.")
     checked = {name: specs[name].check(value) for name, value in wishes.items() if value is not None}
     given = {name: value for name, value in checked.items() if value != AUTO}
+    if "draft" in given:
+        given["draft"] = None if given["draft"] == OFF else _draft_path(str(given["draft"]))
     settings = Settings(**given)  # type: ignore[arg-type]
 
     if settings.expert_cache > model.expert_count:
@@ -38,7 +46,20 @@ def checked_wishes(hardware: Hardware, model: Model, wishes: Mapping[str, object
     if settings.device == "cuda" and not hardware.usable_gpu:
         why = " ".join(hardware.notes) or "This PC has none."
         raise UserError(f"--device cuda needs a usable NVIDIA card. {why} Leave out --device cuda to run on the CPU.")
+    if settings.kv_resident:
+        _check_streaming(hardware, model, settings, given.get("device") == "cpu")
     return given
+
+
+def with_wished_draft(model: Model, given: Mapping[str, object]) -> Model:
+    """The model with the draft layer that was given, whose file's header this reads. Otherwise with what it has."""
+    wished = given.get("draft")
+    if "draft" not in given or (model.draft and str(model.draft.path) == wished):
+        return model
+    if wished is None:
+        return replace(model, draft=None)
+    assert model.file, "an outline takes no wishes"
+    return load_model(model.file, GgufFile(str(wished)))
 
 
 def check_cache_holds(model: Model, settings: Settings) -> None:
@@ -63,9 +84,29 @@ def check_cache_holds(model: Model, settings: Settings) -> None:
         )
 
 
+def _draft_path(text: str) -> str:
+    """Absolute, so that it means the same to every process."""
+    with suppress(OSError, RuntimeError):  # a name too long, no permission, an unknown ~user
+        if (path := Path(text).expanduser().absolute()).is_file():
+            return str(path)
+    raise UserError(f"--draft names {text[:300]}, and there is no such file. Check the path, or give --draft {OFF}.")
+
+
+def _check_streaming(hardware: Hardware, model: Model, settings: Settings, on_cpu: bool) -> None:
+    if on_cpu or settings.backend == "reference" or not hardware.usable_gpu:
+        raise UserError("--kv-resident needs a card: on the CPU, the whole context is in RAM already. Leave it out.")
+    if not is_sparse(model):
+        raise UserError(
+            "--kv-resident needs sparse attention, and this model reads its whole context for every token. "
+            "Leave it out. --kv int8 also saves VRAM."
+        )
+
+
 def _check_reference(settings: Settings) -> None:
     if settings.device == "cuda":
         raise UserError("--backend reference runs on the CPU only. Leave out --device cuda or --backend.")
+    if settings.prompt_cache:
+        raise UserError("--backend reference has no prompt cache. Leave out --prompt-cache or --backend.")
     for spec in SPECS:
         if spec.name in _NEED_A_CACHE and getattr(settings, spec.name) != spec.default:
             raise UserError(f"--backend reference has no expert cache. Leave out {spec.flag} or --backend.")

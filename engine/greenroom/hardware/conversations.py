@@ -1,0 +1,35 @@
+"""What long conversations get: RAM for the prompt cache, and keys and values that are streamed from RAM."""
+
+from math import ceil, floor
+
+from greenroom.hardware import memory
+from greenroom.hardware.memory import GIB, amount
+from greenroom.models.blocks import Attention, Model
+from greenroom.settings import Settings
+
+RESIDENT_TOKENS = 32_768
+WHOLE_TOKENS = 65_536
+"""The longest context that is kept in VRAM whole, where experts could use the room."""
+
+CONVERSATIONS = 3
+CHECKPOINTS = 8
+"""The prompt cache gets room for this many full conversations, each with this many checkpoints."""
+
+SPARE_SHARE = 0.5
+"""The most of the spare RAM that it gets. The n-gram table's pages and other programs need some too."""
+
+
+def is_sparse(model: Model) -> bool:
+    return any(isinstance(layer.mixer, Attention) and layer.mixer.indexer for layer in model.layers)
+
+
+def prompt_cache_gib(model: Model, settings: Settings, spare_bytes: int) -> tuple[float, str]:
+    """Its size, in steps of 0.01 GiB, and why."""
+    conversation = memory.kv_bytes(model, settings) + CHECKPOINTS * memory.checkpoint_bytes(model)
+    ample = ceil(100 * CONVERSATIONS * conversation / GIB) / 100
+    most = floor(100 * SPARE_SHARE * max(0, spare_bytes) / GIB) / 100
+    if not most:
+        return 0.0, "The weights leave no RAM for it, so every prompt is read from its start."
+    if ample <= most:
+        return ample, f"Room for {CONVERSATIONS} full conversations. Only what is new in a prompt is read."
+    return most, f"Half of the {amount(spare_bytes)} that the weights leave. Only what is new in a prompt is read."
