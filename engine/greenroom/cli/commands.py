@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from greenroom.cli.flags import Given, with_settings
 from greenroom.cli.stdin import end_with_stdin
-from greenroom.cli.terminal import progress_bars, progress_output, show, show_json
+from greenroom.cli.terminal import note, progress_bars, progress_output, show, show_json
 from greenroom.errors import UserError
 
 _MODEL_HELP = "A GGUF file, a Hugging Face folder or repository id, or a catalogue name."
@@ -157,17 +157,23 @@ def pull(
     as_json: JsonLines = False,
     exit_with_stdin: ExitWithStdin = False,
 ) -> None:
-    """Download a model, or go on downloading it, and convert it if need be. Prints the file's path."""
+    """Download a model, or go on downloading it, and convert it if need be. Prints the file's path.
+
+    A model with a published draft layer gets that too, also if the model itself is here already.
+    """
     if exit_with_stdin:
         end_with_stdin()
-    from greenroom.weights.resolve import resolve_model
+    from greenroom.weights.pull import pull_model
 
     with progress_output(as_json) as progress:
-        path = resolve_model(model, progress, folder)
+        pulled = pull_model(model, progress, folder)
     if as_json:
-        show_json({"path": str(path)})
-    else:
-        show(str(path))
+        draft = {"draft": pulled.draft and str(pulled.draft), "draft_problem": pulled.draft_problem}
+        show_json({"path": str(pulled.path), **(draft if pulled.draft or pulled.draft_problem else {})})
+        return
+    show(str(pulled.path))
+    if pulled.draft_problem:
+        note(pulled.draft_problem)
 
 
 def convert(

@@ -11,10 +11,10 @@ from greenroom.hardware.planner import Plan, plan
 from greenroom.hardware.probe import probe
 from greenroom.hardware.recommend import assess
 from greenroom.hardware.shortfall import holders
-from greenroom.models import load_model
 from greenroom.settings import SPECS
+from greenroom.weights.drafts import load_with_draft
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.resolve import resolve_model
+from greenroom.weights.pull import obtain_model
 
 
 def run_probe(as_json: bool) -> None:
@@ -28,7 +28,7 @@ def run_probe(as_json: bool) -> None:
 def run_plan(name: str, wishes: Mapping[str, object], hardware_file: Path | None, as_json: bool) -> None:
     described = load_hardware(hardware_file) if hardware_file else None
     with progress_bars() as progress:
-        model = load_model(GgufFile(resolve_model(name, progress)))
+        model = load_with_draft(GgufFile(obtain_model(name, progress)))
     hardware = described or probe()
     chosen = plan(hardware, model, wishes)
     if as_json:
@@ -79,11 +79,15 @@ def _plan_lines(chosen: Plan) -> list[str]:
     for spec in SPECS:
         value = getattr(chosen.settings, spec.name)
         shown = ("on" if value else "off") if spec.is_switch else "-" if value is None else value
-        lines.append(f"{spec.flag:<20}{shown:<11}{chosen.reasons[spec.name]}")
+        reason = chosen.reasons[spec.name]
+        if spec.takes_file and value:  # a path is wider than its column
+            lines += [f"{spec.flag:<20}{shown}", f"{'':<31}{reason}"]
+        else:
+            lines.append(f"{spec.flag:<20}{shown:<11}{reason}")
     lines.append("")
     for label, parts in (("VRAM", chosen.vram_parts), ("RAM", chosen.ram_parts)):
         if listed := ", ".join(f"{purpose} {amount(size)}" for purpose, size in parts.items() if size):
             lines.append(f"{label}: {amount(sum(parts.values()))} ({listed})")
     if chosen.disk_bytes:
         lines.append(f"Runs from disk: {amount(chosen.disk_bytes)} of the weights have no room in RAM.")
-    return [*lines, f"Expected speed: about {chosen.expected_decode_tok_s:.0f} tok/s"]
+    return [*lines, f"Expected speed: about {chosen.expected_decode_tok_s:.0f} tok/s, without drafts"]

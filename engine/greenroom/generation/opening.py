@@ -11,11 +11,11 @@ from greenroom.generation.sampling import Sampling, default_sampling
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.planner import Plan, plan
 from greenroom.hardware.probe import probe
-from greenroom.models import load_model
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress
+from greenroom.weights.drafts import load_with_draft
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.resolve import resolve_model
+from greenroom.weights.pull import obtain_model
 
 Wishes = Mapping[str, object]
 """The settings that the user gave, by name. The others are the planner's."""
@@ -32,7 +32,7 @@ class OpenedModel:
     """All that a model's header gives."""
 
     file: GgufFile
-    model: Model
+    model: Model  # with the draft layer that is on offer. The plan decides on its use
     tokenizer: Tokenizer
     chat: ChatFormat
     sampling: Sampling
@@ -41,8 +41,8 @@ class OpenedModel:
 
 def open_model(name: str, progress: Progress) -> OpenedModel:
     """Downloads, converts or generates the file first, if `name` calls for that."""
-    file = GgufFile(resolve_model(name, progress))
-    model, tokenizer = load_model(file), Tokenizer(file.metadata)
+    file = GgufFile(obtain_model(name, progress))
+    model, tokenizer = load_with_draft(file), Tokenizer(file.metadata)
     chat, sampling = ChatFormat(file.metadata, tokenizer), default_sampling(file.metadata)
     return OpenedModel(file, model, tokenizer, chat, sampling, synthetic="greenroom.synthetic" in file.metadata)
 

@@ -41,28 +41,39 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Published:
+    """Files that are downloaded together, into a folder of this name."""
+
     name: str
     title: str
-    licence: str
     repository: str
     files: tuple[File, ...]  # a GGUF file's shards in order, or the weights of a checkpoint
-    shape: Shape
-    expert_bytes: int  # computed from the experts' types
-    types: tuple[str, ...]  # that the engine needs, first that of the experts' gates; the header is checked too
-    table_bytes: int = 0  # the n-gram table, which stays on disk
     revision: str = "main"
-    converted_bytes: int = 0  # of a checkpoint: the GGUF file that is made from it
     other_bytes: int = 0  # of a checkpoint: its config and tokenizer
 
     @property
     def download_bytes(self) -> int:
         return sum(file.size for file in self.files) + self.other_bytes
 
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Published):
+    licence: str
+    shape: Shape
+    expert_bytes: int  # computed from the experts' types
+    types: tuple[str, ...]  # that the engine needs, first that of the experts' gates; the header is checked too
+    table_bytes: int = 0  # the n-gram table, which stays on disk
+    converted_bytes: int = 0  # of a checkpoint: the GGUF file that is made from it
+    draft: Published | None = None  # its draft layer, where that is a file of its own
+
+    @property
+    def draft_bytes(self) -> int:
+        return self.draft.download_bytes if self.draft else 0
+
     @property
     def disk_bytes(self) -> int:
         """The room that getting it takes."""
-        return self.download_bytes + self.converted_bytes
+        return self.download_bytes + self.converted_bytes + self.draft_bytes
 
     @property
     def supported(self) -> bool:
@@ -104,6 +115,14 @@ _GPT_OSS_EXPERT_BYTES = 13_219_200  # without its biases, which count as dense
 _ISTA_DENSE_TYPES = "Q2_0 Q3_K Q4_0 Q4_K Q5_0 Q5_K Q6_K Q8_0 IQ4_NL IQ4_XS F16 BF16 F32"
 """Those that Strata's converter handles for the Q2_0 file. The other files draw on the same, and on IQ3_S."""
 
+# The smallest of Unsloth's, since a card holds all of it. It shares the embedding and the head with the model.
+_FLASH_NEXT_DRAFT = Published(
+    name="flash-next-draft",
+    title="Qwen3.8-Flash-Next's draft layer",
+    repository="unsloth/Qwen3.8-Flash-Next-GGUF",
+    files=(File("MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", 1_907_151_936),),
+)
+
 
 def _flash_next(quant: str, size: int, sha256: str, expert_bytes: int, more_types: str) -> Entry:
     """ISTA's files. Their second shard, the n-gram table, is the same in all of them."""
@@ -123,6 +142,7 @@ def _flash_next(quant: str, size: int, sha256: str, expert_bytes: int, more_type
         expert_bytes=expert_bytes,
         table_bytes=28_800_138_240,
         types=(*more_types.split(), *_ISTA_DENSE_TYPES.split()),
+        draft=_FLASH_NEXT_DRAFT,
     )
 
 

@@ -20,7 +20,7 @@ _FILE_ENDINGS = (".gguf", ".safetensors", ".bin", ".json", ".git")
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     """A file that Greenroom makes and keeps."""
 
     path: Path
@@ -37,7 +37,7 @@ def resolve_model(name: str, progress: Progress = silent, folder: Path | None = 
     found = _look_up(name, folder and folder.expanduser().absolute())
     if isinstance(found, Path):
         return found
-    _make_once(found, progress)
+    make_once(found, progress)
     return found.path
 
 
@@ -56,9 +56,9 @@ def ready_path(name: str) -> Path | None:
     return found.path if _is_whole(found.path) else None
 
 
-def _look_up(name: str, folder: Path | None) -> Path | _Recipe:
+def _look_up(name: str, folder: Path | None) -> Path | Recipe:
     if name == catalogue.DEMO:
-        return _Recipe(folders.default_folder() / f"synthetic-demo.v{demo.FORMAT_VERSION}.gguf", demo.write_demo)
+        return Recipe(folders.default_folder() / f"synthetic-demo.v{demo.FORMAT_VERSION}.gguf", demo.write_demo)
     if entry := catalogue.find(name):
         return _from_hub(entry.repository, folder) if entry.converted_bytes else _from_catalogue(entry, folder)
     try:
@@ -90,19 +90,19 @@ def _converted(stem: str) -> str:
     return f"{stem}-Q8_0.v{convert.FORMAT_VERSION}.gguf"
 
 
-def _from_folder(folder: Path) -> _Recipe:
+def _from_folder(folder: Path) -> Recipe:
     """Named after the files' sizes and times, so that a changed checkpoint is converted again."""
     checkpoint.check_folder(folder)
     folder = folder.resolve()
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.present_files(folder)]
     digest = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:12]
-    return _Recipe(
+    return Recipe(
         folders.default_folder() / _converted(f"{folder.name[:48]}-{digest}"),
         lambda target, progress: convert.convert_checkpoint(folder, target, progress),
     )
 
 
-def _from_hub(repository: str, chosen: Path | None) -> _Recipe:
+def _from_hub(repository: str, chosen: Path | None) -> Recipe:
     folder = chosen or folders.folder_of(repository)
 
     def make(target: Path, progress: Progress) -> Path:
@@ -120,10 +120,10 @@ def _from_hub(repository: str, chosen: Path | None) -> _Recipe:
             ) from None
         return convert.convert_checkpoint(source, target, progress)
 
-    return _Recipe(folder / _converted(repository.replace("/", "--")), make)
+    return Recipe(folder / _converted(repository.replace("/", "--")), make)
 
 
-def _from_catalogue(entry: catalogue.Entry, chosen: Path | None) -> Path | _Recipe:
+def _from_catalogue(entry: catalogue.Entry, chosen: Path | None) -> Path | Recipe:
     if not entry.supported:
         raise UserError(f"{entry.title} cannot be used. {entry.unsupported_reason} Choose another model.")
     earlier = folders.folder_of(entry.name)
@@ -143,7 +143,7 @@ def _from_catalogue(entry: catalogue.Entry, chosen: Path | None) -> Path | _Reci
         fetch_shards(entry, folder, progress)
         return target
 
-    return _Recipe(folder / entry.name / first, make)
+    return Recipe(folder / entry.name / first, make)
 
 
 def _is_whole(path: Path) -> bool:
@@ -154,7 +154,7 @@ def _is_whole(path: Path) -> bool:
     return True
 
 
-def _make_once(recipe: _Recipe, progress: Progress) -> None:
+def make_once(recipe: Recipe, progress: Progress) -> None:
     """Of two engines that start together, one makes the file and the other waits for it."""
     folder, name = recipe.path.parent, recipe.path.name
     lock = FileLock(folder / f"{name}.lock")

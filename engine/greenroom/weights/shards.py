@@ -1,4 +1,4 @@
-"""Gets the GGUF files of a catalogue entry into a folder, from this PC where it can and from the hub otherwise."""
+"""Gets published GGUF files into a folder, from this PC where it can and from the hub otherwise."""
 
 import mmap
 from dataclasses import replace
@@ -7,7 +7,7 @@ from pathlib import Path
 from greenroom.errors import UserError
 from greenroom.progress import Progress
 from greenroom.weights import folders, hub, transfer
-from greenroom.weights.catalogue import Entry, File
+from greenroom.weights.catalogue import File, Published
 from greenroom.weights.discover import gguf_files, size_of
 from greenroom.weights.gguf import type_name
 from greenroom.weights.header import MAGIC, MAX_HEADER_BYTES, BadHeader, parse_header
@@ -17,7 +17,7 @@ from greenroom.weights.types import TYPES
 FIRST_HEADER_BYTES = 1 << 20
 
 
-def fetch_shards(entry: Entry, chosen: Path, progress: Progress) -> None:
+def fetch_shards(entry: Published, chosen: Path, progress: Progress) -> None:
     """Into a folder of the entry's name in `chosen`. What an attempt in another folder fetched moves along."""
     folder, earlier = chosen / entry.name, folders.folder_of(entry.name) / entry.name
     with hub.explained(entry.repository, folder):
@@ -38,7 +38,7 @@ def fetch_shards(entry: Entry, chosen: Path, progress: Progress) -> None:
         transfer.fetch_all(wanted, progress, entry.download_bytes - sum(file.size for file in missing))
 
 
-def _check_room(entry: Entry, folder: Path, earlier: Path) -> None:
+def _check_room(entry: Published, folder: Path, earlier: Path) -> None:
     """What can be renamed or linked into place takes no room."""
     drive, needed = folder.stat().st_dev, 0
     for file in entry.files:
@@ -66,7 +66,7 @@ def _adopt_twin(file: File, target: Path, progress: Progress) -> bool:
     return False
 
 
-def _remote(entry: Entry, file: File) -> Remote:
+def _remote(entry: Published, file: File) -> Remote:
     remote = hub.remote_file(entry.repository, file.path, entry.revision, hub.CONTACT_SECONDS)
     if remote.size != file.size:
         raise UserError(
@@ -76,7 +76,7 @@ def _remote(entry: Entry, file: File) -> Remote:
     return replace(remote, sha256=file.sha256 or remote.sha256)
 
 
-def _check_types(entry: Entry, wanted: dict[Path, Remote], progress: Progress) -> None:
+def _check_types(entry: Published, wanted: dict[Path, Remote], progress: Progress) -> None:
     """Refuses a model that cannot be run while only its headers are here."""
     progress("Reading the model's header", 0, 0)
     held = {name for target, remote in wanted.items() for name in _types_in(remote, part_of(target))}
