@@ -84,15 +84,15 @@ def test_the_standard_run_and_how_it_shrinks():
 
 
 def test_bench_counts_each_run_apart(cli, tiny_qwen):
-    flags = "--max-context", 128, "--expert-cache", 30, "--foresight-slots", 2, "--foresight-budget", 8
+    flags = "--max-context", 128, "--expert-cache", 30, "--foresight-slots", 2, "--foresight-budget", 8, "--spec", 1
     report = json.loads(cli("bench", tiny_qwen, "--device", "cpu", *flags, "--repeat", 2, "--json").out)
     assert (report["prompt_tokens"], report["max_tokens"]) == (96, 32)
     assert len({run["first_prompt_id"] for run in report["runs"]}) == 2
     for run in report["runs"]:
         assert len(run["token_ids"]) == 32
-        assert run["counters"]["expert_lookups"] == 31 * 4 * 4
+        assert run["counters"]["expert_lookups"] == 39 * 4 * 4  # the prompt's last 8 tokens, and 31
         cached, foreseen = run["counters"]["cache_hits"], run["counters"]["foresight_hits"]
-        assert cached and foreseen and run["hit_rate"] == (cached + foreseen) / (31 * 4 * 4) < 1
+        assert cached and foreseen and run["hit_rate"] == (cached + foreseen) / (39 * 4 * 4) < 1
 
 
 def test_plan_reads_what_probe_writes(cli, tiny_qwen, tmp_path):
@@ -125,10 +125,10 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(cli, tiny_qwen, monkeypatch):
     backend = ScriptedBackend(monkeypatch, [*b"abcdef", TURN_END])
     window = backend.window
 
-    def interrupted_once(step):
-        if len(backend.calls) == 4:
+    def interrupted_once(step, draws):
+        if len(backend.calls) == 3:
             signal.raise_signal(signal.SIGINT)
-        return window(step)
+        return window(step, draws)
 
     backend.window = interrupted_once
     result = cli("chat", tiny_qwen, "--short-read", 0, stdin="Hi\nHi\n")

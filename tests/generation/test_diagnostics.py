@@ -65,7 +65,7 @@ def test_the_dump_holds_the_state_and_not_the_prompt(fail, backend, home):
     dump = dump_of(message)
     assert named_in(message).parent == home / "diagnostics"
     assert dump["format"] == 1 and "not finite" in dump["error"] and message.startswith(dump["error"])
-    assert (dump["settings"]["max_context"], dump["counters"]["swaps"], dump["backend"]) == (40, 7, {"calls": 3})
+    assert (dump["settings"]["max_context"], dump["counters"]["swaps"], dump["backend"]) == (40, 7, {"calls": 2})
     assert dump["versions"]["numpy"] == np.__version__
     stacks = {thread["name"]: "\n".join(thread["stack"]) for thread in dump["threads"]}
     assert "test_the_dump_holds_the_state" in stacks["MainThread"]

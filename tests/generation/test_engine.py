@@ -1,3 +1,5 @@
+from dataclasses import replace
+from itertools import accumulate
 from threading import Event
 
 import pytest
@@ -28,12 +30,21 @@ def ids(tokens):
 
 def test_a_short_prompt_goes_through_windows(engine, backend):
     assert ids(engine.generate([1] * 12, 2, GREEDY)) == [5, 6]
-    assert backend.calls == ["reset", ("window", 0, 8), ("window", 8, 4), ("window", 12, 1)]
+    assert backend.calls == [("window", 0, 4), ("window", 4, 8), ("window", 12, 1)]
 
 
-def test_a_longer_prompt_goes_through_batches(engine, backend):
-    assert ids(engine.generate([1] * 13, 2, GREEDY)) == [5, 6]
-    assert backend.calls == ["reset", ("read", 0, 8), ("read", 8, 5), "end_read", ("window", 13, 1)]
+@pytest.mark.parametrize(
+    ("length", "short_read", "batches", "windows"),
+    [(13, 12, [5], [8]), (26, 12, [8, 8], [2, 8]), (13, 3, [8, 2], [3]), (13, 0, [8, 5], [])],
+)
+def test_a_longer_prompt_goes_through_batches_and_ends_in_windows(
+    tiny_granite, backend, length, short_read, batches, windows
+):
+    engine = Engine(GgufFile(tiny_granite), replace(SETTINGS, short_read=short_read))
+    assert ids(engine.generate([1] * length, 2, GREEDY)) == [5, 6]
+    assert backend.calls.pop(len(batches)) == "end_read"
+    kinds, sizes = ["read"] * len(batches) + ["window"] * (len(windows) + 1), [*batches, *windows, 1]
+    assert backend.calls == list(zip(kinds, accumulate([0, *sizes]), sizes, strict=False))
 
 
 def test_a_reply_ends_at_a_stop_token_or_the_end_of_the_context(engine):
@@ -49,7 +60,7 @@ def test_logits_are_scaled(engine):
 def test_a_cancelled_read_is_ended(engine, backend):
     cancel = Event()
     assert ids(engine.generate([1] * 30, 5, GREEDY, cancel=cancel, progress=lambda *_: cancel.set())) == []
-    assert backend.calls == ["reset", ("read", 0, 8), "end_read"]
+    assert backend.calls == [("read", 0, 8), "end_read"]
 
 
 def test_a_failed_read_is_ended(engine, backend):
@@ -59,14 +70,14 @@ def test_a_failed_read_is_ended(engine, backend):
     backend.read = stall
     with pytest.raises(EngineFault):
         ids(engine.generate([1] * 30, 5, GREEDY))
-    assert backend.calls == ["reset", "end_read"]
+    assert backend.calls == ["end_read"]
 
 
 def test_a_cancelled_reply_runs_no_further_window(engine, backend):
     cancel = Event()
     for _ in engine.generate([1, 2], 5, GREEDY, cancel=cancel):
         cancel.set()
-    assert backend.calls == ["reset", ("window", 0, 2)]
+    assert backend.calls == [("window", 0, 2)]
 
 
 def test_logits_that_are_not_finite_never_become_a_token(engine, backend):
@@ -80,7 +91,7 @@ def test_logits_that_are_not_finite_never_become_a_token(engine, backend):
 def test_rates_split_at_the_first_token(engine, backend, monkeypatch):
     monkeypatch.setattr("greenroom.generation.engine.perf_counter", lambda: len(backend.calls) / 10)
     ids(engine.generate([1] * 12, 5, GREEDY))
-    assert (engine.prompt_tok_s, engine.decode_tok_s) == pytest.approx((12 / 0.3, 4 / 0.4))
+    assert (engine.prompt_tok_s, engine.decode_tok_s) == pytest.approx((12 / 0.2, 4 / 0.4))
 
 
 @pytest.mark.parametrize(

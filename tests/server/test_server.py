@@ -164,13 +164,13 @@ def test_a_disconnect_cancels(server, backend, stream):
     backend.script = backend.script[:1]
     backend.running.clear()
     connection = server.send(COMPLETE, {"prompt": [1, 2], "max_tokens": 200, "stream": stream})
-    wait_until(lambda: len(backend.calls) == 2)
+    wait_until(lambda: backend.calls)
     assert server.stats()["busy"]
     connection.close()
     wait_until(lambda: not server.stats()["busy"])
     backend.running.set()
     assert server.ask(COMPLETE, {"prompt": [1, 2, 3], "max_tokens": 1})[0] == 200
-    assert backend.calls == ["reset", ("window", 0, 2), "reset", ("window", 0, 3)]
+    assert backend.calls == [("window", 0, 2), ("window", 0, 3)]
     assert [recent["finish"] for recent in server.stats()["recent_requests"]] == ["cancelled", "length"]
 
 

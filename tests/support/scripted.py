@@ -4,11 +4,15 @@ import threading
 
 import numpy as np
 
+from greenroom.backends.base import Output
 from greenroom.experts.counters import Counters
+from greenroom.generation.engine import Engine
 
 
 class ScriptedBackend:
     """After any prompt it says `script` again and again. A token of None gives logits that are not finite."""
+
+    sequence = None
 
     def __init__(self, monkeypatch, script):
         self.script = script
@@ -16,6 +20,13 @@ class ScriptedBackend:
         self.calls = []
         self.running = threading.Event()  # clear it to hold loading and every step
         self.running.set()
+        generate = Engine.generate
+
+        def noting_the_prompt(engine, prompt_ids, *arguments, **options):
+            self._prompt_length = len(prompt_ids)
+            return generate(engine, prompt_ids, *arguments, **options)
+
+        monkeypatch.setattr(Engine, "generate", noting_the_prompt)
         monkeypatch.setattr("greenroom.generation.engine.open_backend", self._open)
 
     def _open(self, model, settings, progress):
@@ -27,17 +38,14 @@ class ScriptedBackend:
     def _logits(self, kind, step):
         self.calls.append((kind, step.position, step.rows))
         self.running.wait()
-        self._said = self._said + 1 if kind == "window" and step.rows == 1 and step.position else 0
-        token = self.script[self._said % len(self.script)]
-        logits = np.full((step.rows, self._vocab), np.nan if token is None else 0, np.float32)
-        logits[-1, token or 0] += 1000
+        logits = np.zeros((step.rows, self._vocab), np.float32)
+        for row in range(step.rows):
+            token = self.script[(step.position + row + 1 - self._prompt_length) % len(self.script)]
+            logits[row, token or 0] = np.nan if token is None else 1000
         return logits
 
-    def reset(self):
-        self.calls.append("reset")
-
-    def window(self, step):
-        return self._logits("window", step)
+    def window(self, step, draws=None):
+        return Output(self._logits("window", step).view, [None] * step.rows)
 
     def read(self, step):
         return self._logits("read", step)[-1]

@@ -1,8 +1,7 @@
 """A loaded model that continues one prompt at a time."""
 
-from collections.abc import Collection, Generator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import asdict, replace
 from threading import Event
 from time import perf_counter
 from typing import Any, Self
@@ -10,17 +9,19 @@ from typing import Any, Self
 import numpy as np
 
 from greenroom.backends import open_backend
-from greenroom.backends.base import Floats
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
+from greenroom.generation.decoding import Decoding, Token
 from greenroom.generation.diagnostics import Sections, with_dump
+from greenroom.generation.drafting.governor import Governor, Policy
 from greenroom.generation.guide import Guide
+from greenroom.generation.prompt_cache import NoCache, PromptCache
+from greenroom.generation.reading import Reading
 from greenroom.generation.sampling import Sampler, Sampling
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
-from greenroom.models.inputs import embed
 from greenroom.progress import Progress, silent
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
 
 
@@ -31,12 +32,6 @@ class PromptTooLong(UserError):
         super().__init__(message)
         self.tokens = tokens  # as far as they were counted
         self.context = context
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    logits: Floats  # (vocab,), before penalties and temperature; valid only until the next token is asked for
 
 
 def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
@@ -64,16 +59,23 @@ class Engine:
     """One thread at a time may generate. Any thread may read the rates, the counters and `report`."""
 
     def __init__(self, file: GgufFile, settings: Settings, progress: Progress = silent) -> None:
-        self.model = load_model(file)
+        self.model = load_model(file, GgufFile(settings.draft) if settings.draft else None)
         self.settings = settings
-        self.prompt_tok_s = 0.0  # of the latest prompt: its tokens, over the time to the reply's first
+        self.prompt_tok_s = 0.0  # of the latest prompt: the tokens that were read, over the time to the reply's first
         self.decode_tok_s = 0.0  # of the latest reply: its tokens after the first, over the time since the first
         self.decode_tokens = 0  # those that `decode_tok_s` counts
-        self.prompt_tokens_reused = 0  # of the latest prompt: none, since every prompt is read from its start
+        self.prompt_tokens_reused = 0  # of the latest prompt: those that the cache supplied
         try:
             self._backend = open_backend(self.model, settings, progress)
         except EngineFault as fault:
             raise with_dump(fault, self._setup()) from fault
+        sequence, has_layer = self._backend.sequence, self.model.draft is not None
+        self._cache = PromptCache(sequence, settings) if sequence and settings.prompt_cache else NoCache()
+        self._policy: Policy | None = None
+        if settings.spec != 1:
+            self._policy = Policy(settings.spec, has_layer) if settings.spec else Governor(has_layer)
+        self._counted = Counters()  # what the backend does not see
+        self._running: Generator[Token, None, None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -87,12 +89,23 @@ class Engine:
 
     def close(self) -> None:
         """Also saves what the cache has learnt."""
+        self.forget()
         self._backend.close()
+
+    def forget(self) -> None:
+        """Empties the prompt cache, so that the next prompt is read from its start. An unfinished reply ends."""
+        self._end_reply()
+        self._cache.forget()
 
     @property
     def counters(self) -> Counters:
         """A copy of the totals since loading."""
-        return Counters(**asdict(self._backend.counters))
+        return replace(
+            self._backend.counters,
+            drafts_offered=self._counted.drafts_offered,
+            drafts_accepted=self._counted.drafts_accepted,
+            prompt_tokens_reused=self._counted.prompt_tokens_reused,
+        )
 
     @property
     def notices(self) -> list[str]:
@@ -109,7 +122,7 @@ class Engine:
             "prompt_tok_s": self.prompt_tok_s,
             "decode_tok_s": self.decode_tok_s,
             "settings": asdict(self.settings),
-            "counters": asdict(self._backend.counters),
+            "counters": asdict(self.counters),
         }
 
     def generate(
@@ -122,19 +135,28 @@ class Engine:
         guide: Guide | None = None,
         cancel: Event | None = None,
         progress: Progress = silent,
+        preamble: Callable[[], int] | None = None,
     ) -> Generator[Token, None, None]:
         """Yields tokens up to a stop token (yielded too), `max_tokens` or the context's end, whichever is first.
 
         Once `cancel` is set, it ends after the window or the batch that is running. An EngineFault names its dump.
+        `preamble` counts the prompt's first tokens that other conversations will share, if the cache wants to know.
+        An earlier reply that is unfinished ends here.
         """
         check_prompt(self.model, prompt_ids, self.settings.max_context)
         if max_tokens is not None and max_tokens < 1:
             raise UserError(f"The reply's length must be at least 1 token, not {max_tokens}.")
         room = self.settings.max_context - len(prompt_ids)
         count = room if max_tokens is None else min(max_tokens, room)
-        sampler = Sampler(sampling, prompt_ids)
-        run = self._run(list(prompt_ids), count, sampler, guide, stop_tokens, cancel or Event(), progress)
-        return self._diagnosed(run)
+        sampler = Sampler(sampling, prompt_ids, self.model.logit_scale, guided=guide is not None)
+        run = self._run(list(prompt_ids), count, sampler, guide, stop_tokens, cancel or Event(), progress, preamble)
+        self._end_reply()
+        self._running = self._guarded(run)
+        return self._running
+
+    def _end_reply(self) -> None:
+        if self._running:
+            self._running.close()
 
     def _setup(self) -> Sections:
         return {
@@ -142,13 +164,18 @@ class Engine:
             "settings": lambda: asdict(self.settings),
         }
 
-    def _diagnosed(self, tokens: Generator[Token, None, None]) -> Generator[Token, None, None]:
+    def _guarded(self, tokens: Generator[Token, None, None]) -> Generator[Token, None, None]:
         try:
             yield from tokens
-        except EngineFault as fault:
+        except GeneratorExit:  # comes only between two tokens
+            raise
+        except BaseException as fault:
+            self._cache.forget()  # a step may be half done, or what it wrote may not be finite
+            if not isinstance(fault, EngineFault):
+                raise
             sections: Sections = {
                 **self._setup(),
-                "counters": lambda: asdict(self._backend.counters),
+                "counters": lambda: asdict(self.counters),
                 "notices": lambda: self.notices,
                 "backend": self._backend.describe,
             }
@@ -163,59 +190,24 @@ class Engine:
         stop_tokens: Collection[int],
         cancel: Event,
         progress: Progress,
+        preamble: Callable[[], int] | None,
     ) -> Generator[Token, None, None]:
         began = first = perf_counter()
         self.prompt_tok_s = self.decode_tok_s = 0.0
-        self.decode_tokens = 0
-        read = self._read_in_windows if len(tokens) <= self.settings.short_read else self._read_in_batches
-        logits = read(tokens, cancel, progress)
-        if logits is None:
+        self.decode_tokens = self.prompt_tokens_reused = 0
+        if cancel.is_set():
             return
-        for made in range(count):
-            if made:
-                if cancel.is_set():
-                    return
-                logits = self._backend.window(embed(self.model, tokens, len(tokens) - 1, len(tokens))).logits()[0]
-            if self.model.logit_scale != 1:
-                logits = logits * np.float32(self.model.logit_scale)
-            token = sampler.pick(logits, guide.allowed() if guide else None)
-            if guide:
-                guide.accept(token)
+        parts = self.model, self.settings, self._backend, self._cache
+        start = self.prompt_tokens_reused = self._cache.begin(tokens)
+        self._counted.prompt_tokens_reused += start
+        read = len(tokens) - start
+        if (output := Reading(*parts, tokens, start, cancel, progress).run(sampler, preamble)) is None:
+            return
+        decoding = Decoding(*parts, self._policy, self._counted, tokens, sampler, guide)
+        for made, token in enumerate(decoding.run(output, count, stop_tokens, cancel)):
             if made:
                 self.decode_tok_s, self.decode_tokens = made / (perf_counter() - first), made
             else:
                 first = perf_counter()
-                self.prompt_tok_s = len(tokens) / (first - began)
-            tokens.append(token)
-            yield Token(token, logits)
-            if token in stop_tokens:
-                return
-
-    def _read_in_windows(self, tokens: list[int], cancel: Event, progress: Progress) -> Floats | None:
-        """The last token's logits, or None when cancelled."""
-        logits = None
-        for start in range(0, len(tokens), WINDOW_ROWS):
-            if cancel.is_set():
-                return None
-            stop = min(start + WINDOW_ROWS, len(tokens))
-            logits = self._backend.window(embed(self.model, tokens, start, stop)).logits()[-1]
-            progress("Reading the prompt", stop, len(tokens))
-        return logits
-
-    def _read_in_batches(self, tokens: list[int], cancel: Event, progress: Progress) -> Floats | None:
-        """The last token's logits, or None when cancelled."""
-        logits = None
-        try:
-            for start in range(0, len(tokens), self.settings.prefill):
-                if cancel.is_set():
-                    logits = None
-                    break
-                stop = min(start + self.settings.prefill, len(tokens))
-                logits = self._backend.read(embed(self.model, tokens, start, stop)).copy()
-                progress("Reading the prompt", stop, len(tokens))
-        except BaseException:
-            with suppress(EngineFault):  # the first failure is the one to report
-                self._backend.end_read()
-            raise
-        self._backend.end_read()
-        return logits
+                self.prompt_tok_s = read / (first - began)
+            yield token

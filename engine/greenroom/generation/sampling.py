@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.base import Floats
+from greenroom.backends.base import MOST_TOP_K, Draws, Floats
 from greenroom.errors import EngineFault, UserError
+from greenroom.settings import WINDOW_ROWS
 
 Ids = NDArray[np.intp]
 
@@ -72,9 +73,12 @@ def default_sampling(metadata: Mapping[str, Any]) -> Sampling:
 
 
 class Sampler:
-    """The random state and the penalty counts of one reply. Each sampled token takes one random number."""
+    """The random state and the penalty counts of one reply. The reply's nth token takes the nth random number,
+    whichever row of a window it comes from, and whether it is drawn here or by the backend."""
 
-    def __init__(self, sampling: Sampling, prompt_ids: Sequence[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt_ids: Sequence[int], logit_scale: float = 1.0, guided: bool = False
+    ) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         self._penalises = bool(
@@ -82,6 +86,28 @@ class Sampler:
         )
         self._seen: Ids = np.unique(np.array(prompt_ids if sampling.repetition_penalty != 1 else [], np.intp))
         self._replied = np.zeros(len(self._seen), np.float32)  # how often each of `_seen` is in the reply
+        self._uniforms: list[float] = []  # those of the next tokens
+        greedy = sampling.temperature < _COLDEST
+        self._delegates = not (self._penalises or guided) and (greedy or 1 <= sampling.top_k <= MOST_TOP_K)
+        filters = sampling.top_k, sampling.top_p, sampling.min_p
+        self._rule = (0.0, 1, 1.0, 0.0) if greedy else (sampling.temperature / logit_scale, *filters)
+
+    def draws(self, rows: int) -> Draws | None:
+        """What lets a backend draw the next `rows` tokens itself, unless the rule is beyond it."""
+        return Draws(self._upcoming()[:rows], *self._rule) if self._delegates else None
+
+    def first_draws(self, rows: int) -> Draws | None:
+        """For a prompt's last window, whose last row gives the next token."""
+        return Draws(self._upcoming()[:1] * rows, *self._rule) if self._delegates else None
+
+    def skip(self) -> None:
+        """The backend has drawn the next token."""
+        del self._uniforms[0]
+
+    def _upcoming(self) -> list[float]:
+        if len(self._uniforms) < WINDOW_ROWS:
+            self._uniforms += self._random.random(64).tolist()
+        return self._uniforms
 
     def pick(self, logits: Floats, allowed: Ids | None = None) -> int:
         """The next token, out of those `allowed` if they are given. `logits` are left as they are."""
@@ -97,9 +123,10 @@ class Sampler:
         if allowed is not None:
             logits = logits[allowed]
             token = int(logits.argmax())
+        uniform = self._upcoming().pop(0)
         if self._sampling.temperature >= _COLDEST:
             ids, weights = candidates(logits, float(logits[token]), self._sampling)
-            drawn = _draw(weights, self._random.random())
+            drawn = _draw(weights, uniform)
             token = drawn if ids is None else int(ids[drawn])
         if allowed is not None:
             token = int(allowed[token])

@@ -5,20 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.base import Step
+from greenroom.backends.base import Floats, Step
 from greenroom.models.blocks import Model, NgramHash
 from greenroom.native import dequantize_rows
 
 
 def embed(model: Model, tokens: Sequence[int], start: int, stop: int) -> Step:
     """The step for `tokens[start:stop]`. `tokens` is the whole sequence, since n-grams reach back before `start`."""
-    embeddings = dequantize_rows(model.embedding, np.array(tokens[start:stop], np.int64))
-    if model.embedding_scale != 1:
-        embeddings *= np.float32(model.embedding_scale)
+    embeddings = _embeddings(model, tokens[start:stop])
     if (ngram := model.ngram) is None:
         return Step(start, embeddings, None)
     rows = ngram_row_numbers(ngram.hash, tokens, start, stop)
     return Step(start, embeddings, dequantize_rows(ngram.table, rows.reshape(-1)).reshape(len(rows), -1))
+
+
+def embed_draft(model: Model, token: int, position: int) -> Step:
+    """A draft layer's step, which has no n-gram rows."""
+    return Step(position, _embeddings(model, (token,)), None)
+
+
+def _embeddings(model: Model, tokens: Sequence[int]) -> Floats:
+    embeddings = dequantize_rows(model.embedding, tokens)
+    if model.embedding_scale != 1:
+        embeddings *= np.float32(model.embedding_scale)
+    return embeddings
 
 
 def ngram_row_numbers(hashing: NgramHash, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:

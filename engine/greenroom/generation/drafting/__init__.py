@@ -1,0 +1,1 @@
+"""Guesses the next few tokens, so that one window can check them all."""

@@ -1,0 +1,148 @@
+"""A backend whose state is checksums, so that long conversations cost nothing and any stale byte shows in the logits.
+It holds its caller to the contract in `backends.base`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from greenroom.backends.base import Guess, Output
+from greenroom.backends.sequence import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.errors import EngineFault
+from greenroom.experts.counters import Counters
+from greenroom.experts.memory import RamSlots
+from greenroom.generation.engine import Engine
+from greenroom.generation.sampling import Sampling, candidates
+from greenroom.models import load_model
+from greenroom.models.inputs import embed
+from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.weights.gguf import GgufFile
+
+PAGE_BYTES, CHECKPOINT_BYTES = 16 * PAGE_TOKENS, 64 * PAGE_TOKENS
+WORDS = 12
+"""It says only the tokens below this, so that a reply often repeats itself."""
+
+
+def likeliest(token, position):
+    return (5 * token + 1 + (position % 11 == 0)) % WORDS
+
+
+class ChecksumBackend:
+    def __init__(self, model, settings, recurrent, draws):
+        self.counters, self.notices, self.calls = Counters(), [], []
+        self.reading = False
+        self.steps_to_fault = None
+        self._model, self._settings, self._recurrent, self._draws = model, settings, recurrent, draws
+        # A token is known by its embedding's sum.
+        sums = embed(model, range(model.vocab), 0, model.vocab).embeddings.sum(1, dtype=np.float64)
+        self._order, self._sums = np.argsort(sums), np.sort(sums)
+        self._keys, self._draft_keys = np.zeros((2, settings.max_context), np.int64)
+        self._running = np.zeros(CHECKPOINT_BYTES // 8, np.int64)  # the first position it serves, the last, their sums
+        regions = [Region(keys.ctypes.data, keys.nbytes, PAGE_BYTES // 2) for keys in (self._keys, self._draft_keys)]
+        regions += [Region(self._running.ctypes.data, CHECKPOINT_BYTES)] * recurrent
+        self.sequence = SequenceMemory(regions, RamSlots())
+        for name in "checkpoint", "restore", "save_page", "load_page":
+            setattr(self.sequence, name, self._noted(name, getattr(self.sequence, name)))
+        self._chain = range(0)
+        self._outputs = 0
+
+    def count(self, kind):
+        return sum(call[0] == kind for call in self.calls)
+
+    def window(self, step, draws=None):
+        assert step.rows <= WINDOW_ROWS and not self.reading
+        logits = self._step("window", step, step.rows)
+        serial, drawn = self._outputs, [None] * step.rows
+        if draws and self._draws:
+            assert len(draws.uniforms) == step.rows
+            # As a backend may, it leaves some rows to the caller.
+            drawn = [None if (step.position + r) % 5 == 0 else _drawn(logits[r], draws, r) for r in range(step.rows)]
+
+        def fetch():
+            assert serial == self._outputs
+            self.calls.append(("logits",))
+            return logits
+
+        return Output(fetch, drawn)
+
+    def read(self, step):
+        assert step.rows <= self._settings.prefill
+        self.reading = True
+        return self._step("read", step, 1)[0]
+
+    def end_read(self):
+        self.reading = False
+
+    def draft(self, step):
+        self.calls.append(("draft", step.position))
+        if step.position != self._chain.stop or not self._chain:
+            assert self._running[0] <= step.position <= self._running[1]
+            self._chain = range(step.position, step.position)
+        self._chain, self._outputs = range(self._chain.start, step.position + 1), self._outputs + 1
+        assert len(self._chain) < WINDOW_ROWS and step.position < self._settings.max_context
+        self._draft_keys[step.position - 1] = -1
+        wrong = step.position % 4 == 0
+        return Guess(
+            likeliest(self._tokens(step)[0], step.position) + wrong, 0.4 if step.position % 3 == 0 else 1, None
+        )
+
+    def expert_map(self):
+        return None
+
+    def describe(self):
+        return {}
+
+    def close(self):
+        self.sequence.close()
+
+    def _noted(self, name, method):
+        def noted(*arguments):
+            self.calls.append((name,))
+            return method(*arguments)
+
+        return noted
+
+    def _tokens(self, step):
+        return self._order[np.searchsorted(self._sums, step.embeddings.sum(1, dtype=np.float64))]
+
+    def _step(self, kind, step, outputs):
+        self.calls.append((kind, step.position, step.rows))
+        start, stop, tokens, running = step.position, step.position + step.rows, self._tokens(step), self._running
+        assert stop <= self._settings.max_context
+        self._chain, self._outputs, before = range(0), self._outputs + 1, 0
+        if start and self._recurrent:
+            assert running[0] <= start <= running[1]
+            before = running[2 + start - running[0]]
+        keys = self._keys[start:stop] = (tokens + 1) * 2654435761 * (np.arange(start, stop) + 7) % 1000003
+        self._draft_keys[max(start - 1, 0) : stop - 1] = keys[start == 0 :] * 3
+        if self.steps_to_fault is not None:
+            self.steps_to_fault -= 1
+            if self.steps_to_fault < 0:
+                self.steps_to_fault, self._keys[:], running[:] = None, -1, -1
+                raise EngineFault("The step failed.")
+        sums = (before + np.cumsum(keys * 5) * self._recurrent)[-outputs:]
+        running[: 2 + outputs] = stop - outputs + 1, stop, *sums
+        logits = np.full((outputs, self._model.vocab), -50, np.float32)
+        for row, at in enumerate(range(stop - outputs, stop)):
+            checksum = int(sums[row] + self._keys[: at + 1].sum() + self._draft_keys[:at].sum())
+            logits[row, :WORDS] = checksum * np.arange(7, 7 + WORDS) ** 3 % 10007 / 5000
+            logits[row, likeliest(tokens[at - start], at)] += 3
+        return logits / np.float32(self._model.logit_scale)
+
+
+def _drawn(logits, draws, row):
+    if not draws.temperature:
+        return int(logits.argmax())
+    ids, weights = candidates(logits, logits.max(), Sampling(draws.temperature, draws.top_k, draws.top_p, draws.min_p))
+    return int(ids[np.searchsorted(weights.cumsum(), draws.uniforms[row] * weights.sum(), side="right")])
+
+
+def checksum_engine(monkeypatch, path, recurrent=True, layer=False, draws=False, cache_bytes=0, **settings):
+    """An engine and its backend. `path` is any model without an n-gram table. A draft `layer` needs `recurrent`."""
+    file = GgufFile(path)
+    model = replace(load_model(file), draft=object() if layer else None)
+    chosen = Settings(**{"max_context": 4096, "prefill": 512, "prompt_cache": cache_bytes / 2**30} | settings)
+    backend = ChecksumBackend(model, chosen, recurrent, draws)
+    with monkeypatch.context() as patch:
+        patch.setattr("greenroom.generation.engine.load_model", lambda *_: model)
+        patch.setattr("greenroom.generation.engine.open_backend", lambda *_: backend)
+        return Engine(file, chosen), backend
