@@ -1,4 +1,4 @@
-// Attention over f16 keys and values. A batch stores all its rows first; then each row attends by itself.
+// Attention over f16 or int8 keys and values. A batch stores all its rows first; then each row attends by itself.
 #include "floats.h"
 #include "pool.h"
 #include "rope.h"
@@ -16,7 +16,9 @@ static float *query_of(const attending *job, int row, int head) {
     return job->query + ((size_t)row * job->block.heads + head) * job->block.head_size * (1 + job->block.gated);
 }
 
-static size_t tile_halves(const gr_attention *block) { return (size_t)block->head_size * GR_KV_TILE; }
+static size_t tile_halves(const gr_attention *block) {
+    return (size_t)(block->int8 ? block->head_size / GR_KV_GROUP + block->head_size / 2 : block->head_size) * GR_KV_TILE;
+}
 
 static int place_of(const gr_attention *block, int position) {
     return block->window ? position % block->ring : position;
@@ -27,13 +29,41 @@ static void prepare_head(const gr_attention *block, const float *norm, const flo
     gr_rope_apply(&block->rope, turns, head);
 }
 
+// Codes are rounded against the scale as it is stored. A NaN makes its group's scale one.
+static uint16_t quantize_group(const float *x, int8_t *codes) {
+    uint32_t largest = 0;
+    for (int d = 0; d < GR_KV_GROUP; d++) largest = gr_magnitude(x[d]) > largest ? gr_magnitude(x[d]) : largest;
+    uint16_t scale = gr_to_half(gr_float(largest) / 127.0f);
+    float inverse = scale ? 1.0f / gr_half(scale) : 0.0f, rounder = 0x1.8p23f;
+    for (int d = 0; d < GR_KV_GROUP; d++) {
+        float code = (x[d] * inverse + rounder) - rounder;
+        codes[d] = (int8_t)(code > 127.0f ? 127.0f : code > -127.0f ? code : -127.0f);
+    }
+    return scale;
+}
+
+// One token's key or value, whose dimension d goes to element `first + d * step` of the tile.
+static void store_head(const gr_attention *block, const float *x, uint16_t *tile, int token, int first, int step) {
+    int8_t *stored = (int8_t *)(tile + block->head_size / GR_KV_GROUP * GR_KV_TILE), codes[GR_KV_GROUP];
+    uint16_t halves[GR_KV_GROUP];
+    for (int group = 0; group < block->head_size / GR_KV_GROUP; group++, x += GR_KV_GROUP) {
+        int at = first + group * GR_KV_GROUP * step;
+        if (block->int8) {
+            tile[group * GR_KV_TILE + token] = quantize_group(x, codes);
+            for (int d = 0; d < GR_KV_GROUP; d++) stored[at + d * step] = codes[d];
+        } else {
+            for (int d = 0; d < GR_KV_GROUP; d++) halves[d] = gr_to_half(x[d]);
+            for (int d = 0; d < GR_KV_GROUP; d++) tile[at + d * step] = halves[d];
+        }
+    }
+}
+
 static void store_row(void *argument, gr_worker *worker, int row) {
     const attending *job = argument;
     const gr_attention *block = &job->block;
     int position = job->position + row, place = place_of(block, position);
     int size = block->head_size, token = place % GR_KV_TILE;
     float *turns = worker->scratch;
-    uint16_t *halves = (uint16_t *)(turns + size);
     gr_rope_turns(&block->rope, position, turns);
     for (int head = 0; head < block->heads; head++)
         prepare_head(block, block->query_norm, turns, query_of(job, row, head));
@@ -41,9 +71,8 @@ static void store_row(void *argument, gr_worker *worker, int row) {
         size_t from = ((size_t)row * block->kv_heads + head) * size;
         size_t tile = ((size_t)(place / GR_KV_TILE) * block->kv_heads + head) * tile_halves(block);
         prepare_head(block, block->key_norm, turns, job->key + from);
-        for (int d = 0; d < size; d++) halves[d] = gr_to_half(job->key[from + d]);
-        for (int d = 0; d < size; d++) block->keys[tile + d * GR_KV_TILE + token] = halves[d];
-        for (int d = 0; d < size; d++) block->values[tile + token * size + d] = gr_to_half(job->value[from + d]);
+        store_head(block, job->key + from, block->keys + tile, token, token, GR_KV_TILE);
+        store_head(block, job->value + from, block->values + tile, token, token * size, 1);
     }
 }
 
@@ -80,6 +109,7 @@ static void attend_pair(void *argument, gr_worker *worker, int item) {
         .keys = block->keys + kv_head * tile_halves(block),
         .values = block->values + kv_head * tile_halves(block),
         .tile_stride = block->kv_heads * tile_halves(block),
+        .int8 = block->int8,
         .tokens = tokens,
         .count = list_tokens(job, row, tokens),
         .cold = row == 0,
@@ -100,6 +130,6 @@ gr_status gr_attend(gr_pool *pool, const gr_attention *block, int position, int 
     attending job = {*block, gr_pool_kernels(pool), position, rows, query, key, out, value, kept};
     gr_phase store = {&job, rows, store_row, NULL};
     gr_phase attend = {&job, rows * block->kv_heads * pairs_in_group(block), attend_pair, NULL};
-    gr_status status = gr_pool_each(pool, store, sizeof job, 2 * block->head_size * sizeof(float));
+    gr_status status = gr_pool_each(pool, store, sizeof job, block->head_size * sizeof(float));
     return status != GR_OK ? status : gr_pool_each(pool, attend, sizeof job, 3 * most_tokens(&job) * sizeof(float));
 }

@@ -1,5 +1,5 @@
-// The float loops that are worth a build for each instruction set. The including file supplies a vector type `floats`
-// and load_halves. No sum runs across a vector's lanes, so its width cannot show in the result.
+// The float loops that are worth a build for each instruction set. The including file supplies a vector type `floats`,
+// load_halves and load_int8s. No sum runs across a vector's lanes, so its width cannot show in the result.
 #pragma once
 #include "floats.h"
 #include "kernels.h"
@@ -19,13 +19,22 @@ GR_TARGET static void swiglu(float *restrict gate, const float *restrict up, int
     else for (int i = 0; i < count; i++) gate[i] = gr_swiglu(gate[i], up[i]);
 }
 
-GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, const uint16_t *keys, float out[2][GR_KV_TILE]) {
+GR_TARGET GR_FN const int8_t *codes_of(const gr_attending *a, const uint16_t *tile) {
+    return (const int8_t *)(tile + (size_t)a->head_size / GR_KV_GROUP * GR_KV_TILE);
+}
+
+GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, int int8, const uint16_t *keys,
+                                float out[2][GR_KV_TILE]) {
     for (int token = 0; token < GR_KV_TILE; token += WIDTH) {
         floats sums[2][CHAINS] = {0};
-        for (int d = 0; d < a->head_size; d += CHAINS) {
-            UNROLLED for (int c = 0; c < CHAINS; c++) {
-                floats key = load_halves(keys + (d + c) * GR_KV_TILE + token);
-                UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += key * a->queries[h][d + c];
+        for (int group = 0; group < a->head_size / GR_KV_GROUP; group++) {
+            floats scales = load_halves(keys + group * GR_KV_TILE + token);  // unused without int8
+            for (int d = group * GR_KV_GROUP; d < (group + 1) * GR_KV_GROUP; d += CHAINS) {
+                UNROLLED for (int c = 0; c < CHAINS; c++) {
+                    int at = (d + c) * GR_KV_TILE + token;
+                    floats key = int8 ? load_int8s(codes_of(a, keys) + at) * scales : load_halves(keys + at);
+                    UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += key * a->queries[h][d + c];
+                }
             }
         }
         UNROLLED for (int h = 0; h < heads; h++)
@@ -34,20 +43,21 @@ GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, const uint16_t
 }
 
 // Token i's values, and a token's share of the keys two tiles on. The hardware does not prefetch across tiles.
-GR_TARGET GR_FN void prefetch_token(const gr_attending *a, int i) {
+GR_TARGET GR_FN void prefetch_token(const gr_attending *a, int int8, int i) {
     size_t token = a->tokens[i], later = a->tokens[i + 2 * GR_KV_TILE < a->count ? i + 2 * GR_KV_TILE : i];
-    const uint16_t *values = a->values + token / GR_KV_TILE * a->tile_stride + token % GR_KV_TILE * a->head_size;
-    const uint16_t *keys = a->keys + later / GR_KV_TILE * a->tile_stride + later % GR_KV_TILE * a->head_size;
-    for (int d = 0; d < a->head_size; d += 32) __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
+    int share = int8 ? a->head_size / GR_KV_GROUP + a->head_size / 2 : a->head_size;
+    const uint16_t *values = a->values + token / GR_KV_TILE * a->tile_stride + token % GR_KV_TILE * share;
+    const uint16_t *keys = a->keys + later / GR_KV_TILE * a->tile_stride + later % GR_KV_TILE * share;
+    for (int d = 0; d < share; d += 32) __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
 }
 
-GR_TARGET GR_FN void score(const gr_attending *a, int heads) {
+GR_TARGET GR_FN void score(const gr_attending *a, int heads, int int8) {
     for (int i = 0, prefetched = 0; i < a->count;) {
         for (; a->cold && prefetched < i + GR_KV_TILE && prefetched < a->count; prefetched++)
-            prefetch_token(a, prefetched);
+            prefetch_token(a, int8, prefetched);
         int tile = a->tokens[i] / GR_KV_TILE;
         float scores[2][GR_KV_TILE];
-        score_tile(a, heads, a->keys + tile * a->tile_stride, scores);
+        score_tile(a, heads, int8, a->keys + tile * a->tile_stride, scores);
         if (i + GR_KV_TILE <= a->count && a->tokens[i + GR_KV_TILE - 1] / GR_KV_TILE == tile) {
             UNROLLED for (int h = 0; h < heads; h++) memcpy(a->scores[h] + i, scores[h], sizeof scores[h]);
             i += GR_KV_TILE;
@@ -72,18 +82,25 @@ GR_TARGET GR_FN float exponentiate(float *scores, int count, const float *sink) 
     return gr_fold(sums) + (sink ? gr_weight(*sink - largest) : 0.0f);
 }
 
-GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads) {
+// A token's values from dimension d + further on, d being a multiple of CHAINS * WIDTH. The scale is converted fastest
+// as part of a whole vector, which stays within the tile.
+GR_TARGET GR_FN floats load_values(const gr_attending *a, int int8, size_t token, size_t d, size_t further) {
+    const uint16_t *tile = a->values + token / GR_KV_TILE * a->tile_stride;
+    size_t at = token % GR_KV_TILE * a->head_size + d + further, group = d / GR_KV_GROUP + further / GR_KV_GROUP;
+    if (!int8) return load_halves(tile + at);
+    return load_int8s(codes_of(a, tile) + at) * load_halves(tile + group * GR_KV_TILE + token % GR_KV_TILE)[0];
+}
+
+GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads, int int8) {
     float totals[2];
-    score(a, heads);
+    score(a, heads, int8);
     UNROLLED for (int h = 0; h < heads; h++)
         totals[h] = exponentiate(a->scores[h], a->count, a->sinks ? a->sinks + h : NULL);
     for (int d = 0; d < a->head_size; d += CHAINS * WIDTH) {
         floats sums[2][CHAINS] = {0};
         for (int i = 0; i < a->count; i++) {
-            size_t token = (size_t)a->tokens[i];
-            const uint16_t *row = a->values + token / GR_KV_TILE * a->tile_stride + token % GR_KV_TILE * a->head_size;
             UNROLLED for (int c = 0; c < CHAINS; c++) {
-                floats value = load_halves(row + d + c * WIDTH);
+                floats value = load_values(a, int8, a->tokens[i], d, c * WIDTH);
                 UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += value * a->scores[h][i];
             }
         }
@@ -93,8 +110,10 @@ GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads) {
 }
 
 GR_TARGET static void attend(const gr_attending *a) {
-    if (a->heads == 2) attend_with(a, 2);
-    else attend_with(a, 1);
+    if (a->int8 && a->heads == 2) attend_with(a, 2, 1);
+    else if (a->int8) attend_with(a, 1, 1);
+    else if (a->heads == 2) attend_with(a, 2, 0);
+    else attend_with(a, 1, 0);
 }
 
 // The memory's columns are independent, and are taken 32 at a time.

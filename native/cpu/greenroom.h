@@ -12,7 +12,7 @@
 #define GR_API __attribute__((visibility("default")))
 #endif
 
-enum { GR_ABI = 3 };  // raise it with every change to this header
+enum { GR_ABI = 4 };  // raise it with every change to this header
 enum { GR_SCALAR, GR_AVX2, GR_AVX512 };
 typedef enum { GR_OK, GR_NO_MEMORY, GR_STALLED, GR_BUSY, GR_BAD_REQUEST } gr_status;
 
@@ -66,6 +66,7 @@ GR_API gr_status gr_service_close(gr_service *service);
 
 // The rest of a forward pass, for an engine without a GPU. `position` is that of the first row; rows follow each
 // other without gaps, and position 0 starts a block's state afresh. x is [rows][streams][width] where it has streams.
+// A ring has position p at p % ring. The caller makes it long enough for a later call to go back over rejected rows.
 
 // rms(x) * weight, each stream by itself. `weight` is [streams][width].
 GR_API gr_status gr_rms_norm(gr_pool *pool, const float *x, const float *weight, int rows, int streams, int width,
@@ -91,8 +92,8 @@ GR_API gr_status gr_weigh_experts(gr_pool *pool, const float *outputs, const flo
 
 typedef struct {
     const float *taps;  // [tap_count][channels]; the last is the current row's
-    float *history;     // [(tap_count - 1) * dilation][channels]
-    int32_t channels, tap_count, dilation;
+    float *history;     // [ring][channels], at least (tap_count - 1) * dilation
+    int32_t channels, tap_count, dilation, ring;
 } gr_convolution;
 
 // silu of a causal depthwise convolution.
@@ -101,15 +102,18 @@ GR_API gr_status gr_convolve(gr_pool *pool, const gr_convolution *block, int pos
 
 typedef struct {
     const float *decay_rate, *time_bias, *norm;
-    float *memory;  // [value_heads][key dimension][value dimension]
+    float *memory;   // [value_heads][key dimension][value dimension]
+    float *journal;  // [rows][value_heads][key, value, decay, rate]: the rows that `memory` has not taken in
     int32_t key_heads, value_heads, head_size;
     int32_t silu_gate;  // instead of the sigmoid
     float epsilon;
 } gr_delta_net;
 
-// The recurrence and the gated norm. `qkv` has been through its convolution.
-GR_API gr_status gr_run_delta_net(gr_pool *pool, const gr_delta_net *block, int position, int rows, const float *qkv,
-                                  const float *gate, const float *alpha, const float *beta, float *out);
+// The recurrence and the gated norm. `qkv` has been through its convolution. The memory takes in the journal's first
+// `accepted` rows, then the first `certain` of these. The others become the journal.
+GR_API gr_status gr_run_delta_net(gr_pool *pool, const gr_delta_net *block, int position, int rows, int accepted,
+                                  int certain, const float *qkv, const float *gate, const float *alpha,
+                                  const float *beta, float *out);
 
 typedef struct {
     const double *frequencies;  // [pairs], in radians a position
@@ -119,8 +123,9 @@ typedef struct {
 typedef struct {
     gr_rope rope;
     const float *query_norm, *key_norm;
-    float *keys;  // [blocks, the unfinished one included][head_size]
-    int32_t heads, head_size, block_tokens, kept_blocks;
+    float *keys;    // [whole blocks][head_size]
+    float *recent;  // [ring][head_size], at least block_tokens: the raw keys of single tokens
+    int32_t heads, head_size, block_tokens, kept_blocks, ring;
     float epsilon;
 } gr_indexer;
 
@@ -128,18 +133,20 @@ typedef struct {
 GR_API gr_status gr_select_blocks(gr_pool *pool, const gr_indexer *block, int position, int rows, float *query,
                                   const float *key, int32_t *kept);
 
-enum { GR_KV_TILE = 16 };  // tokens
+// A tile has one head's keys, [head_size][GR_KV_TILE], or its values, [GR_KV_TILE][head_size]. They are halves, or int8
+// codes, which come after their scales: halves, [head_size / GR_KV_GROUP][GR_KV_TILE].
+enum { GR_KV_TILE = 16, GR_KV_GROUP = 32 };  // tokens, and dimensions
 
 typedef struct {
     gr_rope rope;
     const float *query_norm, *key_norm;  // may be null
     const float *sinks;                  // [heads]: one more score in each softmax. May be null
-    uint16_t *keys;                      // halves, [tiles][kv_heads][head_size][GR_KV_TILE]
-    uint16_t *values;                    // halves, [tiles][kv_heads][GR_KV_TILE][head_size]
+    uint16_t *keys, *values;             // [tiles][kv_heads][a tile]
     int32_t heads, kv_heads, head_size;  // the size is a multiple of 64
     int32_t gated;                       // each head of the query is followed by its output gate
     int32_t block_tokens, kept_blocks;   // the indexer's
-    int32_t window, ring;                // with a window, position p is stored at p % ring, which is whole tiles
+    int32_t window, ring;                // with a window, the tiles are a ring of this many tokens
+    int32_t int8;
     float scale, epsilon;
 } gr_attention;
 

@@ -11,17 +11,24 @@ typedef struct {
     int32_t *kept;
 } selecting;
 
-// An unfinished block's key holds the sum of its tokens' raw keys.
-static void extend_block(void *argument, gr_worker *worker, int item) {
+static float *recent_key(const gr_indexer *block, int token) {
+    return block->recent + (size_t)(token % block->ring) * block->head_size;
+}
+
+static const float *raw_key(const selecting *job, int token) {
+    if (token < job->position) return recent_key(&job->block, token);
+    return job->key + (size_t)(token - job->position) * job->block.head_size;
+}
+
+static void finish_block(void *argument, gr_worker *worker, int item) {
     const selecting *job = argument;
     const gr_indexer *block = &job->block;
     int span = block->block_tokens, size = block->head_size, start = (job->position / span + item) * span;
-    int end = gr_min(start + span, job->position + job->rows);
-    float *key = block->keys + (size_t)(start / span) * size, *turns = worker->scratch;
-    if (start >= job->position) memset(key, 0, size * sizeof *key);
-    for (int token = gr_max(start, job->position); token < end; token++)
-        for (int d = 0; d < size; d++) key[d] += job->key[(size_t)(token - job->position) * size + d];
-    if (end < start + span) return;
+    float *key = memset(block->keys + (size_t)(start / span) * size, 0, size * sizeof(float)), *turns = worker->scratch;
+    for (int token = start; token < start + span; token++) {
+        const float *raw = raw_key(job, token);
+        for (int d = 0; d < size; d++) key[d] += raw[d];
+    }
     for (int d = 0; d < size; d++) key[d] /= (float)span;
     gr_normalize(key, block->key_norm, size, block->epsilon, key);
     gr_rope_turns(&block->rope, start, turns);
@@ -74,9 +81,12 @@ static void select_for_row(void *argument, gr_worker *worker, int row) {
 gr_status gr_select_blocks(gr_pool *pool, const gr_indexer *block, int position, int rows, float *query,
                            const float *key, int32_t *kept) {
     selecting job = {*block, position, rows, query, key, kept};
-    int blocks = gr_parts(position + rows, block->block_tokens), touched = blocks - position / block->block_tokens;
+    int end = position + rows, blocks = end / block->block_tokens, finished = blocks - position / block->block_tokens;
     size_t scratch = (block->head_size + blocks) * sizeof(float);
-    gr_status status = gr_pool_each(pool, (gr_phase){&job, touched, extend_block, NULL}, sizeof job, scratch);
+    gr_phase finish = {&job, finished, finish_block, NULL};
+    gr_status status = finished ? gr_pool_each(pool, finish, sizeof job, scratch) : GR_OK;
     if (status != GR_OK) return status;
+    for (int token = gr_max(position, end - block->ring); token < end; token++)
+        memcpy(recent_key(block, token), raw_key(&job, token), block->head_size * sizeof(float));
     return gr_pool_each(pool, (gr_phase){&job, rows, select_for_row, NULL}, sizeof job, scratch);
 }

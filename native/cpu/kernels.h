@@ -67,6 +67,7 @@ typedef struct {
     const float *sinks;             // [heads], or null
     const uint16_t *keys, *values;  // this head's part of the first tile
     size_t tile_stride;             // in halves
+    int int8;
     const int32_t *tokens;          // the places of those that are seen, oldest first
     int count;
     int cold;          // the keys and values are probably not in the CPU's caches

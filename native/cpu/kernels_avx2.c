@@ -79,5 +79,9 @@ SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], 
 
 #include "simd_multiply.h"
 
+GR_TARGET GR_FN floats load_int8s(const int8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at)));
+}
+
 #include "kernel_table.h"
 #endif

@@ -62,5 +62,9 @@ SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], 
 
 #include "simd_multiply.h"
 
+GR_TARGET GR_FN floats load_int8s(const int8_t *at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)at)));
+}
+
 #include "kernel_table.h"
 #endif

@@ -13,6 +13,8 @@ GR_FN floats load_halves(const uint16_t *at) {
     return (floats){gr_half(at[0]), gr_half(at[1]), gr_half(at[2]), gr_half(at[3])};
 }
 
+GR_FN floats load_int8s(const int8_t *at) { return (floats){at[0], at[1], at[2], at[3]}; }
+
 GR_FN void add_group(int type, const gr_product *product, const uint8_t *row, int unit, lanes *sums) {
     gr_group group = gr_unpack(type, row, unit);
     for (int i = 0, at = unit % GR_STEP; i < product->count; i++) {

@@ -11,7 +11,6 @@ typedef struct {
     float *out;
 } convolving;
 
-// The history is a ring, which has position p at p % reach.
 static void convolve_channels(void *argument, gr_worker *worker, int item) {
     const convolving *job = argument;
     const gr_convolution *block = &job->block;
@@ -23,11 +22,11 @@ static void convolve_channels(void *argument, gr_worker *worker, int item) {
         int position = job->position + row;
         for (int tap = 0, at = position - reach; tap < block->tap_count; tap++, at += block->dilation) {
             if (at < 0) continue;
-            const float *source = at == position ? x : history + at % reach * channels;
+            const float *source = at == position ? x : history + at % block->ring * channels;
             for (int i = 0; i < count; i++) sums[i] += source[i] * block->taps[tap * channels + first + i];
         }
         for (int i = 0; i < count; i++) out[i] = gr_silu(sums[i]);
-        memcpy(history + position % reach * channels, x, count * sizeof *x);
+        memcpy(history + position % block->ring * channels, x, count * sizeof *x);
     }
 }
 
@@ -40,7 +39,7 @@ gr_status gr_convolve(gr_pool *pool, const gr_convolution *block, int position, 
 typedef struct {
     gr_delta_net block;
     const gr_kernels *kernels;
-    int position, rows;
+    int position, rows, accepted, certain;
     const float *qkv, *gate, *alpha, *beta;
     float *out;
 } recurring;
@@ -50,21 +49,38 @@ static void to_length(const float *x, int size, float length, float *out) {
     for (int d = 0; d < size; d++) out[d] = x[d] * factor;
 }
 
+static float *journal_entry(const gr_delta_net *block, int row, int head) {
+    return block->journal + ((size_t)row * block->value_heads + head) * (2 * block->head_size + 2);
+}
+
+static void take_in(const recurring *job, float *memory, const float *entry, const float *query, float *out) {
+    int size = job->block.head_size;
+    job->kernels->delta_rule(memory, size, entry[2 * size], entry[2 * size + 1], query, entry, entry + size, out);
+}
+
+// Rows that may be rejected run on a copy of the head's memory, which stays in the CPU's cache.
 static void recur_head(void *argument, gr_worker *worker, int head) {
     const recurring *job = argument;
     const gr_delta_net *block = &job->block;
     int size = block->head_size, key_heads = block->key_heads;
-    float *memory = block->memory + (size_t)head * size * size, *query = worker->scratch, *key = query + size;
+    float *memory = block->memory + (size_t)head * size * size, *copy = worker->scratch, *query = copy + size * size;
     if (job->position == 0) memset(memory, 0, size * size * sizeof *memory);
-    for (size_t row = 0; row < (size_t)job->rows; row++) {
-        const float *qkv = job->qkv + row * (2 * key_heads + block->value_heads) * size;
-        size_t at = row * block->value_heads + head;
+    for (int row = 0; row < job->accepted; row++) {
+        const float *entry = journal_entry(block, row, head);
+        take_in(job, memory, entry, entry, query);  // no answer is wanted, so any query will do
+    }
+    for (int row = 0; row < job->rows; row++) {
+        const float *qkv = job->qkv + (size_t)row * (2 * key_heads + block->value_heads) * size;
+        size_t at = (size_t)row * block->value_heads + head;
         float *out = job->out + at * size;
-        float decay = gr_weight(block->decay_rate[head] * gr_softplus(job->alpha[at] + block->time_bias[head]));
+        float *entry = row < job->certain ? query + size : journal_entry(block, row - job->certain, head);
         to_length(qkv + head % key_heads * size, size, 1.0f / sqrtf((float)size), query);
-        to_length(qkv + (key_heads + head % key_heads) * size, size, 1.0f, key);
-        const float *value = qkv + (2 * key_heads + head) * size;
-        job->kernels->delta_rule(memory, size, decay, gr_sigmoid(job->beta[at]), query, key, value, out);
+        to_length(qkv + (key_heads + head % key_heads) * size, size, 1.0f, entry);
+        memcpy(entry + size, qkv + (2 * key_heads + head) * size, size * sizeof *entry);
+        entry[2 * size] = gr_weight(block->decay_rate[head] * gr_softplus(job->alpha[at] + block->time_bias[head]));
+        entry[2 * size + 1] = gr_sigmoid(job->beta[at]);
+        if (row == job->certain) memory = memcpy(copy, memory, size * size * sizeof *memory);
+        take_in(job, memory, entry, query, out);
         gr_normalize(out, block->norm, size, block->epsilon, out);
         const float *gate = job->gate + at * size;
         if (block->silu_gate) for (int d = 0; d < size; d++) out[d] *= gr_silu(gate[d]);
@@ -72,9 +88,9 @@ static void recur_head(void *argument, gr_worker *worker, int head) {
     }
 }
 
-gr_status gr_run_delta_net(gr_pool *pool, const gr_delta_net *block, int position, int rows, const float *qkv,
-                           const float *gate, const float *alpha, const float *beta, float *out) {
-    recurring job = {*block, gr_pool_kernels(pool), position, rows, qkv, gate, alpha, beta, out};
-    size_t scratch = 2 * block->head_size * sizeof(float);
+gr_status gr_run_delta_net(gr_pool *pool, const gr_delta_net *block, int position, int rows, int accepted, int certain,
+                           const float *qkv, const float *gate, const float *alpha, const float *beta, float *out) {
+    recurring job = {*block, gr_pool_kernels(pool), position, rows, accepted, certain, qkv, gate, alpha, beta, out};
+    size_t scratch = ((block->head_size + 3) * block->head_size + 2) * sizeof(float);
     return gr_pool_each(pool, (gr_phase){&job, block->value_heads, recur_head, NULL}, sizeof job, scratch);
 }

@@ -66,7 +66,10 @@ def test_of_equal_index_scores_the_earlier_block_wins(pool):
     query, key, norm = np.ones((40, 32), np.float32), -np.ones((40, 32), np.float32), np.ones(32, np.float32)
     key[28:32] = 1
     pooled, kept = np.empty((10, 32), np.float32), np.full((40, 3), -1, np.int32)
-    block = structures.Indexer(structures.Rope(), norm.ctypes.data, norm.ctypes.data, pooled.ctypes.data, 1, 32, 4, 3)
+    recent = np.empty((4, 32), np.float32)
+    block = structures.Indexer(
+        structures.Rope(), *(a.ctypes.data for a in (norm, norm, pooled, recent)), 1, 32, 4, 3, 4
+    )
     arrays = (array.ctypes.data for array in (query, key, kept))
     pool.check(library().gr_select_blocks(pool.handle, byref(block), 0, 40, *arrays))
     assert kept[[7, 30, 31, 39]].tolist() == [[0, 1, -1], [0, 1, 2], [0, 1, 7], [0, 1, 7]]

@@ -7,16 +7,30 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from greenroom.backends.base import Draws, Floats, Output, Step
+from greenroom.backends.base import Draws, Floats, Guess, Output, Step
+from greenroom.backends.guess import guess_from
 from greenroom.experts.counters import Counters
-from greenroom.models.blocks import Attention, DeltaNet, FeedForward, Indexer, Model, Moe, Ngram, Reader, RmsNorm, Rope
-from greenroom.models.forward import run_head, run_layers
+from greenroom.models.blocks import (
+    Attention,
+    DeltaNet,
+    DraftLayer,
+    FeedForward,
+    Indexer,
+    Model,
+    Moe,
+    Ngram,
+    Reader,
+    RmsNorm,
+    Rope,
+)
+from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
 from greenroom.settings import Settings
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.types import Tensor
 
 State = dict[tuple[object, str], torch.Tensor]
-"""What each block remembers of the sequence, by block and name."""
+"""What each block remembers of the sequence, by block and name. No tensor is changed in place, so a shallow copy
+of it is a snapshot."""
 
 
 class ReferenceBackend:
@@ -27,25 +41,35 @@ class ReferenceBackend:
         self.notices: list[str] = []
         self.sequence = None
         self._model = model
-        self._state: State = {}
+        self._starts: dict[int, State] = {}  # by each position where a step may start
+        self._chain: dict[int, State] = {}  # after the last draft
 
     def window(self, step: Step, draws: Draws | None = None) -> Output:
         lookups = step.rows * len(self._model.layers) * self._model.experts_used
         self.counters.expert_lookups += lookups
         self.counters.cpu_experts += lookups
         # One row at a time, because a matrix product's rounding depends on its shape.
-        logits = torch.cat([self._run(step, row, row + 1) for row in range(step.rows)]).numpy()
+        logits = self._run(step, part_rows=1)
         return Output(lambda: logits, [None] * step.rows)
 
     def read(self, step: Step) -> Floats:
-        return self._run(step, 0, step.rows)[-1].numpy()
+        last: Floats = self.read_all(step)[-1]
+        return last
 
     def read_all(self, step: Step) -> Floats:
         """`read`, with the logits of every token: (rows, vocab)."""
-        return self._run(step, 0, step.rows).numpy()
+        return self._run(step, step.rows)
 
     def end_read(self) -> None:
         """A read borrows nothing."""
+
+    def draft(self, step: Step) -> Guess:
+        if self._model.draft is None:
+            raise ValueError("This model has no draft layer")
+        state = dict(self._chain.get(step.position) or self._starts[step.position])
+        logits = run_draft(self._model, self._model.draft, ReferenceOps(self._model, state, step))
+        self._chain = {step.position + 1: state}
+        return guess_from(logits[0].numpy())
 
     def expert_map(self) -> None:
         """There is no tier."""
@@ -54,17 +78,22 @@ class ReferenceBackend:
         return {"backend": "reference"}
 
     def close(self) -> None:
-        self._state = {}
+        self._starts, self._chain = {}, {}
 
-    def _run(self, step: Step, start: int, stop: int) -> torch.Tensor:
-        if step.position + start == 0:
-            self._state = {}
-        ngram_rows = None if step.ngram_rows is None else step.ngram_rows[start:stop]
-        ops = ReferenceOps(
-            self._model, self._state, Step(step.position + start, step.embeddings[start:stop], ngram_rows)
-        )
-        run_layers(self._model, ops)
-        return run_head(self._model, ops)
+    def _run(self, step: Step, part_rows: int) -> Floats:
+        """The next step may start after any of the parts."""
+        state, logits = self._starts[step.position] if step.position else {}, []
+        self._starts, self._chain = {}, {}
+        for start in range(0, step.rows, part_rows):
+            part, state = slice(start, start + part_rows), dict(state)
+            ngram_rows = None if step.ngram_rows is None else step.ngram_rows[part]
+            ops = ReferenceOps(self._model, state, Step(step.position + start, step.embeddings[part], ngram_rows))
+            run_layers(self._model, ops)
+            logits.append(run_head(self._model, ops))
+            if self._model.draft:
+                prime_draft(self._model, self._model.draft, ops)
+            self._starts[step.position + part.stop] = state
+        return torch.cat(logits).numpy()
 
 
 def weight(tensor: Tensor, expert: int | None = None) -> torch.Tensor:
@@ -141,7 +170,8 @@ class ReferenceOps:
         q, k = ((x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6))[:, key_head] for x in (q, k))
         decay = torch.exp(weight(block.decay_rate) * softplus(alpha + weight(block.time_bias)))
 
-        memory = self._state.setdefault((block, "memory"), torch.zeros(block.value_heads, size, size))  # key by value
+        memory = self._state.get((block, "memory"), torch.zeros(block.value_heads, size, size))  # key by value
+        memory = self._state[block, "memory"] = memory.clone()
         out = torch.empty_like(v)
         for t in range(len(v)):
             memory *= decay[t, :, None, None]
@@ -158,6 +188,8 @@ class ReferenceOps:
         value: torch.Tensor,
         index: Sequence[torch.Tensor],
     ) -> torch.Tensor:
+        if not len(query):  # the draft layer's pass over a sequence's first token
+            return query.new_empty(0, block.output.columns)
         size = block.head_size
         q, gate = split_heads(query, block.heads).tensor_split([size], dim=-1)
         k, v = split_heads(key, block.kv_heads), split_heads(value, block.kv_heads)
@@ -199,6 +231,20 @@ class ReferenceOps:
         gated = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * linear(rows, block.value)[:, None]
         smoothed = self._convolve(self._norm(gated, block.conv_norm).flatten(1), block.conv, block.dilation)
         self.streams += gated + silu(smoothed).view_as(gated)
+
+    def states(self, reader: Reader) -> torch.Tensor:
+        return self.streams.flatten(1) if self._model.streams > 1 else self.read(reader)
+
+    def keep(self, states: torch.Tensor) -> None:
+        self._state[None, "last state"] = states[-1:]  # every row of a window has its own snapshot
+
+    def join(self, draft: DraftLayer, states: torch.Tensor | None) -> None:
+        earlier = [self._state[None, "last state"]] if self._step.position else []
+        h = self._norm(torch.cat(earlier if states is None else [*earlier, states[:-1]]), draft.state_norm)
+        h, skipped = h.unflatten(1, (self._model.streams, -1)), self._step.rows - len(h)
+        e = self._norm(torch.tensor(self._step.embeddings[skipped:]), draft.embedding_norm)
+        self.streams = linear(torch.cat([e[:, None].expand_as(h), h], -1), draft.join)
+        self._positions = self._positions[skipped:] - 1
 
     def _select(self, indexer: Indexer, rope: Rope, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         """The tokens that each query keeps, (T, context): its best whole blocks, and all after the last whole one."""

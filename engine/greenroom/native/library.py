@@ -10,7 +10,7 @@ from pathlib import Path
 from greenroom.errors import EngineFault, UserError
 from greenroom.runtime.place import from_checkout, reinstall_remedy
 
-ABI = 3
+ABI = 4
 FILE_NAME = "greenroom_cpu.dll" if sys.platform == "win32" else "greenroom_cpu.so"
 
 _REBUILD = "In Greenroom's source folder, run `python installer/bootstrap.py` to build it."
@@ -43,7 +43,7 @@ _SIGNATURES = {
     "gr_route": (c_int, *[c_void_p] * 2, *[c_int] * 3, *[c_void_p] * 2),
     "gr_weigh_experts": (c_int, *[c_void_p] * 5, *[c_int] * 3, c_void_p),
     "gr_convolve": (c_int, c_void_p, c_void_p, c_int, c_int, *[c_void_p] * 2),
-    "gr_run_delta_net": (c_int, c_void_p, c_void_p, c_int, c_int, *[c_void_p] * 5),
+    "gr_run_delta_net": (c_int, c_void_p, c_void_p, *[c_int] * 4, *[c_void_p] * 5),
     "gr_select_blocks": (c_int, c_void_p, c_void_p, c_int, c_int, *[c_void_p] * 3),
     "gr_attend": (c_int, c_void_p, c_void_p, c_int, c_int, *[c_void_p] * 5),
 }

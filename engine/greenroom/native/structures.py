@@ -25,12 +25,12 @@ class Experts(Structure):
 
 
 class Convolution(Structure):
-    _fields_ = (*_fields(c_void_p, "taps", "history"), *_fields(c_int32, "channels", "tap_count", "dilation"))
+    _fields_ = (*_fields(c_void_p, "taps", "history"), *_fields(c_int32, "channels", "tap_count", "dilation", "ring"))
 
 
 class DeltaNet(Structure):
     _fields_ = (
-        *_fields(c_void_p, "decay_rate", "time_bias", "norm", "memory"),
+        *_fields(c_void_p, "decay_rate", "time_bias", "norm", "memory", "journal"),
         *_fields(c_int32, "key_heads", "value_heads", "head_size", "silu_gate"),
         ("epsilon", c_float),
     )
@@ -43,8 +43,8 @@ class Rope(Structure):
 class Indexer(Structure):
     _fields_ = (
         ("rope", Rope),
-        *_fields(c_void_p, "query_norm", "key_norm", "keys"),
-        *_fields(c_int32, "heads", "head_size", "block_tokens", "kept_blocks"),
+        *_fields(c_void_p, "query_norm", "key_norm", "keys", "recent"),
+        *_fields(c_int32, "heads", "head_size", "block_tokens", "kept_blocks", "ring"),
         ("epsilon", c_float),
     )
 
@@ -54,5 +54,6 @@ class Attention(Structure):
         ("rope", Rope),
         *_fields(c_void_p, "query_norm", "key_norm", "sinks", "keys", "values"),
         *_fields(c_int32, "heads", "kv_heads", "head_size", "gated", "block_tokens", "kept_blocks", "window", "ring"),
+        ("int8", c_int32),
         *_fields(c_float, "scale", "epsilon"),
     )

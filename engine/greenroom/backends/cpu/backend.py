@@ -1,20 +1,25 @@
 """Runs a model on the CPU alone, with the GPU's expert tier over slots in RAM."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Draws, Floats, Output, Step
+from greenroom.backends.base import Draws, Floats, Guess, Output, Step
 from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.courier import Courier
 from greenroom.backends.cpu.memory import Workspace
 from greenroom.backends.cpu.ops import CpuOps
+from greenroom.backends.guess import guess_from
+from greenroom.backends.sequence import SequenceMemory
 from greenroom.experts.counters import ExpertMap
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.tier import ExpertTier
 from greenroom.experts.window import Ran
 from greenroom.models.blocks import Model
-from greenroom.models.forward import run_head, run_layers
+from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
 from greenroom.native import Pool
 from greenroom.progress import Progress, silent
 from greenroom.settings import WINDOW_ROWS, Settings
@@ -35,23 +40,20 @@ class CpuBackend:
         # Foresight's governor needs the courier's timings even where windows copy nothing.
         self._uses_courier = self._tier.fetches or settings.foresight_slots > 0
         self._batches, self._windows = Workspace(settings.prefill), Workspace(WINDOW_ROWS)
-        self._window_passes: dict[int, tuple[CpuOps, Floats]] = {}
+        self._window_passes: dict[tuple[int, bool], tuple[CpuOps, Floats]] = {}
         self._head = self._ops(self._windows, 1)
         self._last_logits: Floats = run_head(model, self._head)[0]
+        self._draft_pass = self._ops(self._windows, 1)
+        self._draft_logits: Floats | None = model.draft and run_draft(model, model.draft, self._draft_pass)[0]
         self._pool.keep(self._tier, self._blocks)
         self.counters = self._tier.counters
         self.notices = self._tier.notices
-        self.sequence = None
+        self.sequence = SequenceMemory(self._blocks.regions, RamSlots(), partial(_check_open, self._pool))
 
     def window(self, step: Step, draws: Draws | None = None) -> Output:
         self._check(step)
-        if step.rows not in self._window_passes:
-            ops = self._ops(self._windows, step.rows, self._courier if self._uses_courier else None)
-            run_layers(self._model, ops)
-            self._window_passes[step.rows] = ops, run_head(self._model, ops)
-        ops, logits = self._window_passes[step.rows]
-        ops.load(step)
-        with self._tier.window(step.rows) as window:
+        ops, logits = self._window_pass(step.rows, at_start=step.position == 0)
+        with self._advancing(ops, step, certain=1), self._tier.window(step.rows) as window:
             if self._uses_courier:
                 window.pool_ns = 0
                 try:
@@ -68,11 +70,13 @@ class CpuBackend:
 
     def read(self, step: Step) -> Floats:
         self._check(step)
-        ops = self._ops(self._batches, step.rows)
+        ops = self._ops(self._batches, step.rows, at_start=step.position == 0)
         run_layers(self._model, ops)
-        ops.load(step)
+        if self._model.draft:
+            prime_draft(self._model, self._model.draft, ops)
         self._places[:] = self._tier.table
-        ops.run()
+        with self._advancing(ops, step, certain=step.rows):
+            ops.run()
         self._tier.note_prompt(ops.routing)
         self._head.streams[0] = ops.streams[-1]
         self._head.run()
@@ -81,6 +85,14 @@ class CpuBackend:
     def end_read(self) -> None:
         self._courier.finish()
         self._tier.end_read()
+
+    def draft(self, step: Step) -> Guess:
+        self._check_bounds(step)
+        if (logits := self._draft_logits) is None or step.rows != 1 or step.position == 0:
+            raise ValueError("A draft needs a draft layer, and one token that is not the sequence's first")
+        self._draft_pass.load(step)
+        self._draft_pass.run()
+        return guess_from(logits)
 
     def expert_map(self) -> ExpertMap:
         return self._tier.expert_map()
@@ -100,19 +112,54 @@ class CpuBackend:
         if self._pool.closed:
             return
         self._pool.close()
+        self.sequence.close()
         self._courier.close()
         self._tier.close()
         del self._tier, self._courier, self._blocks, self._batches, self._windows, self._window_passes, self._head
+        del self._draft_pass
 
-    def _ops(self, workspace: Workspace, rows: int, courier: Courier | None = None) -> CpuOps:
-        return CpuOps(self._model, self._blocks, self._pool, workspace, rows, courier)
+    def _ops(self, workspace: Workspace, rows: int, courier: Courier | None = None, at_start: bool = False) -> CpuOps:
+        return CpuOps(self._model, self._blocks, self._pool, workspace, rows, courier, at_start)
 
-    def _check(self, step: Step) -> None:
-        """Native code trusts these bounds."""
-        if self._pool.closed:
-            raise ValueError("The backend has been closed")
+    def _window_pass(self, rows: int, at_start: bool) -> tuple[CpuOps, Floats]:
+        at_start &= self._model.draft is not None
+        if (rows, at_start) not in self._window_passes:
+            ops = self._ops(self._windows, rows, self._courier if self._uses_courier else None, at_start)
+            run_layers(self._model, ops)
+            logits = run_head(self._model, ops)
+            if self._model.draft:
+                prime_draft(self._model, self._model.draft, ops)
+            self._window_passes[rows, at_start] = ops, logits
+        return self._window_passes[rows, at_start]
+
+    @contextmanager
+    def _advancing(self, ops: CpuOps, step: Step, certain: int) -> Iterator[None]:
+        """Loads a step whose first `certain` rows cannot be rejected, and notes where the next may start."""
+        if (starts := self._blocks.starts) is None:
+            ops.load(step)
+            yield
+            return
+        first, last = starts.tolist() if step.position else (0, 0)
+        if not first <= step.position <= last:
+            raise ValueError(f"The sequence can go on from positions {first} to {last}, not from {step.position}")
+        ops.load(step, step.position - first, certain)
+        starts[:] = 0  # a step that fails leaves the state half updated
+        yield
+        starts[:] = step.position + certain, step.position + step.rows
+
+    def _check_bounds(self, step: Step) -> None:
+        """Native code trusts them."""
+        _check_open(self._pool)
         if not 0 <= step.position < step.position + step.rows <= self._max_context:
             raise ValueError(f"{step.rows} rows from position {step.position} do not fit {self._max_context} tokens")
+
+    def _check(self, step: Step) -> None:
+        self._check_bounds(step)
         if self._model.ngram and step.ngram_rows is None:
             raise ValueError("This model's steps need n-gram rows")
         self._courier.finish()  # a copy that outlasted its window could still write to a slot
+
+
+def _check_open(pool: Pool, *_: object) -> None:
+    if pool.closed:
+        raise ValueError("The backend has been closed")

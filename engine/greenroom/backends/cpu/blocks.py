@@ -6,15 +6,19 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from greenroom.backends.cpu.memory import reserve
+from greenroom.backends.sequence import PAGE_TOKENS, Region
 from greenroom.experts.layout import addresses_in_file
-from greenroom.models.blocks import KV_TILE, Attention, DeltaNet, FeedForward, Indexer, Model, Rope
+from greenroom.models.blocks import GROUP, KV_TILE, Attention, DeltaNet, FeedForward, Indexer, Model, Rope
 from greenroom.native import dequantize_rows, structures
 from greenroom.native.experts import describe_experts
-from greenroom.settings import Settings
+from greenroom.settings import WINDOW_ROWS, Settings
 from greenroom.weights.types import Tensor
+
+_REJECTABLE = WINDOW_ROWS - 1  # a window's first row always stands
+_REVISABLE = 2 * WINDOW_ROWS  # a window, and a chain of drafts after it
 
 
 class NativeBlocks:
@@ -22,6 +26,8 @@ class NativeBlocks:
 
     def __init__(self, model: Model, settings: Settings, homes: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
         self._epsilon, self._max_context, self._prefill = model.epsilon, settings.max_context, settings.prefill
+        self._int8 = settings.kv == "int8"
+        self.regions: list[Region] = []  # all of the sequence's state
         self._arrays: list[NDArray[Any]] = [homes, slots]
         self._floats: dict[Tensor, int] = {}
         self._ropes: dict[Rope, structures.Rope] = {}
@@ -29,13 +35,21 @@ class NativeBlocks:
         for number, layer in enumerate(model.layers):
             self._structures[layer.moe.experts] = describe_experts(layer.moe.experts, homes[number], slots[number])
             if layer.moe.shared:
-                self._add_dense_expert(layer.moe.shared.expert)
+                self._add_uncached(layer.moe.shared.expert)
             if layer.ngram:
                 self._add_convolution(layer.ngram.conv, layer.ngram.dilation)
             if isinstance(layer.mixer, DeltaNet):
                 self._add_delta_net(layer.mixer)
             else:
                 self._add_attention(layer.mixer)
+        if draft := model.draft:
+            self._add_attention(draft.attention)
+            self._add_uncached(draft.layer.moe.experts)
+            if draft.layer.moe.shared:
+                self._add_uncached(draft.layer.moe.shared.expert)
+            self.kept_states = self._state((_REVISABLE, model.streams * model.hidden))  # a ring by position
+        # The first and the last position that a running state can go on from. It is saved as part of that state.
+        self.starts = self._state((2,), np.int64) if any(not region.page_bytes for region in self.regions) else None
 
     def __getitem__(self, block: Attention | Indexer | DeltaNet | FeedForward | Tensor) -> ctypes.Structure:
         """A convolution goes by its taps."""
@@ -51,18 +65,27 @@ class NativeBlocks:
         self._arrays.append(array)
         return array.ctypes.data
 
-    def _add_dense_expert(self, expert: FeedForward) -> None:
+    def _state(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, row_tokens: int = 0) -> NDArray[Any]:
+        """With `row_tokens`, each row stands for that many positions. It is paged if no row lies in two pages."""
+        array = reserve(shape, dtype)
+        page_rows = PAGE_TOKENS // row_tokens if row_tokens and PAGE_TOKENS % row_tokens == 0 else 0
+        self.regions.append(Region(self._keep(array), array.nbytes, page_rows * array[0].nbytes))
+        return array
+
+    def _add_uncached(self, expert: FeedForward) -> None:
         home = addresses_in_file(expert)
         self._keep(home)
         self._structures[expert] = describe_experts(expert, home)
 
     def _add_convolution(self, taps: Tensor, dilation: int) -> None:
+        ring = (taps.columns - 1) * dilation + _REJECTABLE
         self._structures[taps] = structures.Convolution(
             taps=self._keep(_as_floats(taps).T.copy()),
-            history=self._keep(reserve(((taps.columns - 1) * dilation, taps.rows))),
+            history=self._state((ring, taps.rows)).ctypes.data,
             channels=taps.rows,
             tap_count=taps.columns,
             dilation=dilation,
+            ring=ring,
         )
 
     def _add_delta_net(self, block: DeltaNet) -> None:
@@ -71,7 +94,8 @@ class NativeBlocks:
             decay_rate=self.floats(block.decay_rate),
             time_bias=self.floats(block.time_bias),
             norm=self.floats(block.norm),
-            memory=self._keep(reserve((block.value_heads, block.head_size, block.head_size))),
+            memory=self._state((block.value_heads, block.head_size, block.head_size)).ctypes.data,
+            journal=self._state((_REJECTABLE, block.value_heads, 2 * block.head_size + 2)).ctypes.data,
             key_heads=block.key_heads,
             value_heads=block.value_heads,
             head_size=block.head_size,
@@ -81,14 +105,16 @@ class NativeBlocks:
 
     def _add_attention(self, block: Attention) -> None:
         tokens = block.cached_tokens(self._max_context, self._prefill)
-        shape = (-(-tokens // KV_TILE), block.kv_heads, block.head_size * KV_TILE)
+        head_bytes = block.head_size // GROUP * (GROUP + 2) if self._int8 else 2 * block.head_size
+        shape = (-(-tokens // KV_TILE), block.kv_heads, head_bytes * KV_TILE)
+        keys, values = (self._state(shape, np.uint8, 0 if block.window else KV_TILE) for _ in range(2))
         self._structures[block] = structures.Attention(
             rope=self._rope(block.rope),
             query_norm=block.query_norm and self.floats(block.query_norm),
             key_norm=block.key_norm and self.floats(block.key_norm),
             sinks=block.sinks and self.floats(block.sinks),
-            keys=self._keep(reserve(shape, np.float16)),
-            values=self._keep(reserve(shape, np.float16)),
+            keys=keys.ctypes.data,
+            values=values.ctypes.data,
             heads=block.heads,
             kv_heads=block.kv_heads,
             head_size=block.head_size,
@@ -97,6 +123,7 @@ class NativeBlocks:
             kept_blocks=block.indexer.kept_blocks if block.indexer else 0,
             window=block.window,
             ring=tokens,
+            int8=self._int8,
             scale=block.scale,
             epsilon=self._epsilon,
         )
@@ -104,15 +131,18 @@ class NativeBlocks:
             self._add_indexer(block.indexer, block.rope)
 
     def _add_indexer(self, block: Indexer, rope: Rope) -> None:
+        blocks, ring = -(-self._max_context // block.block_tokens), block.block_tokens + _REVISABLE
         self._structures[block] = structures.Indexer(
             rope=self._rope(rope),
             query_norm=self.floats(block.query_norm),
             key_norm=self.floats(block.key_norm),
-            keys=self._keep(reserve((-(-self._max_context // block.block_tokens), block.head_size))),
+            keys=self._state((blocks, block.head_size), row_tokens=block.block_tokens).ctypes.data,
+            recent=self._state((ring, block.head_size)).ctypes.data,
             heads=block.heads,
             head_size=block.head_size,
             block_tokens=block.block_tokens,
             kept_blocks=block.kept_blocks,
+            ring=ring,
             epsilon=self._epsilon,
         )
 

@@ -12,10 +12,11 @@ from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.courier import Courier
 from greenroom.backends.cpu.decisions import Choices
 from greenroom.backends.cpu.memory import Workspace
-from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, Ngram, Reader, RmsNorm
+from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Model, Moe, Ngram, Reader, RmsNorm
 from greenroom.native import Pool
 from greenroom.native.library import library
 from greenroom.native.structures import Projection
+from greenroom.settings import WINDOW_ROWS
 from greenroom.weights.types import Tensor
 
 Calls = list[tuple[Callable[..., int | None], list[object]]]
@@ -25,25 +26,40 @@ class CpuOps:
     """Each operation adds calls to the list, and returns the buffer that they will fill.
 
     A buffer is overwritten by the next operation that asks the workspace for the same role. Without a `courier`,
-    each expert runs from where `blocks` finds it, and nothing is copied.
+    each expert runs from where `blocks` finds it, and nothing is copied. With a draft layer, a step at position 0
+    needs a list of its own, `at_start`.
     """
 
     def __init__(
-        self, model: Model, blocks: NativeBlocks, pool: Pool, workspace: Workspace, rows: int, courier: Courier | None
+        self,
+        model: Model,
+        blocks: NativeBlocks,
+        pool: Pool,
+        workspace: Workspace,
+        rows: int,
+        courier: Courier | None,
+        at_start: bool,
     ) -> None:
         self._model, self._blocks, self._pool, self._workspace, self._rows = model, blocks, pool, workspace, rows
-        self._courier = courier
+        self._courier, self._at_start = courier, at_start
         self._library = library()
         self._calls: Calls = []
-        self._position = ctypes.c_int()  # the calls hold this object, so they see each step's value
+        # The calls hold these objects, so they see each step's values.
+        self._step_position, self._draft_position, self._accepted, self._certain = (ctypes.c_int() for _ in range(4))
+        self._position = self._step_position
+        self._embeddings: Floats | None = None
         self._inject: Floats | None = None
         self._ngram_rows: Floats | None = None
-        self.streams = self._buffer("streams", model.streams * model.hidden)
+        self.streams = self._streams = self._buffer("streams", model.streams * model.hidden)  # `join` leaves the first
         self.routing = np.empty((len(model.layers), rows, model.experts_used), np.int32)
 
-    def load(self, step: Step) -> None:
-        self._position.value = step.position
-        self.streams.reshape(self._rows, self._model.streams, -1)[:] = step.embeddings[:, None]
+    def load(self, step: Step, accepted: int = 0, certain: int = 0) -> None:
+        """The step follows `accepted` rows that might have been rejected, and its own first `certain` cannot be."""
+        self._step_position.value, self._draft_position.value = step.position, max(step.position - 1, 0)
+        self._accepted.value, self._certain.value = accepted, certain
+        self.streams.reshape(step.rows, self._model.streams, -1)[:] = step.embeddings[:, None]
+        if self._embeddings is not None:
+            self._embeddings[:] = step.embeddings[int(self._at_start) :]
         if self._ngram_rows is not None:
             self._ngram_rows[:] = step.ngram_rows
 
@@ -52,8 +68,8 @@ class CpuOps:
 
     def read(self, reader: Reader) -> Floats:
         if isinstance(reader, RmsNorm):
-            return self._norm("input", self.streams, reader.weight)
-        normed = self._norm("normed", self.streams, reader.norm)
+            return self._norm("input", self._streams, reader.weight)
+        normed = self._norm("normed", self._streams, reader.norm)
         low, *inject = self._project("mixer down", normed, reader.down, *([reader.inject] if reader.inject else []))
         self._inject = inject[0] if inject else None
         self._call(self._library.gr_silu_in_place, low, low.size, self._model.streams)
@@ -64,15 +80,16 @@ class CpuOps:
 
     def write(self, output: Floats) -> None:
         scale = self._model.residual_scale
-        self._pooled(self._library.gr_write_streams, self.streams, output, self._inject, scale, *self._shape)
+        self._pooled(self._library.gr_write_streams, self._streams, output, self._inject, scale, *self._shape)
 
     def project(self, x: Floats, *matrices: Tensor) -> Sequence[Floats]:
-        return self._project("projection", x, *matrices)
+        return self._project("logits" if matrices[0] is self._model.head else "projection", x, *matrices)
 
     def delta_net(self, block: DeltaNet, qkv: Floats, gate: Floats, alpha: Floats, beta: Floats) -> Floats:
         out = self._buffer("mixed", block.output.columns)
         inputs = self._convolve(qkv, block.conv), gate, alpha, beta
-        self._pooled(self._library.gr_run_delta_net, self._blocks[block], self._position, self._rows, *inputs, out)
+        rows = self._position, self._rows, self._accepted, self._certain
+        self._pooled(self._library.gr_run_delta_net, self._blocks[block], *rows, *inputs, out)
         return out
 
     def attend(self, block: Attention, query: Floats, key: Floats, value: Floats, index: Sequence[Floats]) -> Floats:
@@ -87,7 +104,8 @@ class CpuOps:
     def mix_experts(self, block: Moe, x: Floats) -> Floats:
         rows, used, hidden = self._rows, block.used, self._model.hidden
         logits, *gate = self._project("router", x, block.router, *([block.shared.gate] if block.shared else []))
-        chosen, weights = self.routing[block.layer], self._buffer("weights", used)
+        in_tier, weights = block.layer < len(self.routing), self._buffer("weights", used)
+        chosen = self.routing[block.layer] if in_tier else self._workspace.rows("draft routing", rows, used, np.int32)
         self._pooled(self._library.gr_route, logits, rows, block.router.rows, used, chosen, weights)
         outputs = self._buffer("experts", used * hidden)
         if self._courier:
@@ -104,15 +122,49 @@ class CpuOps:
         return out
 
     def add_ngram(self, block: Ngram) -> None:
-        width = self.streams.shape[1]
+        width = self._streams.shape[1]
         self._ngram_rows = self._buffer("n-gram rows", block.key.columns)
         keys, value = self.project(self._ngram_rows, block.key, block.value)
         keys = self._norm("n-gram keys", keys, block.key_norm)
-        queries = self._norm("normed", self.streams, block.query_norm)
+        queries = self._norm("normed", self._streams, block.query_norm)
         gated = self._buffer("n-gram", width)
         self._pooled(self._library.gr_gate_ngram, keys, queries, value, *self._shape, gated)
         for term in gated, self._convolve(self._norm("normed", gated, block.conv_norm), block.conv):
-            self._pooled(self._library.gr_write_streams, self.streams, term, None, 1.0, self._rows, 1, width)
+            self._pooled(self._library.gr_write_streams, self._streams, term, None, 1.0, self._rows, 1, width)
+
+    def states(self, reader: Reader) -> Floats:
+        return self._streams if self._model.streams > 1 else self.read(reader)
+
+    def keep(self, states: Floats) -> None:
+        ring, position = self._blocks.kept_states, self._step_position
+        last = np.arange(len(states))[-WINDOW_ROWS:]
+
+        def store() -> None:
+            ring[(position.value + last) % len(ring)] = states[last]
+
+        self._calls.append((store, []))
+
+    def join(self, draft: DraftLayer, states: Floats | None) -> None:
+        self._rows -= self._at_start
+        self._position = self._draft_position
+        (rows, streams, hidden), ring, position = self._shape, self._blocks.kept_states, self._draft_position
+        earlier, kept = self._buffer("earlier states", streams * hidden), int(not self._at_start)
+
+        def recall() -> None:
+            earlier[:kept] = ring[position.value % len(ring)]
+            if states is not None:
+                earlier[kept:] = states[:-1]
+
+        self._calls.append((recall, []))
+        self._embeddings = self._buffer("embeddings", hidden)
+        for x, weight in (self._embeddings, draft.embedding_norm), (earlier, draft.state_norm):
+            scales = self._blocks.floats(weight)
+            self._pooled(self._library.gr_rms_norm, x, scales, rows, 1, x.shape[1], self._model.epsilon, x)
+        joined = self._buffer("joined", streams * 2 * hidden).reshape(rows, streams, 2, hidden)
+        self._calls.append((np.copyto, [joined[:, :, 0], self._embeddings[:, None]]))
+        self._calls.append((np.copyto, [joined[:, :, 1], earlier.reshape(rows, streams, hidden)]))
+        self._streams = self._buffer("draft streams", streams * hidden)
+        self._project_into([self._streams], joined.reshape(rows * streams, 2 * hidden), [draft.join])
 
     def _through(self, courier: Courier, block: Moe, x: Floats, outputs: Floats) -> None:
         """Leaves it to the courier when each of a layer's experts runs, and whether the next layer's router does."""
@@ -168,18 +220,22 @@ class CpuOps:
 
     def _project(self, role: str, x: Floats, *matrices: Tensor) -> list[Floats]:
         outs = [self._buffer((role, number), matrix.rows) for number, matrix in enumerate(matrices)]
+        self._project_into(outs, x, matrices)
+        return outs
+
+    def _project_into(self, outs: Sequence[Floats], x: Floats, matrices: Sequence[Tensor]) -> None:
         projections = (Projection * len(matrices))()
         for number, (matrix, out) in enumerate(zip(matrices, outs, strict=True)):
             bias = matrix.bias and self._blocks.floats(matrix.bias)
             projections[number] = Projection(matrix.address, out.ctypes.data, matrix.type.id, matrix.rows, bias)
         self._pooled(self._library.gr_project, projections, len(matrices), x, *x.shape)
-        return outs
 
     def _pooled(self, function: Callable[..., int], *arguments: object) -> None:
         self._call(function, self._pool.handle, *arguments)
 
     def _call(self, function: Callable[..., int], *arguments: object) -> None:
-        self._calls.append((function, [_by_address(argument) for argument in arguments]))
+        if self._rows:  # a sequence's first token alone gives the draft layer nothing to do
+            self._calls.append((function, [_by_address(argument) for argument in arguments]))
 
 
 def _by_address(argument: Any) -> object:

@@ -1,0 +1,102 @@
+"""Going back in a sequence: rejected rows, checkpoints and pages move no bit."""
+
+import numpy as np
+import pytest
+
+from greenroom import native
+from greenroom.backends.sequence import PAGE_TOKENS
+from greenroom.models.inputs import embed
+from greenroom.settings import WINDOW_ROWS
+from tests.support.feeding import in_batches, in_windows, load, mean_kl, opened
+from tests.support.tiny import DRAFTING_FAMILIES, write_tiny
+
+TOKENS, OTHERS = np.random.default_rng(0).integers(0, 300, (2, 300)).tolist()
+SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "shared_width": 32, "heads": 6}
+MODELS = {
+    **{family: (family, {}) for family in ("qwen4exp", "qwen35moe", "gpt-oss", "granitemoe")},
+    "blocks-across-pages": ("qwen4exp", {"index_block": 3, "index_budget": 30}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    (family, sizes), path = MODELS[request.param], tmp_path_factory.mktemp("state") / "model.gguf"
+    drafts = family in DRAFTING_FAMILIES
+    return load(write_tiny(path, family, draft=drafts, **SIZES | sizes), path if drafts else None)
+
+
+def spoilt_window(backend, model, position, rows, right):
+    """The logits of the rows that are right. The others have other tokens, and the last of them is NaN."""
+    step = embed(model, TOKENS[: position + right] + OTHERS, position, position + rows)
+    step.embeddings[max(right, rows - 1) :] = np.nan
+    return backend.window(step).logits()[:right] * np.float32(model.logit_scale)
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv": "int8"}, {"backend": "reference"}], ids=["f16", "int8", "reference"])
+def test_rejected_rows_leave_no_trace(model, settings):
+    shapes = [(rows, right) for rows in range(1, WINDOW_ROWS + 1) for right in range(1, rows + 1)]
+    shapes = np.random.default_rng(1).permutation(shapes).tolist()[: 9 if "backend" in settings else None]
+    with opened(model, prefill=WINDOW_ROWS, **settings) as backend:  # the shortest ring for a sliding window
+        found = []
+        for rows, right in shapes:
+            found += list(spoilt_window(backend, model, len(found), rows, right))
+        expected = in_windows(backend, model, TOKENS[: len(found)], rows=1)
+    assert np.isfinite(expected).all() and np.stack(found).tobytes() == expected.tobytes()
+
+
+def test_a_read_may_follow_any_row_of_a_window(model):
+    with opened(model) as backend:
+        expected = backend.read(embed(model, TOKENS, 0, 70)).tobytes()
+        for right in range(1, WINDOW_ROWS + 1):
+            in_batches(backend, model, TOKENS, [41])
+            spoilt_window(backend, model, 41, WINDOW_ROWS, right)
+            assert backend.read(embed(model, TOKENS, 41 + right, 70)).tobytes() == expected
+
+
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv):
+    def going_on(backend, position):
+        guess = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.draft else b""
+        return guess + in_windows(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
+
+    start, settings = PAGE_TOKENS - 3, {"kv": kv, "max_context": 275, "prefill": 64}  # the last page is short
+    with opened(model, **settings) as first, opened(model, **settings) as second:
+        in_batches(first, model, TOKENS, [64, 128, 192, start])
+        first.window(embed(model, TOKENS, start, start + WINDOW_ROWS))
+        checkpoint, pages = first.sequence.checkpoint(), [first.sequence.save_page(page) for page in range(2)]
+        assert (first.sequence.checkpoint_bytes == 0) == (model.architecture == "granitemoe")
+        for position in range(start + 1, start + WINDOW_ROWS + 1):
+            in_batches(second, model, OTHERS, [64, 128, 192, 256, 270])
+            second.sequence.restore(checkpoint)
+            for page in range(-(-position // PAGE_TOKENS)):
+                second.sequence.load_page(page, pages[page])
+            in_batches(first, model, TOKENS, [64, 128, 192, 250, position])
+            assert going_on(second, position) == going_on(first, position), position
+    with pytest.raises(ValueError, match="closed"):
+        first.sequence.save_page(0)
+
+
+def test_only_a_model_without_running_state_can_go_back_anywhere(model):
+    with opened(model) as backend:
+        expected = in_windows(backend, model, TOKENS[:40])
+        if backend.sequence.checkpoint_bytes:
+            for position in 32, 41:
+                with pytest.raises(ValueError, match=f"from positions 33 to 40, not from {position}"):
+                    backend.window(embed(model, TOKENS, position, position + 1))
+        start = 33 if backend.sequence.checkpoint_bytes else 5
+        assert in_windows(backend, model, TOKENS[:40], start=start).tobytes() == expected[start:].tobytes()
+
+
+@pytest.mark.parametrize(("family", "head_size"), [("granitemoe", 64), ("gpt-oss", 128), ("qwen4exp", 256)])
+def test_int8_keys_and_values_are_near_f16_and_the_same_however_they_are_run(family, head_size, tmp_path):
+    model, tokens = load(write_tiny(tmp_path / "model.gguf", family, "F32", **SIZES, head_size=head_size)), TOKENS[:70]
+    with opened(model) as backend:
+        exact, f16_bytes = in_windows(backend, model, tokens), backend.sequence.page_bytes
+    with opened(model, kv="int8", cpu_isa="scalar", pool_workers=1) as backend:
+        expected = in_windows(backend, model, tokens, rows=1)
+        assert 0.53 < backend.sequence.page_bytes / f16_bytes < 0.54
+    assert 0 < mean_kl(exact, expected) < 5e-4
+    for isa in native.supported_isas():
+        with opened(model, kv="int8", cpu_isa=isa, pool_workers=2) as backend:
+            assert in_batches(backend, model, tokens, [37]).tobytes() == expected[36].tobytes()
+            assert in_windows(backend, model, tokens, rows=5, start=37).tobytes() == expected[37:].tobytes()
