@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from greenroom.cli import main
+from greenroom.hardware import host
 
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the command in this process. Any exception but the exit would be a traceback, and fails the test."""
+
+    monkeypatch.setattr(host, "SAMPLE_BYTES", 1 << 20)  # nothing here depends on the RAM's true speed
 
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])

@@ -17,8 +17,9 @@ from greenroom.settings import SPECS
 from greenroom.weights import demo
 from greenroom.weights.synthetic import TURN_END
 from tests.support.commands import greenroom, headless
+from tests.support.feeding import load
 from tests.support.scripted import ScriptedBackend
-from tests.support.tiny import write_tiny
+from tests.support.tiny import write_tiny, write_tiny_draft
 
 
 def prompt_lengths(backend):
@@ -110,7 +111,16 @@ def test_chat_remembers_until_told_not_to(cli, tiny_qwen, monkeypatch):
     assert (result.status, result.out) == (0, "Yes\n" * 3)
     first, second, third = prompt_lengths(backend)
     assert first == third and second > 2 * first
-    assert result.err.count("tok/s, hit rate") == result.err.count(" swaps]") == 3
+    assert result.err.count("tok/s, hit rate") == result.err.count(" swaps") == 3
+    assert "drafts by prompt lookup" in result.err
+
+
+def test_chat_counts_the_drafts_and_the_reused_tokens_of_each_reply(cli, tiny_qwen, tmp_path):
+    flags = "--device", "cpu", "--max-tokens", 6, "--seed", 1, "--spec", 2, "--draft", write_tiny_draft(tmp_path / "d")
+    opening, first, second = cli("chat", tiny_qwen, *flags, stdin="Hi\nHi\n").err.splitlines()
+    assert opening.endswith("drafts from its draft layer.")
+    assert re.search(r"\d of [1-5] drafts accepted]", first)
+    assert re.search(r"\d of [1-5] drafts accepted, \d+ prompt tokens reused]", second)
 
 
 def test_chat_goes_on_when_the_context_is_full(cli, tiny_qwen, monkeypatch):
@@ -157,7 +167,7 @@ def test_a_fault_is_a_message_with_status_1(cli, tiny_qwen, monkeypatch):
 def test_a_command_closes_its_engine(cli, tiny_qwen, monkeypatch, command, typed):
     backend = ScriptedBackend(monkeypatch, [*b"Yes", TURN_END])
     assert cli(*command, tiny_qwen, stdin=typed).status == 0
-    assert backend.calls.count("close") == 1
+    assert backend.calls.count("close") == (2 if command[0] == "bench" else 1)  # without drafts, and with
 
 
 @pytest.mark.parametrize(("command", "model"), [((), None), (("demo",), "demo")])
@@ -194,3 +204,25 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(line, capture_output=True, encoding="utf-8", check=True)
     imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
     assert "typer" in imported and not imported & {"numpy", "torch", "aiohttp", "tokenizers", "PySide6"}
+
+
+def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
+    draft = write_tiny_draft(tmp_path / "mtp.gguf")
+    arguments = "bench", tiny_qwen, "--device", "cpu", "--max-context", 64, "--draft", draft, "--spec", 3
+    printed = cli(*arguments, "--repeat", 5, "--json").out  # the fifth prompt is the first again
+    report = json.loads(printed)
+    plain, drafted = report["runs"], report["drafted"]["runs"]
+    assert (report["settings"]["draft"], report["drafted"]["settings"]["draft"]) == (None, "mtp.gguf")
+    assert not any(run["counters"]["drafts_offered"] for run in plain)
+    assert all(run["counters"]["drafts_offered"] for run in drafted)
+    assert not any(run["counters"]["prompt_tokens_reused"] for run in plain + drafted)
+    assert [run["token_ids"] for run in plain] == [run["token_ids"] for run in drafted]
+    assert report["cpu_experts_gb_s"] > 0 and report["first_token_s"] > report["load_s"]
+    model, ram_gb_s = load(tiny_qwen), report["hardware"]["ram_gb_s"]
+    routed = sum(m.matrix_bytes for layer in model.layers for m in layer.moe.experts.matrices) * model.experts_used
+    assert report["window_limit_ms"]["experts"] == pytest.approx(routed / ram_gb_s / 1e6, rel=0.01)
+
+    text = cli(*arguments, "--repeat", 2).out
+    assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| draft layer .*% of \d+", text)
+    assert tmp_path.name not in text + printed
+    assert "takes no --prompt-cache" in cli("bench", tiny_qwen, "--prompt-cache", 1).err

@@ -1,19 +1,30 @@
 """`greenroom bench`: the standard run. Its prompts are stretches of consecutive ids, and its replies greedy."""
 
-from dataclasses import asdict
+import gc
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
 
+from greenroom.cli.bench_report import report_lines
 from greenroom.cli.terminal import counted_since, hit_rate, note, progress_bars, show, show_json, speed_line
 from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import Wishes, open_model, plan_for_prompt
+from greenroom.generation.opening import OpenedModel, Wishes, open_model, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
+from greenroom.hardware.expert_speed import measure_experts_gb_s
+from greenroom.hardware.host import cpu_name
+from greenroom.hardware.probe import probe
+from greenroom.hardware.speed import window_limit_s
+from greenroom.settings import OFF, Settings
+from greenroom.weights.pull import obtain_model
 
 PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
 _STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
 _WARM_UP_START = 28000
+_FIRST_PROMPT_TOKENS = 16  # for the time to the first token, which is about starting and not about reading
 _SPAN = 33768  # all stretches lie below this id; in a smaller vocabulary, their starts shrink with it
 
 
@@ -37,50 +48,100 @@ def run_lengths(context: int, prompt_tokens: int | None, max_tokens: int | None)
 def run_bench(
     name: str, wishes: Wishes, prompt_tokens: int | None, max_tokens: int | None, repeat: int, as_json: bool
 ) -> None:
+    """The model is loaded twice, since a draft layer's memory is part of what drafts cost."""
+    if wishes.get("prompt_cache"):
+        raise UserError("bench times the reading of whole prompts, so it takes no --prompt-cache. Leave it out.")
     with progress_bars() as progress:
-        opened = open_model(name, progress)
-        model, given = opened.model, wishes.get("max_context")
-        context = min(given, model.context) if isinstance(given, int) else model.context
-        prompt, reply = run_lengths(context, prompt_tokens, max_tokens)
-        warm_up = stretch(_WARM_UP_START, prompt, model.vocab)
-        settings = plan_for_prompt(model, wishes, warm_up, reply).settings
-        run_lengths(settings.max_context, prompt, reply)  # the memory may allow less than the model does
+        path = obtain_model(name, progress)
+        progress("Measuring this PC", 0, 0)
+        hardware = probe(measure=True)
         began = perf_counter()
-        engine = Engine(opened.file, settings, progress)
-        load_s = perf_counter() - began
+        opened = open_model(str(path), progress)
+    model, given = opened.model, wishes.get("max_context")
+    context = min(given, model.context) if isinstance(given, int) else model.context
+    bench = _Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat)
+    plain = bench.plan({**wishes, "spec": 1, "draft": OFF})
+    opening_s = perf_counter() - began
+    drafting = bench.plan(wishes)  # before anything is loaded, so that a mistake costs no time
 
-    with engine:
-        for notice in engine.notices:
-            note(notice)
-        if not as_json:
-            show(f"{model.name} on {settings.device}, {settings.expert_cache} of {model.expert_count} experts cached")
-            show(f"{prompt} prompt tokens, {reply} generated; loaded in {load_s:.1f} s")
-        with progress_bars() as progress:
-            tokens = engine.generate(warm_up, reply, GREEDY, progress=progress)
-            for made, _ in enumerate(tokens, 1):
-                progress("Warming up", made, reply)
-        runs: list[dict[str, Any]] = []
-        for number in range(repeat):
-            ids = stretch(_STARTS[number % len(_STARTS)], prompt, model.vocab)
-            before = engine.counters
-            token_ids = [token.id for token in engine.generate(ids, reply, GREEDY)]
-            counters = counted_since(engine.counters, before)
-            runs.append(
-                {
-                    "first_prompt_id": ids[0],
-                    "prompt_tok_s": engine.prompt_tok_s,
-                    "decode_tok_s": engine.decode_tok_s,
-                    "hit_rate": hit_rate(counters),
-                    "counters": asdict(counters),
-                    "token_ids": token_ids,
-                }
-            )
-            if not as_json:
-                show(f"Run {number + 1}: {speed_line(engine.prompt_tok_s, engine.decode_tok_s, counters)}")
-
-    rates = {rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")}
+    timings = bench.time(plain)
+    drafted = bench.time(drafting) if drafting.spec != 1 else None
+    with progress_bars() as progress:
+        progress("Timing the CPU's experts", 0, 0)
+        experts_gb_s = measure_experts_gb_s(model, plain) if plain.backend == "native" else None
+    limit_s = window_limit_s(hardware, model, plain, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
+    shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus))
+    report = {
+        "model": model.name,
+        "synthetic": opened.synthetic,
+        "version": version("greenroom"),
+        "cpu": cpu_name(),
+        "hardware": shareable.to_json(),
+        "prompt_tokens": bench.prompt,
+        "max_tokens": bench.reply,
+        **timings,
+        "first_token_s": opening_s + timings["first_token_s"],
+        "drafted": drafted,
+        "cpu_experts_gb_s": experts_gb_s,
+        "window_ms": 1000 / timings["decode_tok_s"],
+        "window_limit_ms": {part: 1000 * seconds for part, seconds in limit_s.items()},
+    }
     if as_json:
-        sizes = {"prompt_tokens": prompt, "max_tokens": reply}
-        show_json({"model": model.name, **sizes, "load_s": load_s, **rates, "settings": asdict(settings), "runs": runs})
-    elif repeat > 1:
-        show(f"Median: {rates['decode_tok_s']:.1f} tok/s, prompt {rates['prompt_tok_s']:.0f} tok/s")
+        show_json(report)
+    else:
+        show("\n".join(report_lines(report)))
+
+
+@dataclass(frozen=True)
+class _Bench:
+    opened: OpenedModel
+    prompt: int
+    reply: int
+    repeat: int
+
+    def plan(self, wishes: Wishes) -> Settings:
+        model = self.opened.model
+        settings = plan_for_prompt(model, {**wishes, "prompt_cache": 0}, self._ids(0), self.reply).settings
+        run_lengths(settings.max_context, self.prompt, self.reply)  # the memory may allow less than the model does
+        return settings
+
+    def time(self, settings: Settings) -> dict[str, Any]:
+        gc.collect()  # this engine needs the memory of the one before
+        began, kind = perf_counter(), "without drafts" if settings.spec == 1 else "with drafts"
+        with progress_bars() as progress, Engine(self.opened.file, settings, progress) as engine:
+            load_s = perf_counter() - began
+            list(engine.generate(self._ids(_WARM_UP_START)[:_FIRST_PROMPT_TOKENS], 1, GREEDY))
+            first_token_s = perf_counter() - began
+            warm_up = engine.generate(self._ids(_WARM_UP_START), self.reply, GREEDY, progress=progress)
+            for made, _ in enumerate(warm_up, 1):
+                progress("Warming up", made, self.reply)
+            warm = engine.counters
+            runs = [self._run(engine, number, kind) for number in range(self.repeat)]
+            counters, notices = counted_since(engine.counters, warm), engine.notices
+        return {
+            "load_s": load_s,
+            "first_token_s": first_token_s,
+            **{rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")},
+            "hit_rate": hit_rate(counters),
+            "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,
+            "settings": asdict(replace(settings, draft=settings.draft and Path(settings.draft).name)),
+            "notices": notices,
+            "runs": runs,
+        }
+
+    def _run(self, engine: Engine, number: int, kind: str) -> dict[str, Any]:
+        ids, before = self._ids(_STARTS[number % len(_STARTS)]), engine.counters
+        token_ids = [token.id for token in engine.generate(ids, self.reply, GREEDY)]
+        counters = counted_since(engine.counters, before)
+        note(f"Run {number + 1} {kind}: {speed_line(engine.prompt_tok_s, engine.decode_tok_s, counters)}")
+        return {
+            "first_prompt_id": ids[0],
+            "prompt_tok_s": engine.prompt_tok_s,
+            "decode_tok_s": engine.decode_tok_s,
+            "hit_rate": hit_rate(counters),
+            "counters": asdict(counters),
+            "token_ids": token_ids,
+        }
+
+    def _ids(self, start: int) -> list[int]:
+        return stretch(start, self.prompt, self.opened.model.vocab)

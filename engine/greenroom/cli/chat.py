@@ -13,6 +13,7 @@ from greenroom.generation.engine import Engine
 from greenroom.generation.opening import OpenedModel, Wishes, fitting_plan, open_model
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampling
+from greenroom.settings import Settings
 from greenroom.weights.catalogue import STARTER
 from greenroom.weights.resolve import is_ready
 
@@ -57,7 +58,7 @@ def run_chat(
     with engine:
         note(
             f"{opened.model.name} on {settings.device}: {settings.expert_cache} of {opened.model.expert_count} "
-            f"experts cached, {settings.max_context} tokens of context."
+            f"experts cached, {settings.max_context} tokens of context, {_drafts(settings)}."
         )
         if opened.synthetic:
             note("This model is synthetic: its replies mean nothing, but the engine and its figures are real.")
@@ -77,6 +78,12 @@ def run_chat(
                 if not sys.stdin or not sys.stdin.isatty():
                     raise
                 note(f"Not sent. {error}")
+
+
+def _drafts(settings: Settings) -> str:
+    if settings.spec == 1:
+        return "no drafts"
+    return "drafts from its draft layer" if settings.draft else "drafts by prompt lookup"
 
 
 @contextmanager

@@ -129,12 +129,12 @@ def bench(
     model: ModelName,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Default: 4096, or what the context allows.")] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Default: 256, or what the context allows.")] = None,
-    repeat: Annotated[int, Option(min=1, max=1000, help="Timed runs, each on other ids.")] = 1,
+    repeat: Annotated[int, Option(min=1, max=1000, help="Timed runs, each on other ids.")] = 3,
     as_json: Json = False,
     *,
     given: Given,
 ) -> None:
-    """Measure prompt and decode speed."""
+    """Measure this PC's speeds, without and with drafts, and print a report to share."""
     from greenroom.cli.bench import run_bench
 
     run_bench(model, given.wishes, prompt_tokens, max_tokens, repeat, as_json)

@@ -54,6 +54,10 @@ def speed_line(prompt_tok_s: float, decode_tok_s: float, counters: "Counters") -
         f"{decode_tok_s:.1f} tok/s, prompt {prompt_tok_s:.0f} tok/s",
         f"hit rate {'n/a' if hits is None else format(hits, '.1%')}, {counters.swaps} swaps",
     ]
+    if counters.drafts_offered:
+        parts.append(f"{counters.drafts_accepted} of {counters.drafts_offered} drafts accepted")
+    if counters.prompt_tokens_reused:
+        parts.append(f"{counters.prompt_tokens_reused} prompt tokens reused")
     if counters.pcie_fetches:
         parts.append(f"{counters.pcie_fetches} PCIe fetches")
     if counters.foresight_hits or counters.foresight_copies:

@@ -1,10 +1,13 @@
 """The CPU's cores and the RAM, as far as this process may use them."""
 
 import ctypes
+import platform
+import re
 import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +71,17 @@ def _windows_core_records() -> bytes:
         if query(relation_processor_core, buffer, ctypes.byref(size)):
             records = buffer.raw[: size.value]
     return records
+
+
+def cpu_name() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        key = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as opened:
+            return str(winreg.QueryValueEx(opened, "ProcessorNameString")[0]).strip()
+    named = re.search(r"^model name\s*: (.+)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return named[1].strip() if named else platform.machine()
 
 
 def ram_bytes(root: Path) -> tuple[int, int]:

@@ -110,7 +110,8 @@ def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
 
 def kv_bytes(model: Model, settings: Settings) -> int:
     """A full context's keys and values in RAM, the indexer's included."""
-    return sum(_kv_bytes(mixer, settings) for mixer in model.mixers if isinstance(mixer, Attention))
+    context, blocks = settings.max_context, (mixer for mixer in model.mixers if isinstance(mixer, Attention))
+    return sum(_kv_bytes(block, settings, block.cached_tokens(context, settings.prefill), context) for block in blocks)
 
 
 def checkpoint_bytes(model: Model) -> int:
@@ -122,11 +123,23 @@ def checkpoint_bytes(model: Model) -> int:
     return 4 * (values + (2 * WINDOW_ROWS * wide if model.draft else 0))
 
 
-def _kv_bytes(block: Attention, settings: Settings) -> int:
-    per_token = 2 * block.kv_heads * block.head_size * (INT8_VALUE_BYTES if settings.kv == "int8" else 2)
-    if block.indexer:
-        per_token += 4 * block.indexer.head_size / block.indexer.block_tokens
-    return int(block.cached_tokens(settings.max_context, settings.prefill) * per_token)
+def attended_bytes(model: Model, settings: Settings, tokens: int) -> int:
+    """What the next token reads of a context of this length: keys, values and recurrent state."""
+    total = 0
+    for mixer in (layer.mixer for layer in model.layers):
+        if isinstance(mixer, DeltaNet):
+            total += 4 * mixer.value_heads * mixer.head_size**2
+        else:
+            most = mixer.indexer.kept_blocks * mixer.indexer.block_tokens if mixer.indexer else mixer.window or tokens
+            total += _kv_bytes(mixer, settings, min(tokens, most), indexed=tokens)
+    return total
+
+
+def _kv_bytes(block: Attention, settings: Settings, tokens: int, indexed: int) -> int:
+    index = indexed // block.indexer.block_tokens * block.indexer.head_size * 4 if block.indexer else 0
+    return index + int(
+        tokens * 2 * block.kv_heads * block.head_size * (INT8_VALUE_BYTES if settings.kv == "int8" else 2)
+    )
 
 
 def _state_values(net: DeltaNet) -> int:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from greenroom.experts.layout import cache_bytes
-from greenroom.hardware.description import Hardware
+from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hardware.link import link_gb_s, swap_seconds
-from greenroom.hardware.memory import GIB, dense_bytes
+from greenroom.hardware.memory import GIB, attended_bytes, dense_bytes
 from greenroom.models.blocks import Model
 from greenroom.settings import WINDOW_ROWS, Settings
 
@@ -76,6 +76,22 @@ def quick_window_s(hardware: Hardware, model: Model, settings: Settings) -> floa
     return _window_s(hardware, model, settings, (1 + hit_rate(model, settings.expert_cache)) / 2)
 
 
+def window_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
+    """The least time for one row's bytes after `tokens` of context, by part, with every memory at its full speed."""
+    ram_rate, routed = hardware.ram_gb_s * 1e9, _routed_bytes(model)
+    if settings.device == "cpu":
+        rate, experts = ram_rate, routed / ram_rate
+    else:
+        rate = _vram_gb_s(hardware.gpus[0]) * 1e9
+        experts = max(routed * hits / rate, routed * (1 - hits) / ram_rate)  # side by side
+    dense = dense_bytes(model) - model.expert_bias_bytes
+    return {"dense": dense / rate, "context": attended_bytes(model, settings, tokens) / rate, "experts": experts}
+
+
+def _vram_gb_s(gpu: Gpu) -> float:
+    return gpu.vram_gb_s or min(1000, 50 * gpu.vram_total_bytes / GIB)  # typical of GeForce cards
+
+
 def _lookups(model: Model) -> int:
     return len(model.layers) * model.experts_used
 
@@ -109,9 +125,7 @@ def _window_s(hardware: Hardware, model: Model, settings: Settings, hits: float,
         cpu_gb_s = REFERENCE_GB_S if settings.backend == "reference" else pool_gb_s
         return (dense + routed) / (cpu_gb_s * 1e9) + (layers + drafts) * CPU_LAYER_SECONDS
 
-    gpu = hardware.gpus[0]
-    vram_gb_s = gpu.vram_gb_s or min(1000, 50 * gpu.vram_total_bytes / GIB)  # typical of GeForce cards
-    gpu_rate = VRAM_EFFICIENCY * vram_gb_s * 1e9
+    gpu_rate = VRAM_EFFICIENCY * _vram_gb_s(hardware.gpus[0]) * 1e9
     layers_with_misses = layers * (1 - hits**lookups)
     missed_s = routed * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
     experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # side by side
