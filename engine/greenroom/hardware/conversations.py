@@ -18,18 +18,21 @@ CHECKPOINTS = 8
 SPARE_SHARE = 0.5
 """The most of the spare RAM that it gets. The n-gram table's pages and other programs need some too."""
 
+LEAST_GIB = 0.001
+"""Holds next to nothing, but a prompt that extends the conversation on the device needs no RAM to be read quickly."""
+
 
 def is_sparse(model: Model) -> bool:
     return any(isinstance(layer.mixer, Attention) and layer.mixer.indexer for layer in model.layers)
 
 
 def prompt_cache_gib(model: Model, settings: Settings, spare_bytes: int) -> tuple[float, str]:
-    """Its size, in steps of 0.01 GiB, and why."""
+    """Its size, and why."""
     conversation = memory.kv_bytes(model, settings) + CHECKPOINTS * memory.checkpoint_bytes(model)
     ample = ceil(100 * CONVERSATIONS * conversation / GIB) / 100
-    most = floor(100 * SPARE_SHARE * max(0, spare_bytes) / GIB) / 100
+    most = floor(100 * SPARE_SHARE * spare_bytes / GIB) / 100
     if not most:
-        return 0.0, "The weights leave no RAM for it, so every prompt is read from its start."
+        return LEAST_GIB, "The weights leave no RAM for it: enough only to go on from the end of the last reply."
     if ample <= most:
         return ample, f"Room for {CONVERSATIONS} full conversations. Only what is new in a prompt is read."
     return most, f"Half of the {amount(spare_bytes)} that the weights leave. Only what is new in a prompt is read."

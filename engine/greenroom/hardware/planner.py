@@ -18,6 +18,7 @@ from greenroom.hardware.speed import drafted_tok_s, expected_decode_tok_s, quick
 from greenroom.hardware.wishes import check_cache_holds, checked_wishes, with_wished_draft
 from greenroom.models.blocks import Model
 from greenroom.settings import SPECS, Settings
+from greenroom.weights.drafts import published_draft
 
 FORESIGHT_SLOTS = 2
 FORESIGHT_SHARE = 0.05
@@ -29,6 +30,8 @@ LEAST_DRAFT_GAIN = 1.05
 Device = Literal["cuda", "cpu"]
 
 _EXTRAS = "max_context", "prefill", "draft", "prompt_cache"
+_NO_DRAFT = "This model's file has no draft layer that can be used."
+_NOT_PULLED = "Its draft layer is not on this PC: `greenroom pull` or the Models page gets it."
 _LOOKUP = "Drafts are only looked up in the prompt."
 
 
@@ -100,7 +103,7 @@ def _plan_on(device: Device, why: str, hardware: Hardware, model: Model, given: 
     if plain.settings.spec == 1:
         return _explained(plain, "draft", "Drafting is off, so this has no effect.")
     if not model.draft:
-        return _explained(plain, "draft", f"No draft layer was found for this model. {_LOOKUP}")
+        return _explained(plain, "draft", f"{_NOT_PULLED if published_draft(model) else _NO_DRAFT} {_LOOKUP}")
     size, place = amount(memory.draft_bytes(model)), "VRAM" if device == "cuda" else "RAM"
     with suppress(UserError):  # the cache that is left cannot hold a wish
         drafting = _plan_shapes(device, why, hardware, model, given)
@@ -354,12 +357,14 @@ class _Sketch:
         """Comes last, so that it takes nothing from the weights. It enters its size in `ram`."""
         used, hardware = sum(ram.values()), self.hardware
         allocatable = memory.allocatable_bytes(hardware, vram_bytes) + ram["mapped_file"]
+        spare = max(0, min(memory.ram_budget(hardware), allocatable) - used)
         if self.settings.backend == "reference":
             self.choose("prompt_cache", 0.0, "The reference backend reads every prompt from its start.")
         else:
-            spare = min(memory.ram_budget(hardware), allocatable) - used
             self.choose("prompt_cache", *prompt_cache_gib(self.model, self.settings, spare))
-        ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
+        if "prompt_cache" not in self.given:
+            ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
+            ram["runtime"] -= max(0, ram["prompt_cache"] - spare)  # the least size is within that part's allowance
 
     def _explain_drafts(self) -> None:
         if self.settings.draft and self.settings.spec != 1:

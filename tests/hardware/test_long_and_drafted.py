@@ -1,0 +1,114 @@
+"""The planner's choices of a draft layer, a prompt cache and streamed keys and values, at Flash-Next's size."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from greenroom.errors import UserError
+from greenroom.hardware.description import load_hardware
+from greenroom.hardware.planner import plan
+from greenroom.models.blocks import DraftLayer
+from greenroom.weights.catalogue import find
+from greenroom.weights.outline import outline
+from tests.support.feeding import load
+from tests.support.tiny import write_tiny_draft
+
+GIB = 1 << 30
+FLASH_NEXT, DENSE_ATTENTION = outline(find("flash-next-q2_0")), outline(find("qwen3.6-35b"))
+MACHINES = sorted(path.stem for path in (Path(__file__).parent / "machines").iterdir())
+LONGEST = {"max_context": 262_144}
+
+
+def machine(name, **changes):
+    return replace(load_hardware(Path(__file__).parent / "machines" / f"{name}.json"), **changes)
+
+
+def drafting(model):
+    layer = model.layers[3]
+    norm = layer.mixer_reader.norm
+    return replace(model, draft=DraftLayer(norm, norm, layer.mixer.output, layer, model.head_reader, Path("/mtp.gguf")))
+
+
+def wishes_in(remedy):
+    pairs = re.findall(r"--([\w-]+) (\w+)", remedy)
+    return {flag.replace("-", "_"): int(value) if value.isdigit() else value for flag, value in pairs}
+
+
+@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("free_gib", [12, 29, 35, 60])
+def test_a_planned_prompt_cache_takes_nothing_from_the_weights(name, free_gib):
+    hardware = machine(name, ram_total_bytes=64 * GIB, ram_free_bytes=free_gib * GIB)
+    cached, bare = (plan(hardware, FLASH_NEXT, wishes) for wishes in ({}, {"prompt_cache": 0}))
+    assert replace(cached.settings, prompt_cache=0) == bare.settings
+    assert cached.disk_bytes == bare.disk_bytes
+    assert cached.ram_parts["prompt_cache"] == int(cached.settings.prompt_cache * GIB) > 0
+    assert cached.ram_bytes <= max(free_gib - 2, free_gib * 7 / 8) * GIB
+    assert cached.settings.prompt_cache >= 2 or free_gib < 60
+
+
+@pytest.mark.parametrize("name", ["4090-48gb", "no-gpu-16gb"])
+def test_a_prompt_cache_that_does_not_fit_is_refused_with_the_most_that_would(name):
+    hardware, wishes = machine(name), {"max_context": 8192, "prefill": 256}
+    refused = plan(hardware, FLASH_NEXT, wishes | {"prompt_cache": 100})
+    assert refused.settings.device == plan(hardware, FLASH_NEXT, wishes).settings.device
+    most = float(re.search(r"lower --prompt-cache to (\d+(\.\d)?)", refused.problem)[1])
+    assert plan(hardware, FLASH_NEXT, wishes | {"prompt_cache": most}).fits
+    assert not plan(hardware, FLASH_NEXT, wishes | {"prompt_cache": most + 0.1}).fits
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "wishes", "words"),
+    [
+        ("no-gpu-16gb", FLASH_NEXT, {"kv_resident": 8192}, "needs a card"),
+        ("5070-12gb", FLASH_NEXT, {"kv_resident": 8192, "device": "cpu"}, "needs a card"),
+        ("5070-12gb", DENSE_ATTENTION, {"kv_resident": 8192}, "needs sparse attention"),
+        ("5070-12gb", FLASH_NEXT, {"backend": "reference", "prompt_cache": 1}, "no prompt cache"),
+        ("5070-12gb", FLASH_NEXT, {"draft": "no/such.gguf"}, "no such file.*--draft off"),
+        ("5070-12gb", FLASH_NEXT, {"draft": "x" * 5000}, "no such file"),
+    ],
+)
+def test_impossible_wishes_are_refused(name, model, wishes, words):
+    with pytest.raises(UserError, match=words):
+        plan(machine(name), model, wishes)
+
+
+def test_a_given_draft_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_granite, tmp_path, monkeypatch):
+    draft, hardware = write_tiny_draft(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
+    monkeypatch.chdir(tmp_path)
+    without, given = (plan(hardware, load(tiny_qwen), wishes) for wishes in ({}, {"draft": Path("mtp.gguf")}))
+    assert (without.settings.draft, given.settings.draft) == (None, str(draft))
+    assert given.ram_parts["mapped_file"] > without.ram_parts["mapped_file"]
+    with pytest.raises(UserError, match="has no draft layer"):
+        plan(hardware, load(tiny_granite), {"draft": str(draft)})
+
+
+@pytest.mark.parametrize(
+    ("wishes", "draft", "spec"),
+    [
+        ({}, "mtp.gguf", None),
+        ({"draft": "off"}, None, None),
+        ({"spec": 1}, None, 1),
+        ({"backend": "reference"}, None, 1),
+    ],
+)
+def test_a_draft_layer_on_offer_is_used_unless_a_wish_rules_it_out(wishes, draft, spec):
+    chosen = plan(machine("4090-48gb"), drafting(FLASH_NEXT), wishes).settings
+    assert (chosen.draft and Path(chosen.draft).name, chosen.spec) == (draft, spec)
+
+
+def test_the_expected_speed_leaves_drafts_out():
+    with_layer, without = (plan(machine("4090-48gb"), model, {}) for model in (drafting(FLASH_NEXT), FLASH_NEXT))
+    assert with_layer.settings.draft and with_layer.expected_decode_tok_s == without.expected_decode_tok_s
+    assert "greenroom pull" in without.reasons["draft"]
+
+
+def test_a_draft_layer_never_sends_the_weights_to_disk():
+    def planned(free_bytes):
+        hardware = machine("no-gpu-16gb", ram_total_bytes=64 * GIB, ram_free_bytes=free_bytes)
+        return plan(hardware, drafting(FLASH_NEXT), {"prompt_cache": 0, "max_context": 4096})
+
+    roomy = planned(60 * GIB)
+    tight = planned(roomy.ram_bytes + 19 * GIB // 10)
+    assert roomy.settings.draft and (tight.settings.draft, tight.disk_bytes) == (None, 0)

@@ -1,0 +1,29 @@
+"""A catalogue entry for the tiny qwen4exp, with a draft file, for a local hub to serve."""
+
+from dataclasses import replace
+
+from greenroom.weights import catalogue
+from tests.support.feeding import load
+from tests.support.hub import REPOSITORY
+from tests.support.tiny import write_tiny_draft
+
+MODEL, DRAFT = "tiny.gguf", "mtp-tiny.gguf"
+
+
+def drafted_files(tiny_qwen, folder):
+    return {MODEL: tiny_qwen.read_bytes(), DRAFT: write_tiny_draft(folder / DRAFT).read_bytes()}
+
+
+def drafted_entry(tiny_qwen, files):
+    model, real = load(tiny_qwen), catalogue.find("flash-next-q2_0")
+    main, draft = ((catalogue.File(name, len(files[name])),) for name in (MODEL, DRAFT))
+    sizes = {"layers": len(model.layers), "hidden": model.hidden, "vocab": model.vocab}
+    return replace(
+        real,
+        name="tiny",
+        repository=REPOSITORY,
+        revision="main",
+        files=main,
+        shape=replace(real.shape, **sizes, experts=model.experts_per_layer),
+        draft=replace(real.draft, name="tiny-draft", repository=REPOSITORY, files=draft),
+    )
