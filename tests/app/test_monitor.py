@@ -85,6 +85,7 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
     foresight = "--foresight-slots", "2", "--foresight-budget", "16"
     user = open_window("demo", "--device", "cpu", "--expert-cache", "64", "--pcie-frac", "0.5", *foresight, "--verify")
     user.start().request("Hello")
+    user.request("Hello")
     strip, page = user.window.strip, user.window.monitor
     stats = user.get("/stats")
     counters, request = stats["counters"], stats["recent_requests"][-1]
@@ -103,10 +104,13 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
         assert view.figures.rate.value.text() == units.rate(stats["decode_tok_s"])
         assert view.plot.series[0] == list(user.session.readings.rates) != []
         assert {round(top, 6) for top in view.places.plot.series[-1]} == {1}
-        assert not shown(view.warnings) and "Drafts" not in shown(view)
-    assert [page.requests.item(0, at).text() for at in (1, 2, 3, 6)] == [
+        assert not shown(view.warnings)
+        assert f"Prompt tokens reused\n{counters['prompt_tokens_reused']}\n" in shown(view)
+    assert request["cached_tokens"] > 0
+    assert [page.requests.item(0, at).text() for at in (1, 2, 3, 4, 7)] == [
         "/v1/chat/completions",
         str(request["prompt_tokens"]),
+        str(request["cached_tokens"]),
         str(request["completion_tokens"]),
         "Complete",
     ]

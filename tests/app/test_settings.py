@@ -67,6 +67,22 @@ def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_win
     assert open_window(talker).session.flags == ["--expert-cache", "24"]
 
 
+def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window, tmp_path):
+    user = open_window("demo")
+    user.go("Settings")
+    row, path = user.settings.engine.rows["draft"], tmp_path / "My MTP file.gguf"
+    user.fill(row.editor, " OFF ")
+    assert user.session.flags == ["--draft", "off"]
+    user.fill(row.editor, str(path))
+    assert user.session.flags == ["--draft", str(path)]
+    user.press("Draft layer: back to Auto")
+    user.press("Draft layer: choose a file")
+    row.findChild(QFileDialog).fileSelected.emit(str(path))
+    assert row.editor.text() == str(path)
+    user.session.close()
+    assert open_window("demo").session.flags == ["--draft", str(path)]
+
+
 def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_window, talker):
     user = open_window(talker, *CPU).start()
     address, key = copied(user, "OpenAI base URL"), copied(user, "API key")

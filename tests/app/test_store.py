@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from greenroom_app.models.downloads import Downloads
 from greenroom_app.settings.store import Store
 from tests.support.shell import shown
 
@@ -108,3 +109,18 @@ def test_the_window_names_the_kept_file(open_window, tmp_path):
     assert "settings.kept-1.json" in shown(user.window.banner)
     user.press("Dismiss", user.window.banner)
     assert not user.window.banner.isVisible()
+
+
+def test_the_settings_of_version_0_1_open_unchanged(path):
+    engine = {"device": "cuda", "backend": "native", "cpu_isa": "avx2", "link_limit": 6.0, "vram_limit": 7.5}
+    engine |= {"pool_workers": 6, "pcie_frac": 0.2, "ram_mode": "resident", "expert_cache": 900, "adapt_every": 2}
+    engine |= {"adapt_swaps": 80, "adapt_decay": 0.9, "adapt_lag": 3, "foresight_slots": 2, "foresight_ahead": "off"}
+    engine |= {"foresight_budget": 8, "verify": True, "max_context": 8192, "prefill": 512, "short_read": 0, "kv": "f16"}
+    download = {"model": "flash-next-q2_0", "folder": "/models", "fetched": 1, "size": 2, "paused": True}
+    text = json.dumps(
+        {"version": 1, "engine": engine, "tuned": {"granite": {"pool_workers": 3}}, "downloads": [download]}
+    )
+    path.write_text(text)
+    store = Store(path)
+    assert (store.problem, store.get("engine"), path.read_text()) == ("", engine, text)
+    assert [(each.choice.name, each.draft_only) for each in Downloads(store, store).all] == [("flash-next-q2_0", False)]

@@ -63,6 +63,7 @@ class Exchange:
     parent: str | None = None  # the exchange that this one follows
     id: str = field(default_factory=new_id)
     created: float = field(default_factory=time.time)
+    read = 0, 0  # tokens of the prompt that are done, and all of them. No field, so neither stored nor exported
 
     @property
     def answered(self) -> bool:

@@ -7,9 +7,10 @@ from greenroom_app import units
 from greenroom_app.chat.conversation import Ending, Exchange
 from greenroom_app.chat.document import DocumentView, Tools
 from greenroom_app.chat.text import PlainText
-from greenroom_app.widgets import column, copy_button, frame, label, quiet_button, row
+from greenroom_app.widgets import busy_bar, column, copy_button, frame, label, quiet_button, row, show_progress
 
 SHOWN_CHARS, SHOWN_LINES = 3000, 40  # of the user's message
+LONG_READ_TOKENS = 512  # the progress of a shorter prompt would only flash by
 
 ENDINGS = {
     Ending.STOPPED: "Stopped",
@@ -19,10 +20,16 @@ ENDINGS = {
 }
 
 
+def is_long_read(exchange: Exchange) -> bool:
+    return exchange.ending is None and not exchange.answered and exchange.read[1] >= LONG_READ_TOKENS
+
+
 def summary(exchange: Exchange) -> str:
     """The line under a reply."""
     if exchange.refused:
         return "This message did not fit, and the model does not see it."
+    if is_long_read(exchange):
+        return "Reading…  {:,} of {:,} tokens".format(*exchange.read)
     if not exchange.answered:
         return "Reading…" if exchange.ending is None else f"{ENDINGS.get(exchange.ending, 'Ended')} before any reply"
     parts = (
@@ -57,6 +64,8 @@ class ExchangeView(QWidget):
         self._thoughts = frame("reasoning", column(self.reasoning, margins=(14, 10, 14, 10)))
         self.summary = label(role="caption")  # not wrapped: a height that depends on the width slows every layout above
         self.summary.setMinimumWidth(1)
+        self.progress = busy_bar("Reading the conversation")
+        self.progress.setFixedWidth(160)
         self.edit = quiet_button("Edit", "Edit the message and send it again")
         self.regenerate = quiet_button("Regenerate", "Write another reply")
         self.copy = copy_button("Copy the reply", lambda: exchange.reply, quiet=True)
@@ -71,7 +80,7 @@ class ExchangeView(QWidget):
         copy_prompt = copy_button("Copy the message", lambda: exchange.prompt, quiet=True)
         tools_row = row(None, copy_prompt, self.edit, spacing=2)
         prompt = column(row(None, _bubble(exchange)), tools_row, spacing=2, margins=(64, 0, 0, 0))
-        footer = row(self.summary, self._pager, self.regenerate, self.copy, spacing=2)
+        footer = row(self.summary, self.progress, self._pager, self.regenerate, self.copy, spacing=2)
         footer.setStretchFactor(self.summary, 1)
         parts = prompt, row(self.fold, None), self._thoughts, self.reply, footer, self._boundary
         self.setLayout(column(*parts, spacing=6))
@@ -99,6 +108,8 @@ class ExchangeView(QWidget):
     def refresh(self) -> None:
         exchange, ended = self.exchange, self.exchange.ending is not None
         self.summary.setText(summary(exchange))
+        self.progress.setVisible(is_long_read(exchange))
+        show_progress(self.progress, exchange.read[0], exchange.read[1] or 1)
         self.regenerate.setText("Regenerate" if exchange.answered else "Try again")
         self.regenerate.setVisible(ended)
         self.copy.setVisible(ended and bool(exchange.reply))

@@ -74,7 +74,7 @@ class Session(QObject):
         if exchange.answered or any(each.parent == exchange.id for each in self.conversation.exchanges.values()):
             self.send(exchange.prompt, exchange.attachments, model, exchange)
         elif self.can_send:
-            exchange.model, exchange.ending = model, None
+            exchange.model, exchange.ending, exchange.read = model, None, (0, 0)
             self._begin(exchange)
 
     def stop(self) -> None:
@@ -190,6 +190,9 @@ class Session(QObject):
         self.stats = stats
         if self.turn and self.turn.exchange.answered and stats.get("decode_tok_s"):
             self.turn.exchange.tok_s = stats["decode_tok_s"]
+        if self.turn and (reading := stats.get("reading")):
+            self.turn.exchange.read = reading["done"], reading["total"]
+            self.reply_grew.emit()
 
     def _conclude(self, turn: Turn, outcome: Outcome) -> None:
         exchange = turn.exchange

@@ -71,6 +71,7 @@ class Transfer(QObject):
         self.fetched = self.size = 0  # bytes, as last reported
         self.pace = Pace()
         self.message = ""  # the engine's, about a failure
+        self.result: Json = {}  # the command's last line
         self._process: Command | None = None
         self._retry = QTimer(self, singleShot=True, interval=FIRST_RETRY_MS)
         self._retry.timeout.connect(self._try_again)
@@ -81,6 +82,10 @@ class Transfer(QObject):
 
     def arguments(self) -> list[str]:
         raise NotImplementedError
+
+    def shortcoming(self) -> str:
+        """What is wrong with the result of a command that ended well, if anything."""
+        return ""
 
     def resume(self) -> None:
         if self._process:
@@ -109,6 +114,8 @@ class Transfer(QObject):
             line: Json = parse_object(bytes(self._process.readLine().data())) or {}
             if "stage" in line:
                 self._advance(Stage(line["stage"], line["done"], line["total"]))
+            elif line:
+                self.result = line
         self.changed.emit()
 
     def _advance(self, stage: Stage) -> None:
@@ -116,18 +123,18 @@ class Transfer(QObject):
             self.pace = Pace()
         self.stage = stage
         self.pace.note(monotonic(), stage.done)
-        if stage.name == DOWNLOADING and stage.total:
+        if stage.name.endswith(DOWNLOADING) and stage.total:
             self.fetched, self.size = stage.done, stage.total
             self._retry.setInterval(FIRST_RETRY_MS)
 
     def _ended(self, failure: Failure | None) -> None:
         self._read()
         self._process = None
-        if failure is None:
+        self.message = failure.message if failure else self.shortcoming()
+        if not (failure or self.message):
             self._enter(State.DONE)
             return
-        self.message = failure.message
-        state = next((state for phrase, state in CAUSES.items() if phrase in failure.message), State.FAILED)
+        state = next((state for phrase, state in CAUSES.items() if phrase in self.message), State.FAILED)
         if state is State.OFFLINE:
             self._retry.start()
         self._enter(state)
@@ -142,13 +149,26 @@ class Transfer(QObject):
 
 
 class Download(Transfer):
-    def __init__(self, choice: Choice, folder: Path, parent: QObject) -> None:
+    def __init__(self, choice: Choice, folder: Path, parent: QObject, draft_only: bool = False) -> None:
         super().__init__(parent)
         self.choice, self.folder = choice, folder
         self.watched = False  # the wizard goes on when it is done, so nobody else needs to say so
+        self.draft_only = draft_only  # the model itself is here already
+
+    @property
+    def from_hub(self) -> bool:
+        return self.choice.from_hub or self.draft_only
+
+    @property
+    def title(self) -> str:
+        return f"{self.choice.title}'s draft layer" if self.draft_only else self.choice.title
 
     def arguments(self) -> list[str]:
-        return ["pull", self.choice.name, *(["--folder", str(self.folder)] if self.choice.from_hub else [])]
+        return ["pull", self.choice.name, *(["--folder", str(self.folder)] if self.from_hub else [])]
+
+    def shortcoming(self) -> str:
+        """A new model is ready without its draft layer, which the Models page then offers."""
+        return (self.result.get("draft_problem") or "") if self.draft_only else ""
 
     def resume(self, folder: Path | None = None) -> None:
         if folder and not self._process:

@@ -18,7 +18,7 @@ class DownloadCard(QFrame):
         self.download = download
         self._library, self._discardable = library, discardable
         self.setProperty("role", "card")
-        self.setAccessibleName(f"Download of {download.choice.title}")
+        self.setAccessibleName(f"Download of {download.title}")
         self.bar = busy_bar(self.accessibleName())
         self.status = label(role="small", wrap=True)
         self.trouble = label(role="warning", wrap=True)
@@ -30,7 +30,7 @@ class DownloadCard(QFrame):
         self.relocate.clicked.connect(self.ask_for_folder)
         self.discard = action_button("Discard…")
         self.discard.clicked.connect(self._confirm_discard)
-        title = label(download.choice.title, "title", wrap=True)
+        title = label(download.title, "title", wrap=True)
         top = row(title, self.discard, self.relocate, self.toggle)
         top.setStretchFactor(title, 1)
         parts = top, self.bar, self.status, self.trouble, self.details
@@ -68,6 +68,6 @@ class DownloadCard(QFrame):
         self.details.setVisible(bool(trouble))
         resume = "Resume" if download.state in (State.PAUSED, State.NO_ROOM) else "Try again"
         self.toggle.setText("Pause" if running else resume)
-        self.toggle.setAccessibleName(f"{self.toggle.text()}: {download.choice.title}")
-        self.relocate.setVisible(download.choice.from_hub and download.state in (State.PAUSED, State.NO_ROOM))
+        self.toggle.setAccessibleName(f"{self.toggle.text()}: {download.title}")
+        self.relocate.setVisible(download.from_hub and download.state in (State.PAUSED, State.NO_ROOM))
         self.discard.setVisible(self._discardable and not running)

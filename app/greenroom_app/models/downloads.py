@@ -7,7 +7,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from greenroom.weights.catalogue import Entry
+from greenroom.weights.catalogue import ENTRIES, Published
 from greenroom.weights.folders import hub_cache
 from greenroom_app.background import run_in_background
 from greenroom_app.models.choice import Choice
@@ -32,7 +32,7 @@ class Downloads(QObject):
         self._saver.timeout.connect(self._save)
         stored = store.get(KEY)
         for record in filter(_is_record, stored if isinstance(stored, list) else ()):
-            download = self._add(Choice(record["model"]), Path(record["folder"]))
+            download = self._add(Choice(record["model"]), Path(record["folder"]), record.get("draft_only") is True)
             download.fetched, download.size = record["fetched"], record["size"]
             if not record["paused"]:
                 QTimer.singleShot(0, download, download.resume)
@@ -40,9 +40,9 @@ class Downloads(QObject):
     def find(self, choice: Choice) -> Download | None:
         return next((each for each in self.all if each.choice == choice), None)
 
-    def start(self, choice: Choice, folder: Path) -> Download:
+    def start(self, choice: Choice, folder: Path, draft_only: bool = False) -> Download:
         """One that was begun before goes on in its own folder."""
-        download = self.find(choice) or self._add(choice, folder)
+        download = self.find(choice) or self._add(choice, folder, draft_only)
         download.resume()
         return download
 
@@ -54,11 +54,15 @@ class Downloads(QObject):
     def discard(self, download: Download) -> None:
         """Forget it, and delete its unfinished files."""
         self.forget(download)
-        if entry := download.choice.entry:
-            run_in_background(self, partial(_delete_parts, entry, download.folder), lambda _: None)
+        entry = download.choice.entry
+        # The name of a user's own file does not say which draft file it takes.
+        drafts = [each.draft for each in ([entry] if entry else ENTRIES * download.draft_only)]
+        for published in {entry, *drafts}:
+            if published:
+                run_in_background(self, partial(_delete_parts, published, download.folder), lambda _: None)
 
-    def _add(self, choice: Choice, folder: Path) -> Download:
-        download = Download(choice, folder, self)
+    def _add(self, choice: Choice, folder: Path, draft_only: bool) -> Download:
+        download = Download(choice, folder, self, draft_only)
         download.changed.connect(self._follow)
         self.all.append(download)
         return download
@@ -83,9 +87,10 @@ class Downloads(QObject):
                 "fetched": each.fetched,
                 "size": each.size,
                 "paused": each.state not in (State.RUNNING, State.OFFLINE),
+                "draft_only": each.draft_only,
             }
             for each in self.all
-            if each.choice.from_hub
+            if each.from_hub
         ]
         self._store.set(KEY, records or None)
 
@@ -94,7 +99,7 @@ def _is_record(record: Any) -> bool:
     return isinstance(record, dict) and all(type(record.get(name)) is kind for name, kind in FIELDS.items())
 
 
-def _delete_parts(entry: Entry, folder: Path) -> None:
+def _delete_parts(entry: Published, folder: Path) -> None:
     snapshots = f"models--{entry.repository.replace('/', '--')}/snapshots/*"
     for root, place in (folder, entry.name), (folder / "checkpoints", snapshots), (hub_cache(), snapshots):
         for part in [part for file in entry.files for part in root.glob(f"{place}/{file.name}.part")]:

@@ -26,6 +26,7 @@ class Listing:
     size_bytes: int = 0  # on disk if it is `ready`, otherwise of the download
     supported: bool = True  # by this version, on any PC
     path: Path | None = None  # of its file
+    draft_bytes: int = 0  # of its published draft file, if that is not on this PC
     added: bool = False  # by the user, who can also take it off the list
 
     @property

@@ -16,6 +16,7 @@ from greenroom_app.models.listing import Listing
 from greenroom_app.models.parts import action_button, ask_for_model
 from greenroom_app.models.place import Place
 from greenroom_app.models.prompt import SwitchPrompt
+from greenroom_app.models.words import file_size
 from greenroom_app.settings.store import Store
 from greenroom_app.widgets import column, discard, page, plain_tooltip, row, section, set_tone
 
@@ -63,6 +64,14 @@ class ModelsPage(QWidget):
             remove.setToolTip("Take it off the list. The file stays where it is.")
             remove.clicked.connect(lambda: self.library.forget(listing.choice))
             card.parts.addWidget(remove)
+        if listing.ready and listing.usable and listing.draft_bytes:
+            add = action_button("Get its draft layer", "quiet")
+            add.setAccessibleName(f"Get the draft layer of {listing.choice.title}")
+            add.setToolTip(
+                f"A {file_size(listing.draft_bytes)} download. It guesses ahead, which can speed up replies."
+            )
+            add.clicked.connect(partial(self._download, listing))
+            card.parts.addWidget(add)
         if path := listing.path:
             show = action_button("Open its folder", "quiet")
             show.setAccessibleName(f"Open the folder of {listing.choice.title}")
@@ -80,9 +89,12 @@ class ModelsPage(QWidget):
             self._session.open(listing.choice)
             self._session.page_requested.emit("chat")
         else:
-            self.setFocus()  # or the button, once disabled, would hand the focus to another model's
-            self.library.downloads.start(listing.choice, self.library.folder)
-            self._area.verticalScrollBar().setValue(0)
+            self._download(listing)
+
+    def _download(self, listing: Listing) -> None:
+        self.setFocus()  # or the button, once disabled, would hand the focus to another model's
+        self.library.downloads.start(listing.choice, self.library.folder, draft_only=listing.ready)
+        self._area.verticalScrollBar().setValue(0)
 
     def _show_list(self) -> None:
         self.list.show_survey(self.library.survey)

@@ -30,8 +30,12 @@ def ask_for_model(parent: QWidget, folder: bool, then: Callable[[Choice], None])
     if folder:
         ask_for_folder(parent, "Choose a Hugging Face model folder", Path.home(), take)
     else:
-        dialog = QFileDialog(parent, "Choose a model file", str(Path.home()), "GGUF models (*.gguf);;All files (*)")
-        _ask(dialog, QFileDialog.FileMode.ExistingFile, take)
+        ask_for_gguf(parent, "Choose a model file", take)
+
+
+def ask_for_gguf(parent: QWidget, title: str, then: Callable[[Path], None]) -> None:
+    dialog = QFileDialog(parent, title, str(Path.home()), "GGUF models (*.gguf);;All files (*)")
+    _ask(dialog, QFileDialog.FileMode.ExistingFile, then)
 
 
 def ask_for_folder(parent: QWidget, title: str, start: Path, then: Callable[[Path], None]) -> None:

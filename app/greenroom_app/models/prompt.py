@@ -4,7 +4,6 @@ from PySide6.QtWidgets import QFrame
 
 from greenroom_app.engine.launcher import Launcher
 from greenroom_app.models import words
-from greenroom_app.models.choice import Choice
 from greenroom_app.models.download import Download, State
 from greenroom_app.models.downloads import Downloads
 from greenroom_app.models.parts import action_button
@@ -15,7 +14,7 @@ class SwitchPrompt(QFrame):
     def __init__(self, session: Launcher, downloads: Downloads) -> None:
         super().__init__()
         self._session, self._downloads = session, downloads
-        self._offer: Choice | None = None
+        self._offer: Download | None = None
         self._muted = False
         self.setProperty("role", "prompt")
         self.text = label(role="small", wrap=True)
@@ -43,11 +42,12 @@ class SwitchPrompt(QFrame):
 
     def _take(self, download: Download) -> None:
         if not download.watched:
-            self._offer = download.choice
+            self._offer = download
 
     def _switch(self) -> None:
         if self._offer:
-            self._session.open(self._offer)
+            choice, self._offer = self._offer.choice, None
+            self._session.open(choice)
             self._session.page_requested.emit("chat")
 
     def _dismiss(self) -> None:
@@ -55,13 +55,16 @@ class SwitchPrompt(QFrame):
         self._show()
 
     def _show(self) -> None:
-        if self._offer == self._session.choice:
+        in_use = self._offer is not None and self._offer.choice == self._session.choice
+        if self._offer and in_use and not self._offer.draft_only:
             self._offer = None
         download = next((each for each in self._downloads.all if each.state is not State.PAUSED), None)
         if self._offer:
-            self.text.setText(f"{self._offer.title} is ready. Switch to it now?")
+            question, answer = ("Restart the engine", "Restart") if in_use else ("Switch to it", "Switch to it")
+            self.text.setText(f"{self._offer.title} is ready. {question} now?")
+            self.switch.setText(answer)
         elif download:
-            self.text.setText(f"Getting {download.choice.title}{words.DOT}{words.status(download)}")
+            self.text.setText(f"Getting {download.title}{words.DOT}{words.status(download)}")
             show_progress(self.bar, *words.progress(download))
             set_role(self.bar, "" if download.state is State.RUNNING else "stopped")
         self.setAccessibleName(self.text.text())

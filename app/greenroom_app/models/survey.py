@@ -10,10 +10,10 @@ from greenroom.errors import UserError
 from greenroom.hardware.description import Hardware, load_hardware
 from greenroom.hardware.planner import plan
 from greenroom.hardware.recommend import RULE, TIGHT_SHARE, assess
-from greenroom.models import load_model
 from greenroom.weights import checkpoint
-from greenroom.weights.catalogue import ENTRIES, STARTER, Entry
+from greenroom.weights.catalogue import ENTRIES, STARTER, Entry, Published
 from greenroom.weights.discover import find_local_models, size_of
+from greenroom.weights.drafts import copies_of, load_with_draft, published_draft
 from greenroom.weights.folders import default_folder, free_bytes
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.resolve import ready_path
@@ -75,7 +75,12 @@ def _entry(entry: Entry, path: Path | None, best: bool) -> Listing:
         size_bytes=ready * entry.converted_bytes or entry.download_bytes,
         supported=entry.supported,
         path=path,
+        draft_bytes=_lacking(entry.draft, path),
     )
+
+
+def _lacking(draft: Published | None, beside: Path | None) -> int:
+    return draft.download_bytes if draft and not any(copies_of(draft, beside)) else 0
 
 
 def _demo() -> Listing:
@@ -99,12 +104,14 @@ def _added(name: str, hardware: Hardware | None) -> Listing:
 def _file(choice: Choice, path: Path, origin: str, hardware: Hardware | None) -> Listing:
     try:
         file = GgufFile(path)
-        model = load_model(file)
+        model = load_with_draft(file)
         planned = plan(hardware, model, {}) if hardware else None
     except UserError as error:
         return Listing(choice, Group.UNUSABLE, origin, str(error).replace(str(path), path.name))
     size = sum(tensor.nbytes for tensor in file.tensors.values())
     listing = Listing(choice, Group.LOCAL, origin, "", size_bytes=size, path=path)
+    if not model.draft:
+        listing = replace(listing, draft_bytes=_lacking(published_draft(model), path))
     if planned is None:
         return listing
     if planned.problem:

@@ -34,7 +34,8 @@ def speed(tok_s: float) -> str:
 
 
 def facts(listing: Listing) -> str:
-    size = f"{file_size(listing.size_bytes)} {'on disk' if listing.ready else 'download'}"
+    download = file_size(listing.size_bytes + listing.draft_bytes)
+    size = f"{file_size(listing.size_bytes)} on disk" if listing.ready else f"{download} download"
     pace = f"about {speed(listing.tok_s)} tok/s"
     return DOT.join([*[size] * bool(listing.size_bytes), *[pace] * bool(listing.tok_s), listing.origin])
 
@@ -53,12 +54,13 @@ def status(download: Transfer) -> str:
         return "Done"
     if download.state is not State.RUNNING:
         return DOT.join([STOPPED[download.state], *[amount] * bool(download.size)])
-    name = STAGES.get(stage.name, stage.name)
+    *part, step = stage.name.split(": ")  # the draft file's stages have its name in front
+    name = DOT.join([*part, STAGES.get(step, step)])
     if not stage.total:
         return f"{name}…"
     left = [time_left((stage.total - stage.done) / rate)] if rate else []
-    if stage.name == DOWNLOADING:
-        return DOT.join([amount, *[f"{file_size(rate)}/s"] * bool(rate), *left])
+    if step == DOWNLOADING:
+        return DOT.join([*part, amount, *[f"{file_size(rate)}/s"] * bool(rate), *left])
     return DOT.join([name, f"{stage.done / stage.total:.0%}", *left])
 
 
@@ -74,6 +76,8 @@ def trouble(download: Download) -> str:
         return ""
     if "did not arrive intact" in download.message:
         return "A file was damaged on its way, which its checksum showed. It has been deleted: try again."
+    if download.draft_only:
+        return "The draft layer could not be fetched. The model runs without it, so you can try again later."
     return (
         "This model could not be fetched. Try again later, or choose another."
         if download.choice.from_hub

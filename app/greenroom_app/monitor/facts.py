@@ -7,7 +7,17 @@ from greenroom_app.engine.api import Json
 from greenroom_app.settings.wording import NAMES, setting_name, setting_value, without_flags
 
 # The others are shown only when the user gave them. The Settings page has all.
-MAIN_SETTINGS = ("device", "expert_cache", "max_context", "pool_workers", "ram_mode", "pcie_frac", "foresight_slots")
+MAIN_SETTINGS = (
+    "device",
+    "expert_cache",
+    "max_context",
+    "pool_workers",
+    "ram_mode",
+    "pcie_frac",
+    "foresight_slots",
+    "draft",
+    "prompt_cache",
+)
 GIVEN = "As given"
 
 
@@ -59,12 +69,12 @@ def plan_facts(plan: Json | None) -> list[Fact]:
         return [Fact(remark="Made as soon as the model can be read.")]
     if not plan["fits"]:
         return [Fact(remark=plan.get("problem") or "This model does not fit on this PC.", tone="danger")]
-    facts = [Fact("Estimated speed", f"{units.rate(plan['expected_decode_tok_s'])} tok/s")]
+    facts = [Fact("Estimated speed", f"{units.rate(plan['expected_decode_tok_s'])} tok/s before drafts")]
     facts += [
         Fact(name, units.size(plan[key])) for name, key in (("VRAM", "vram_bytes"), ("RAM", "ram_bytes")) if plan[key]
     ]
     settings, reasons = plan["settings"], plan["reasons"]
     for key in {**NAMES, **settings}:
-        if key in MAIN_SETTINGS or reasons[key].startswith(GIVEN):
+        if key in MAIN_SETTINGS or reasons[key].startswith(GIVEN) or (key == "kv_resident" and settings[key]):
             facts.append(Fact(setting_name(key), setting_value(key, settings[key]), without_flags(reasons[key])))
     return facts

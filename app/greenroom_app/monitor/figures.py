@@ -11,7 +11,7 @@ OVERFILLED = (
     "VRAM is overfilled, so replies may slow to a crawl or fail. "
     "Close other programs that use the GPU, or restart the engine so that it plans for what is free."
 )
-REQUEST_HEADINGS = ("Time", "Route", "Prompt tokens", "Reply tokens", "Prompt tok/s", "Reply tok/s", "Ended")
+REQUEST_HEADINGS = ("Time", "Route", "Prompt tokens", "Reused", "Reply tokens", "Prompt tok/s", "Reply tok/s", "Ended")
 ENDINGS = {"stop": "Complete", "length": "Cut off", "tool_calls": "Tool call", "cancelled": "Stopped"}
 
 
@@ -33,26 +33,27 @@ def about_cache(stats: Json) -> str:
 
 
 def counter_facts(stats: Json) -> list[Fact]:
-    """Totals since the model was loaded. Drafts appear only once the engine has made some."""
+    """Totals since the model was loaded."""
     counters, settings = stats["counters"], stats["settings"]
+    offered = counters["drafts_offered"]
+    accepted = f"{counters['drafts_accepted'] / offered:.0%} of {units.brief(offered)}" if offered else "0"
     verified = "{verified_ok:,} ok, {verified_bad:,} bad".format(**counters)
-    facts = [
+    return [
+        Fact("Drafts accepted", accepted if settings["spec"] != 1 else "off"),
+        Fact("Prompt tokens reused", f"{counters['prompt_tokens_reused']:,}" if settings["prompt_cache"] else "off"),
         Fact("Swap wait", f"{counters['swap_wait_ms']:,.0f} ms"),
         Fact("PCIe fetches", f"{counters['pcie_fetches']:,}"),
         Fact("Foresight copies", f"{counters['foresight_copies']:,}" if settings["foresight_slots"] else "off"),
         Fact("Foresight hits", f"{counters['foresight_hits']:,}" if settings["foresight_slots"] else "off"),
         Fact("Verified", verified if settings["verify"] else "off"),
     ]
-    if offered := counters.get("drafts_offered"):
-        facts.append(Fact("Drafts accepted", f"{counters['drafts_accepted'] / offered:.0%} of {offered:,}"))
-    return facts
 
 
 def request_cells(request: Json) -> tuple[str, ...]:
     return (
         time.strftime("%H:%M:%S", time.localtime(request["time"])),
         request["route"],
-        *(f"{request[key]:,}" for key in ("prompt_tokens", "completion_tokens")),
+        *(f"{request[key]:,}" for key in ("prompt_tokens", "cached_tokens", "completion_tokens")),
         *(units.rate(request[key]) if request[key] else BLANK for key in ("prompt_tok_s", "decode_tok_s")),
         ENDINGS.get(request["finish"], request["finish"].capitalize()),
     )

@@ -11,7 +11,7 @@ from greenroom_app.settings.row import SettingRow
 from greenroom_app.settings.wording import without_flags
 from greenroom_app.widgets import busy_bar, button, card, column, label, row, ruled, section, set_tone, show_progress
 
-FIRST_GROUPS = ("Machine", "Prompt", "Cache", "Foresight")
+FIRST_GROUPS = ("Machine", "Prompt", "Drafts", "Cache", "Foresight")
 LAST_GROUP = "Diagnosis"
 ABOUT_TUNING = (
     "Times the alternatives for a minute or two, and keeps those that gain more than 3%. "

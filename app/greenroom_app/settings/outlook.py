@@ -1,6 +1,7 @@
 """What the settings come to: the running plan, or a preview once they have been changed."""
 
 from functools import partial
+from pathlib import PurePath
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
@@ -47,7 +48,11 @@ class Outlook(QObject):
     @property
     def expectation(self) -> str:
         plan = self.plan
-        return f"Expected speed: {units.rate(plan['expected_decode_tok_s'])} tok/s." if plan and plan["fits"] else ""
+        return (
+            f"Expected speed: {units.rate(plan['expected_decode_tok_s'])} tok/s before drafts."
+            if plan and plan["fits"]
+            else ""
+        )
 
     def standing(self, name: str) -> Standing:
         session, plan = self._session, self.plan
@@ -59,7 +64,9 @@ class Outlook(QObject):
             return Standing(None, setting_value(name, session.tuned[name]), "Measured to be faster on this PC.")
         if not (plan and plan["fits"]):
             return Standing()
-        return Standing(None, setting_value(name, plan["settings"][name]), plan["reasons"].get(name, ""))
+        value, reason = plan["settings"][name], plan["reasons"].get(name, "")
+        source = f"From {PurePath(value).name}. " if name == "draft" and value else ""
+        return Standing(None, setting_value(name, value), source + reason)
 
     def _update(self) -> None:
         question = [self._session.choice.name, *self._session.flags]

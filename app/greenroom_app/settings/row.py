@@ -7,10 +7,12 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.errors import UserError
 from greenroom.settings import AUTO, Spec
+from greenroom_app.models.parts import ask_for_gguf
 from greenroom_app.settings.wording import setting_name, setting_value, without_flags
 from greenroom_app.widgets import Choices, button, column, label, row, set_tone
 
 EDITOR_WIDTH = 210
+LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class SettingRow(QWidget):
         self._standing = Standing()
         self._error = ""
         name, meaning = setting_name(spec.name), spec.help.replace("`", "")
-        self.editor = self._number_box() if spec.number else self._list()
+        self.editor = self._box() if spec.number or spec.takes_file else self._list()
         self.editor.setFixedWidth(EDITOR_WIDTH)
         self.editor.setAccessibleName(name)
         self.editor.setToolTip(f"{spec.flag} takes {spec.allowed}")
@@ -41,6 +43,13 @@ class SettingRow(QWidget):
         self.reset.clicked.connect(self._reset)
         words = column(label(name, "value"), label(meaning, "caption", wrap=True), self.reason, None, spacing=2)
         controls = column(self.editor, spacing=2)
+        if spec.takes_file:
+            browse = button("Choose a file…", "quiet")
+            browse.setAccessibleName(f"{name}: choose a file")
+            browse.clicked.connect(
+                lambda: ask_for_gguf(self, f"{name}: choose a file", lambda path: self._take(str(path)))
+            )
+            controls.addWidget(browse, alignment=Qt.AlignmentFlag.AlignRight)
         controls.addWidget(self.reset, alignment=Qt.AlignmentFlag.AlignRight)
         controls.addStretch()
         layout = row(words, controls, spacing=24)
@@ -61,9 +70,9 @@ class SettingRow(QWidget):
             self.editor.setCurrentIndex(max(self.editor.findData(standing.wish), 0))
         self._show_remark()
 
-    def _number_box(self) -> QLineEdit:
-        box = QLineEdit(placeholderText="Auto", maxLength=40)
-        box.editingFinished.connect(lambda: self._take(box.text().strip().lower()))
+    def _box(self) -> QLineEdit:
+        box = QLineEdit(placeholderText="Auto", maxLength=LONGEST_PATH if self._spec.takes_file else 40)
+        box.editingFinished.connect(lambda: self._take(box.text().strip()))
         return box
 
     def _list(self) -> Choices:
@@ -76,6 +85,8 @@ class SettingRow(QWidget):
         return choices
 
     def _take(self, text: str) -> None:
+        if not self._spec.takes_file or text.lower() in (AUTO, *self._spec.words):
+            text = text.lower()
         try:
             value = None if text in ("", AUTO) else self._spec.parse(text)
         except UserError:

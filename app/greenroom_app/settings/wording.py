@@ -1,6 +1,6 @@
 """The engine's settings, as the app names them."""
 
-from greenroom.settings import SPECS
+from greenroom.settings import OFF, SPECS
 from greenroom_app import units
 
 # In order of interest. A setting that is not listed is called by its flag's words.
@@ -12,6 +12,9 @@ NAMES = {
     "ram_mode": "RAM mode",
     "pcie_frac": "PCIe share",
     "foresight_slots": "Foresight",
+    "draft": "Draft layer",
+    "spec": "Window rows",
+    "prompt_cache": "Prompt cache",
     "foresight_ahead": "Look-ahead",
     "foresight_budget": "Foresight budget",
     "vram_limit": "VRAM limit",
@@ -22,15 +25,22 @@ NAMES = {
     "adapt_every": "Windows between rounds",
     "adapt_decay": "Decay of use counts",
     "kv": "KV type",
+    "kv_resident": "Context in VRAM",
+    "spec_min_p": "Least draft probability",
     "cpu_isa": "Instruction set",
     "backend": "Backend",
     "link_limit": "Link limit",
     "verify": "Verify copies",
 }
-GOVERNED = ("pcie_frac", "foresight_budget")  # for these, no value means that the engine adjusts them as it runs
+GOVERNED = ("pcie_frac", "foresight_budget", "spec")  # for these, no value means that the engine adjusts them
 NO_REASON = "The default."
-COUNTED = {"expert_cache": "slot", "max_context": "token", "prefill": "token", "short_read": "token"}
-UNSET = {"cpu_isa": "best available", "link_limit": "no limit", "vram_limit": "no fixed limit"}
+COUNTED = {"expert_cache": "slot"} | dict.fromkeys(("max_context", "prefill", "short_read", "kv_resident"), "token")
+UNSET = {
+    "cpu_isa": "best available",
+    "link_limit": "no limit",
+    "vram_limit": "no fixed limit",
+    "kv_resident": "all of it",
+}
 
 
 def setting_name(name: str) -> str:
@@ -52,6 +62,12 @@ def setting_value(name: str, value: object) -> str:
         return "GPU" if value == "cuda" else "CPU"
     if name == "vram_limit":
         return f"{value:.1f} GiB"
+    if name == "prompt_cache":
+        return f"{value:g} GiB" if value else "off"
+    if name == "draft":
+        return OFF if value == OFF else "on"  # a file's name is too long for the places where values stand
+    if name == "spec":
+        return "no drafts" if value == 1 else f"up to {value}"
     if isinstance(value, int) and name in COUNTED:
         return units.count(value, COUNTED[name]) if value else "none"
     return str(value)

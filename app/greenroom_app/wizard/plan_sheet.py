@@ -15,7 +15,7 @@ from greenroom_app.wizard.tanks import tanks
 READING_TOK_S = 6  # about 270 words a minute
 IDLE = "no effect"  # in the reason of a setting that is not worth a line
 LEAD = "The model has many small “experts”, and each word needs only a few. Its parts go here."
-TUNING = "An estimate. “Tune for this PC” times other settings for a minute or two."
+TUNING = "An estimate, before drafts. “Tune for this PC” times other settings for a minute or two."
 PAGING = "Part of the model has no room in memory, and is read again and again. Closing other programs may help."
 
 
@@ -86,7 +86,11 @@ def _reasons(plan: Json) -> QFrame:
     grid.setColumnStretch(2, 1)
     for name in {**NAMES, **settings}:
         reason = reasons.get(name, NO_REASON)
-        if (settings.get(name) is not None or name in GOVERNED) and reason != NO_REASON and IDLE not in reason:
+        if (
+            (settings.get(name) is not None or name in (*GOVERNED, "draft"))
+            and reason != NO_REASON
+            and IDLE not in reason
+        ):
             line = grid.rowCount()
             cells = setting_name(name), setting_value(name, settings[name]), without_flags(reason)
             for at, (text, role) in enumerate(zip(cells, ("small", "value", "aside"), strict=True)):

@@ -10,8 +10,8 @@ from greenroom_app.engine.api import Json
 PURPOSES = (
     ("Experts", "accent", ("expert_cache", "pinned_experts")),
     ("Model file", "accent_pale", ("mapped_file",)),
-    ("Core weights", "foresight", ("dense_weights",)),
-    ("Conversation", "pcie", ("kv_cache", "recurrent_state", "kv_and_state")),
+    ("Core weights", "foresight", ("dense_weights", "draft_layer")),
+    ("Conversation", "pcie", ("kv_cache", "recurrent_state", "kv_and_state", "prompt_cache")),
     ("Working space", "cpu", ()),
 )
 

@@ -16,7 +16,7 @@ from PySide6.QtWidgets import QApplication, QMenu, QWidget
 from greenroom_app.chat.database import FILE_NAME, Database, Entry
 from greenroom_app.chat.sidebar import EntryPainter
 from tests.support.chatter import Chatter
-from tests.support.scripted_engine import ScriptedLauncher, ScriptedServer
+from tests.support.scripted_engine import STATS, ScriptedLauncher, ScriptedServer
 from tests.support.shell import visible_text
 
 
@@ -279,7 +279,7 @@ import sys
 from PySide6.QtWidgets import QApplication
 from greenroom_app.chat.page import ChatPage
 from greenroom_app.settings.store import Store
-from tests.support.scripted_engine import ScriptedLauncher
+from tests.support.scripted_engine import STATS, ScriptedLauncher
 
 application, launcher = QApplication([]), ScriptedLauncher(sys.argv[1])
 page = ChatPage(launcher, Store())
@@ -310,3 +310,19 @@ def test_a_killed_app_loses_no_sent_message(open_page, server, qtbot, tmp_path, 
     assert "Precious words" in visible_text(user.page.transcript)
     assert user.reply == written and "Interrupted" in user.last.summary.text()
     assert user.last.regenerate.isVisible()
+
+
+def test_a_long_read_shows_its_progress_until_the_reply_begins(user, server):
+    def report(done, total):
+        user.page.session._engine.measured.emit(STATS | {"reading": {"done": done, "total": total}})
+        user.wait(lambda: not user.page.transcript.drawing)
+
+    user.say("Hi")
+    report(8, 20)
+    assert user.last.summary.text() == "Reading…" and not user.last.progress.isVisible()
+    report(8192, 32_768)
+    assert "8,192 of 32,768 tokens" in user.last.summary.text() and user.last.progress.isVisible()
+    assert user.last.progress.value() == user.last.progress.maximum() // 4
+    server.write("Done")
+    user.wait(lambda: user.reply == "Done")
+    assert "Reading" not in user.last.summary.text() and not user.last.progress.isVisible()
