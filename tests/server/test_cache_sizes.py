@@ -17,7 +17,7 @@ from tests.support.tiny import write_tiny
 LENGTHS = (63, 64, 65, 354)
 REPLY = 12
 CACHES = ("all", "all but one", "few")
-SHAPE = {"max_context": 512, "prefill": 128, "pool_workers": 2}
+SHAPE = {"max_context": 512, "prefill": 128, "pool_workers": 2, "spec": 3}  # the governor's rows depend on timing
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 LAUNCHES = [("cpu", "0"), pytest.param("cuda", "0", marks=GPU), pytest.param("cuda", "1", marks=GPU)]

@@ -40,8 +40,12 @@ def test_openai(granite_server):
         return client.chat.completions.create(model="any", messages=messages, temperature=0, max_tokens=40, **fields)
 
     with client:
-        choice = ask(BRIEF, FRANCE).choices[0]
+        first = ask(BRIEF, FRANCE)
+        choice = first.choices[0]
         assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+        follow_up = ask(BRIEF, [*FRANCE, choice.message, {"role": "user", "content": "And of Italy? One word."}])
+        assert "Rome" in follow_up.choices[0].message.content
+        assert follow_up.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
         chunks = ask(BRIEF, FRANCE, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
         bound = ask(

@@ -65,6 +65,7 @@ class Engine:
         self.decode_tok_s = 0.0  # of the latest reply: its tokens after the first, over the time since the first
         self.decode_tokens = 0  # those that `decode_tok_s` counts
         self.prompt_tokens_reused = 0  # of the latest prompt: those that the cache supplied
+        self.reading: tuple[int, int] | None = None  # while a prompt is read: of its new tokens, those done and all
         try:
             self._backend = open_backend(self.model, settings, progress)
         except EngineFault as fault:
@@ -201,7 +202,17 @@ class Engine:
         start = self.prompt_tokens_reused = self._cache.begin(tokens)
         self._counted.prompt_tokens_reused += start
         read = len(tokens) - start
-        if (output := Reading(*parts, tokens, start, cancel, progress).run(sampler, preamble)) is None:
+
+        def report(done: int) -> None:
+            self.reading = done, read
+            progress("Reading the prompt", done, read)
+
+        self.reading = 0, read
+        try:
+            output = Reading(*parts, tokens, start, cancel, report).run(sampler, preamble)
+        finally:
+            self.reading = None
+        if output is None:
             return
         decoding = Decoding(*parts, self._policy, self._counted, tokens, sampler, guide)
         for made, token in enumerate(decoding.run(output, count, stop_tokens, cancel)):

@@ -11,7 +11,6 @@ from greenroom.generation.prompt_cache import NoCache
 from greenroom.generation.sampling import Sampler
 from greenroom.models.blocks import Model
 from greenroom.models.inputs import embed
-from greenroom.progress import Progress
 from greenroom.settings import WINDOW_ROWS, Settings
 
 CHECKPOINT_TOKENS = 16384
@@ -30,7 +29,7 @@ class Reading:
     tokens: list[int]
     start: int  # the cache has supplied all before it
     cancel: Event
-    progress: Progress
+    progress: Callable[[int], None]  # is told how many tokens have been read
 
     def __post_init__(self) -> None:
         self._position = self.start
@@ -96,4 +95,4 @@ class Reading:
     def _reached(self, first: int, last: int) -> None:
         self._position = last
         self.cache.reached(first, last)
-        self.progress("Reading the prompt", last - self.start, len(self.tokens) - self.start)
+        self.progress(last - self.start)

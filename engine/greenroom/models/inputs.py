@@ -1,6 +1,7 @@
 """Turns tokens into a backend's input, reading only the rows that they name from the mapped file."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ def embed(model: Model, tokens: Sequence[int], start: int, stop: int) -> Step:
     if (ngram := model.ngram) is None:
         return Step(start, embeddings, None)
     rows = ngram_row_numbers(ngram.hash, tokens, start, stop)
-    return Step(start, embeddings, dequantize_rows(ngram.table, rows.reshape(-1)).reshape(len(rows), -1))
+    return Step(start, embeddings, dequantize_rows(ngram.table, rows).reshape(len(rows), -1))
 
 
 def embed_draft(model: Model, token: int, position: int) -> Step:
@@ -34,15 +35,19 @@ def _embeddings(model: Model, tokens: Sequence[int]) -> Floats:
 def ngram_row_numbers(hashing: NgramHash, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:
     """The row of the n-gram table that each head reads for `tokens[start:stop]`: (tokens, heads)."""
     reset, reach = hashing.reset_token, len(hashing.multipliers) - 1
-    padded = np.array([reset] * (reach - start) + list(tokens[max(start - reach, 0) : stop]), np.int64)
-    mixed = padded[reach:] * hashing.multipliers[0]
-    hashes = np.empty((len(mixed), reach, 1), np.int64)
-    earlier = padded[reach - 1 : -1]
-    for back in range(1, reach + 1):
-        if back > 1:  # a reset token hides all that came before it
-            earlier = np.where(earlier == reset, earlier, padded[reach - back : -back])
-        mixed ^= earlier * hashing.multipliers[back]
-        hashes[:, back - 1, 0] = mixed
-    rows = (hashes % np.array(hashing.head_sizes, np.int64).reshape(reach, -1)).reshape(len(mixed), -1)
-    rows += np.array(hashing.head_offsets, np.int64)
+    behind, multipliers, orders, sizes, offsets = _constants(hashing)
+    recent = [reset] * (reach - start) + list(tokens[max(start - reach, 0) : stop])
+    grams = np.array(recent, np.int64)[np.arange(len(recent) - reach)[:, None] + behind]  # each token, then backwards
+    if reset in recent:  # it hides all that came before it
+        grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == reset, 1)] = reset
+    rows: NDArray[np.int64] = np.bitwise_xor.accumulate(grams * multipliers, 1).take(orders, 1) % sizes + offsets
     return rows
+
+
+@cache
+def _constants(hashing: NgramHash) -> list[NDArray[np.int64]]:
+    """As arrays, which would cost more to make for each window than its hashing does."""
+    reach = len(hashing.multipliers) - 1
+    orders = np.arange(1, reach + 1).repeat(len(hashing.head_sizes) // reach)  # how far back each head looks
+    lists = range(reach, -1, -1), hashing.multipliers, orders, hashing.head_sizes, hashing.head_offsets
+    return [np.array(values, np.int64) for values in lists]

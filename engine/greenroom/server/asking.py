@@ -4,13 +4,20 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from greenroom.chat.conversation import Conversation, Effort, Tool
 from greenroom.chat.grammar import reply_grammar
 from greenroom.chat.parser import TagParser
+from greenroom.chat.prompt import ChatFormat
+from greenroom.errors import UserError
 from greenroom.generation.answer import Answer
 from greenroom.generation.engine import PromptTooLong, check_prompt
+from greenroom.generation.prompt_cache import common_length
 from greenroom.generation.sampling import Sampling
 from greenroom.server.fields import Fields
 from greenroom.server.worker import Job, Loaded
@@ -51,7 +58,8 @@ def chat_job(body: Fields, loaded: Loaded, conversation: Conversation, limits: L
     guide = loaded.guides.guide(grammar) if grammar else None
     parser = chat.parser(conversation, prompt.opening)
     answer = Answer(parser, tokenizer, chat.stop_tokens, limits.stop_strings, conversation.single_call)
-    return Job(prompt.ids, limits.max_tokens, sampling, answer, guide, limits.top_logprobs)
+    preamble = partial(_preamble, chat, conversation, prompt.ids)
+    return Job(prompt.ids, limits.max_tokens, sampling, answer, guide, limits.top_logprobs, preamble)
 
 
 def raw_job(body: Fields, loaded: Loaded, prompt: str | list[int], limits: Limits) -> Job:
@@ -108,6 +116,16 @@ def with_tools(
     if mode == "required":
         return replace(conversation, tools=tools, forced=chosen)
     return replace(conversation, tools=chosen if mode == "auto" else ())
+
+
+def _preamble(chat: ChatFormat, conversation: Conversation, prompt_ids: Sequence[int]) -> int:
+    """How much of the prompt any conversation with these instructions and tools would have."""
+    instructions = takewhile(lambda message: message["role"] in ("system", "developer"), conversation.messages)
+    try:
+        other = chat.prompt(replace(conversation, messages=[*instructions, {"role": "user", "content": "\u2042"}]))
+    except UserError:  # a template may refuse what nobody has asked
+        return 0
+    return common_length(np.array(prompt_ids, np.int32), np.array(other.ids, np.int32))
 
 
 def _sampling(body: Fields, loaded: Loaded) -> Sampling:

@@ -11,6 +11,7 @@ class Record:
     time: float  # when it ended, in seconds since 1970
     route: str
     prompt_tokens: int
+    cached_tokens: int  # of those
     completion_tokens: int
     prompt_tok_s: float
     decode_tok_s: float

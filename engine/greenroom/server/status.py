@@ -37,6 +37,7 @@ class StatusRoutes:
         loaded = self._worker.ready()
         model = loaded.opened.model
         memory = await self._memory()
+        reading = loaded.engine.reading
         return web.json_response(
             {
                 **loaded.engine.report(),
@@ -51,6 +52,7 @@ class StatusRoutes:
                 "plan": loaded.plan.to_json(),
                 "notices": loaded.engine.notices,
                 "busy": self._worker.places > 0,
+                "reading": reading and {"done": reading[0], "total": reading[1]},
                 "recent_requests": [asdict(record) for record in self._worker.history.recent],
                 "memory": memory,
                 "pid": os.getpid(),

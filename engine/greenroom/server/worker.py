@@ -52,6 +52,7 @@ class Job:
     answer: Answer
     guide: Guide | None
     top_logprobs: int | None
+    preamble: Callable[[], int] | None = None  # counts the prompt's tokens that come before the conversation itself
 
 
 @dataclass(frozen=True)
@@ -123,11 +124,9 @@ class _Run:
 
     def work(self, task: _Task) -> None:
         job, count = self._job, self._job.top_logprobs
-        stop_tokens = job.answer.stop_tokens
+        asked = job.prompt_ids, job.max_tokens, job.sampling, job.answer.stop_tokens
         try:
-            for token in self._engine.generate(
-                job.prompt_ids, job.max_tokens, job.sampling, stop_tokens, guide=job.guide, cancel=task.cancel
-            ):
+            for token in self._engine.generate(*asked, guide=job.guide, cancel=task.cancel, preamble=job.preamble):
                 if first := not self.begun:
                     self.begun, self.cached_tokens = True, self._engine.prompt_tokens_reused
                 self.tokens.append((token.id, None if count is None else odds(token.logits, token.id, count)))
@@ -212,10 +211,10 @@ class Worker:
                         raise task.error
             outcome = answer.finish
         finally:
-            self.history.add(Record(time.time(), route, prompt_tokens, answer.tokens, *run.rates, outcome))
+            counts = prompt_tokens, run.cached_tokens, answer.tokens
+            self.history.add(Record(time.time(), route, *counts, *run.rates, outcome))
         full = prompt_tokens + answer.tokens >= engine.settings.max_context
-        counts = prompt_tokens, run.cached_tokens, answer.tokens, answer.reasoning_tokens
-        yield [*deltas, Finished(answer.finish, answer.stop_string, full, *counts)]
+        yield [*deltas, Finished(answer.finish, answer.stop_string, full, *counts, answer.reasoning_tokens)]
 
     async def close(self) -> None:
         """Call it once no request is left."""

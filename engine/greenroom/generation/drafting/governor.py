@@ -11,7 +11,7 @@ _DRAFTS = WINDOW_ROWS - 1
 _LEVELS = [max(match - SHORTEST, 0).bit_length() for match in range(LONGEST + WINDOW_ROWS)]  # by length of match
 _LEAST_CHANCE = 0.1  # of a draft that is given a row
 _PROBE_SHARE = 0.002  # of the time, for trying a draft layer that does not pay
-_REVIEW_WINDOWS = 8
+_REVIEW_WINDOWS, _STALE_WINDOWS = 8, 32
 
 
 class Policy:
@@ -74,7 +74,7 @@ class Governor(Policy):
         super().__init__(WINDOW_ROWS, has_layer)
         self._timing = Timing()
         self._timings: defaultdict[int, list[float]] = defaultdict(list)
-        self._warm: set[int] = set()  # sizes that have run: the first window of each also sets it up
+        self._warm: dict[int, int] = {}  # when each size last ran
         self._windows = self._due = 0
         self._guess_seconds: deque[float] = deque(maxlen=9)
         self._matches = _Shares(_LEVELS[-1] + 1, 0.0)
@@ -112,26 +112,29 @@ class Governor(Policy):
 
     def timed_window(self, rows: int, seconds: float) -> None:
         self._windows += 1
-        if rows in self._warm:
+        if rows in self._warm:  # its first window also sets it up
             self._timings[rows].append(seconds)
-        else:
-            self._warm.add(rows)
+        if self._windows - self._warm.get(rows, -_STALE_WINDOWS) >= _STALE_WINDOWS:  # a trial, which may be a bad one
             self._due = min(self._due, self._windows + 1)
+        self._warm[rows] = self._windows
 
     def guessed(self, depth: int, likely: bool, seconds: float) -> None:
         self._guess_seconds.append(seconds)
         self._likely.add(depth, likely)
 
     def scored_guess(self, depth: int, right: bool) -> None:
-        self._right.add(depth, right)
+        self._right.add(depth, right, keep=0.985)
         if not self._depth and right:
             self._lucky, self._due = True, 0
 
     def scored_match(self, match: int, right: bool) -> None:
         self._matches.add(_LEVELS[match], right, keep=0.97)
+        if right and self._lookups.get(match) == 0:
+            del self._lookups[match]
 
     def _review(self) -> None:
-        self._due = self._windows + min(1 + self._windows // 16, _REVIEW_WINDOWS)
+        idle = not self._depth and self._timings.keys() == {1}
+        self._due = self._windows + min(1 + self._windows // 16, _STALE_WINDOWS if idle else _REVIEW_WINDOWS)
         if self._timings:
             self._timing.add(self._timings)
             self._timings.clear()
@@ -148,7 +151,8 @@ class Governor(Policy):
         times, guess = self._times, median_low(self._guess_seconds)
         self._longest_pause = max(guess / times[0] / _PROBE_SHARE, 1)
         tokens, seconds, offered, accepted = 1.0, times[0], 1.0, 1.0
-        for depth, (likely, right) in enumerate(zip(self._likely.estimates(), self._right.estimates(), strict=True), 1):
+        chances = zip(range(1, len(times)), self._likely.estimates(), self._right.estimates(), strict=False)
+        for depth, likely, right in chances:
             seconds += offered * (guess + likely * (times[depth] - times[depth - 1]))
             offered, accepted = offered * likely, accepted * likely * right
             tokens += accepted
@@ -160,7 +164,7 @@ class Governor(Policy):
     def _plan_lookup(self, match: int) -> int:
         """0 unless it beats the layer, or a single row."""
         shares, best, rate, tokens, accepted = self._matches.estimates(), 0, self._rate, 1.0, 1.0
-        for count in range(1, WINDOW_ROWS):
+        for count in range(1, len(self._times)):
             accepted *= shares[_LEVELS[match + count - 1]]
             tokens += accepted
             if accepted <= _LEAST_CHANCE:

@@ -1,6 +1,9 @@
 """Prompt lookup: where the text's end has occurred before, what followed it there is the draft."""
 
+from array import array
+
 import numpy as np
+from numpy.typing import NDArray
 
 SHORTEST, LONG, LONGEST = 3, 8, 32
 """The least match, the one that is preferred to it, and the length beyond which matches are not told apart."""
@@ -11,9 +14,9 @@ _FACTOR, _MASK = 0x9E3779B1, 2**32 - 1
 class _Index:
     """For each run of `order` tokens, the position after its latest occurrence. A collision only loses an entry."""
 
-    def __init__(self, tokens: list[int], order: int, room: int) -> None:
+    def __init__(self, tokens: NDArray[np.uint32], order: int, room: int) -> None:
         self._order, self._size, self._leaving = order, 4 * room + 1, pow(_FACTOR, order, _MASK + 1)
-        padded = np.concatenate([np.zeros(order, np.uint32), np.array(tokens, np.uint32)])
+        padded = np.concatenate([np.zeros(order, np.uint32), tokens])
         hashes = np.zeros(len(tokens) + 1, np.uint32)  # of the run before each position
         for offset in range(order):
             hashes *= np.uint32(_FACTOR)
@@ -38,7 +41,7 @@ class Lookup:
         """Knows all but the last token, until `advance`. `reply` is how many more there may be."""
         self.match = 0  # how many of the last tokens known are also those before `_source`, or 0
         self._tokens, self._known, self._source = tokens, len(tokens) - 1, 0
-        room, known = len(tokens) + min(reply, 16384), tokens[:-1]
+        room, known = len(tokens) + min(reply, 16384), np.frombuffer(array("I", tokens), np.uint32)[:-1]
         self._short, self._long = _Index(known, SHORTEST, room), _Index(known, LONG, room)
 
     def advance(self) -> bool:

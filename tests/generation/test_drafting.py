@@ -1,0 +1,131 @@
+"""Drafts change no token and no logit, whatever ends or bends the reply. The backend is a scripted one."""
+
+from functools import partial
+from random import Random
+from threading import Event
+
+import numpy as np
+import pytest
+
+from greenroom.generation.drafting.lookup import LONGEST, SHORTEST, Lookup
+from greenroom.generation.sampling import GREEDY, Sampler, Sampling
+from tests.support.scripted_requests import ids, reply
+from tests.support.scripted_state import WORDS, checksum_engine
+
+PROMPT = Random(0).choices(range(WORDS), k=30)
+ON_DEVICE = GREEDY, Sampling(temperature=0.8, top_k=5, top_p=0.9, min_p=0.05, seed=1)
+ON_HOST = (
+    Sampling(seed=2),
+    Sampling(top_k=129, seed=3),
+    Sampling(temperature=0, frequency_penalty=0.1),
+    Sampling(top_k=5, repetition_penalty=1.1, presence_penalty=0.3, seed=4),
+)
+DRAFTING = [{"spec": 8}, {"spec": None}, {"layer": True, "spec": 3}, {"layer": True, "spec": None, "spec_min_p": 0.5}]
+
+
+class Grammar:
+    """Forbids a different token at each place."""
+
+    def __init__(self):
+        self.accepted = []
+
+    def allowed(self):
+        return np.delete(np.arange(WORDS), len(self.accepted) % WORDS)
+
+    def accept(self, token):
+        self.accepted.append(token)
+
+
+@pytest.fixture
+def start(monkeypatch, tiny_granite):
+    """Every window takes as long, so the governor drafts whenever it can."""
+    for module in "decoding", "drafting.drafter":
+        monkeypatch.setattr(f"greenroom.generation.{module}.perf_counter", lambda: 0.0)
+    return partial(checksum_engine, monkeypatch, tiny_granite, max_context=130)
+
+
+@pytest.mark.parametrize("options", DRAFTING)
+def test_a_reply_is_the_same_with_drafts_and_whoever_draws(start, options):
+    (plain, _), (engine, _) = start(), start(draws=True, **options)
+    for sampling in *ON_DEVICE, *ON_HOST:
+        whole = reply(plain, PROMPT, None, sampling)
+        assert len(whole) == 100 and reply(engine, PROMPT, None, sampling) == whole
+        grammar = Grammar()
+        bound = reply(engine, PROMPT, 50, sampling, guide=grammar)
+        assert bound == reply(plain, PROMPT, 50, sampling, guide=Grammar()) != whole[:50]
+        assert grammar.accepted == ids(bound)
+    counters = engine.counters
+    assert 100 < counters.drafts_accepted < counters.drafts_offered and plain.counters.drafts_offered == 0
+
+
+def test_a_reply_can_end_at_any_row_of_a_window(start):
+    (plain, _), (engine, _) = start(), start(layer=True, spec=8)
+    whole = reply(plain, PROMPT, 30)
+    for count in range(1, 30):
+        stop, cancel = whole[count][0], Event()
+        assert reply(engine, PROMPT, count) == whole[:count]
+        assert reply(engine, PROMPT, 30, stop_tokens={stop}) == whole[: ids(whole).index(stop) + 1]
+        for made, _ in enumerate(engine.generate(PROMPT, 30, GREEDY, cancel=cancel), 1):
+            if made == count:
+                cancel.set()
+        assert made == count
+
+
+def test_the_counters_add_up_to_the_windows_rows_and_tokens(start):
+    engine, backend = start(layer=True, spec=4)
+    reply(engine, PROMPT[:8], 60)
+    rows = [call[2] for call in backend.calls if call[0] == "window"][1:]
+    assert max(rows) == 4 and engine.counters.drafts_offered == sum(rows) - len(rows)
+    assert engine.counters.drafts_accepted == 59 - len(rows)
+
+
+def test_a_chain_stops_before_an_unlikely_guess(start):
+    engine, backend = start(layer=True, spec=8, spec_min_p=0.5)
+    reply(engine, [20] * 8, 9)
+    windows = [call[1:] for call in backend.calls if call[0] == "window"][1:]
+    assert windows[:3] == [(8, 2), (9, 1), (10, 3)]  # the guess made at every third position is unlikely
+
+
+@pytest.mark.parametrize("sampling", ON_DEVICE + ON_HOST)
+def test_logits_are_fetched_only_for_a_row_that_the_backend_did_not_draw(start, sampling):
+    engine, backend = start(draws=True)
+    list(engine.generate(PROMPT, 20, sampling))
+    assert backend.count("logits") == (4 if sampling in ON_DEVICE else 20)
+
+
+def test_the_nth_token_takes_the_nth_random_number_of_the_seed():
+    sampler, numbers = Sampler(Sampling(top_k=4, seed=7), []), np.random.default_rng(7)
+    for index in range(200):
+        number = numbers.random()
+        assert sampler.draws(8).uniforms[0] == number
+        if index % 3:
+            assert sampler.pick(np.zeros(4, np.float32)) == int(4 * number)
+        else:
+            sampler.skip()
+
+
+@pytest.mark.parametrize("known", [1, 2, 9, 150])
+def test_lookup_drafts_what_followed_a_true_match_and_misses_none(known):
+    text = Random(known).choices(range(4), k=400)
+    tokens, missed = text[:known], 0
+    lookup = Lookup(tokens, 10000)  # with so much room, the 64 runs of three tokens do not collide
+    for following in text[known:]:
+        lookup.advance()
+        if lookup.match:
+            assert SHORTEST <= lookup.match <= LONGEST
+            assert bytes(tokens[-lookup.match :] + lookup.drafts(1)) in bytes(tokens)
+        else:
+            missed += len(tokens) > SHORTEST and bytes(tokens[-SHORTEST:]) in bytes(tokens[:-1])
+        tokens.append(following)
+    assert missed == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [([*range(20), 50, 7, 8, 9, 51, *range(2, 10)], [10, 11, 12, 13, 14]), ([9, 1, 2, 1, 2, 1], [2, 1, 2, 1, 2])],
+    ids=["a long match beats a later one", "a repetition goes round"],
+)
+def test_what_lookup_drafts(tokens, drafts):
+    lookup = Lookup(tokens, 10)
+    lookup.advance()
+    assert lookup.drafts(5) == drafts
