@@ -191,10 +191,10 @@ def test_real_granite_at_q8_0_matches_transformers(granite, granite_truths, devi
             windows.append(in_windows(backend, model, tokens))
             batched.append(in_batches(backend, model, tokens, [prompt]))
             batched.append(in_windows(backend, model, tokens, start=prompt))
+    with opened(model, device=device, kv="int8", pool_workers=2) as backend:
+        int8 = np.concatenate([in_windows(backend, model, tokens) for tokens, _ in granite_truths])
     after_prompts = np.concatenate([truth[prompt - 1 :] for truth in truths])
-    assert_within_bar(
-        {
-            "windows": mean_kl(np.concatenate(truths), np.concatenate(windows)),
-            "from a batched read on": mean_kl(after_prompts, np.concatenate(batched)),
-        }
-    )
+    f16_kl, int8_kl = (mean_kl(np.concatenate(truths), logits) for logits in (np.concatenate(windows), int8))
+    assert_within_bar({"windows": f16_kl, "from a batched read on": mean_kl(after_prompts, np.concatenate(batched))})
+    print({"windows with int8 keys and values": int8_kl})
+    assert int8_kl - f16_kl <= 0.005

@@ -81,8 +81,11 @@ class _Layer:
         return n.reshape(r.shape).mean(1), shares[..., None]
 
     def rope(self, x, position):
+        """x is (heads, size) for one position, and (positions, heads, size) for several."""
         half = self.keys["rope.dimension_count"] // 2
-        turn = np.exp(1j * position * self.keys["rope.freq_base"] ** (-np.arange(half) / half))
+        turn = np.exp(
+            1j * np.asarray(position)[..., None, None] * self.keys["rope.freq_base"] ** (-np.arange(half) / half)
+        )
         pairs = (x[..., :half] + 1j * x[..., half : 2 * half]) * turn
         return np.concatenate([pairs.real, pairs.imag, x[..., 2 * half :]], -1).astype(np.float32)
 
@@ -91,7 +94,7 @@ class _Layer:
         w, size, seen = self.weights, self.keys["attention.key_length"], self.selection(x)
         q, gate = (w["attn_q"] @ x[-1]).reshape(-1, 2, size).transpose(1, 0, 2)
         q = self.rope(self.rms(q) * w["attn_q_norm"], len(x) - 1)
-        k = np.stack([self.rope(self.rms((w["attn_k"] @ x[t]).reshape(-1, size)) * w["attn_k_norm"], t) for t in seen])
+        k = self.rope(self.rms((x[seen] @ w["attn_k"].T).reshape(len(seen), -1, size)) * w["attn_k_norm"], seen)
         v = (x[seen] @ w["attn_v"].T).reshape(k.shape)
         group = len(q) // k.shape[1]
         heads = [_softmax(k[:, h // group] @ q[h] / size**0.5) @ v[:, h // group] for h in range(len(q))]
@@ -102,10 +105,10 @@ class _Layer:
             return list(range(len(x)))
         w, span = self.weights, int(max(self.keys["attention.compress_ratios"]))
         q = (w["indexer.q_proj"] @ x[-1]).reshape(self.keys["attention.indexer.head_count"], -1)
-        q, scores = self.rope(self.rms(q) * w["indexer.q_norm"], len(x) - 1), {}
-        for first in range(0, len(x) - span + 1, span):
-            pooled = (x[first : first + span] @ w["indexer.k_proj"].T).mean(0)
-            scores[first] = np.maximum(q @ self.rope(self.rms(pooled) * w["indexer.k_norm"], first), 0).sum()
+        q, firsts = self.rope(self.rms(q) * w["indexer.q_norm"], len(x) - 1), np.arange(len(x) // span) * span
+        pooled = (x @ w["indexer.k_proj"].T)[firsts[:, None] + np.arange(span)].mean(1, keepdims=True)
+        k = self.rope(self.rms(pooled) * w["indexer.k_norm"], firsts)[:, 0]
+        scores = dict(zip(firsts.tolist(), np.maximum(k @ q.T, 0).sum(1), strict=True))
         kept = sorted(scores, key=lambda first: -scores[first])[: self.keys["attention.indexer.top_k"] // span]
         return [t for t in range(len(x)) if t - t % span in kept or t - t % span not in scores]
 

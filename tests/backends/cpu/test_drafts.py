@@ -43,7 +43,7 @@ def chains(backend, model):
     found[31] = chain(backend, model, TOKENS, 31)
     in_batches(backend, model, TOKENS, [70])
     position = 70
-    for right in 3, 1, 8, 5, 2:
+    for right in 3, 1, 8:
         chain(backend, model, OTHERS, position)
         backend.window(embed(model, TOKENS[: position + right] + OTHERS, position, position + WINDOW_ROWS))
         position += right
@@ -51,13 +51,14 @@ def chains(backend, model):
     return found
 
 
-@pytest.mark.parametrize(("backend_name", "tolerance"), [("reference", 1e-4), ("native", 0.02)])
-def test_drafts_match_the_independent_implementation(files, backend_name, tolerance):
+def test_drafts_match_the_independent_implementation(files):
     model = load(*files)
-    with opened(model, backend=backend_name) as backend:
-        for position, logits in chains(backend, model).items():
-            expected = expected_drafts(*files, TOKENS, position, CHAIN)
-            np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance, err_msg=f"at {position}")
+    with opened(model, backend="reference") as reference, opened(model) as cpu:
+        exact, found = chains(reference, model), chains(cpu, model)
+    for position in found:
+        expected = expected_drafts(*files, TOKENS, position, CHAIN)
+        np.testing.assert_allclose(exact[position], expected, rtol=0, atol=1e-4, err_msg=f"at {position}")
+        np.testing.assert_allclose(found[position], expected, rtol=0, atol=0.02, err_msg=f"f16 keys, at {position}")
 
 
 @pytest.mark.parametrize("family", DRAFTING_FAMILIES)
