@@ -17,7 +17,8 @@ static float *query_of(const attending *job, int row, int head) {
 }
 
 static size_t tile_halves(const gr_attention *block) {
-    return (size_t)(block->int8 ? block->head_size / GR_KV_GROUP + block->head_size / 2 : block->head_size) * GR_KV_TILE;
+    size_t size = block->head_size;
+    return (block->int8 ? size / GR_KV_GROUP + size / 2 : size) * GR_KV_TILE;
 }
 
 static int place_of(const gr_attention *block, int position) {
@@ -29,14 +30,14 @@ static void prepare_head(const gr_attention *block, const float *norm, const flo
     gr_rope_apply(&block->rope, turns, head);
 }
 
-// Codes are rounded against the scale as it is stored. A NaN makes its group's scale one.
+// Codes are rounded against the scale as it is stored. A NaN lives on in its group's scale.
 static uint16_t quantize_group(const float *x, int8_t *codes) {
     uint32_t largest = 0;
     for (int d = 0; d < GR_KV_GROUP; d++) largest = gr_magnitude(x[d]) > largest ? gr_magnitude(x[d]) : largest;
     uint16_t scale = gr_to_half(gr_float(largest) / 127.0f);
-    float inverse = scale ? 1.0f / gr_half(scale) : 0.0f, rounder = 0x1.8p23f;
+    float inverse = scale ? 1.0f / gr_half(scale) : 0.0f;
     for (int d = 0; d < GR_KV_GROUP; d++) {
-        float code = (x[d] * inverse + rounder) - rounder;
+        float code = (x[d] * inverse + GR_ROUNDER) - GR_ROUNDER;
         codes[d] = (int8_t)(code > 127.0f ? 127.0f : code > -127.0f ? code : -127.0f);
     }
     return scale;

@@ -146,6 +146,11 @@ def test_gpt_oss_refuses_by_name(tiny, keys, message):
         changed(tiny, keys)
 
 
+def test_streams_that_are_too_wide_for_the_kernels_are_refused(tiny_qwen):
+    with pytest.raises(UserError, match=r"embedding_length = 8224 \(more than 8192\)"):
+        changed(tiny_qwen, {"embedding_length": 8224})
+
+
 def test_draft_layers_are_left_out(tiny):
     model = changed(tiny, {"block_count": 5, "nextn_predict_layers": 1}, [hollow("blk.4.nextn.enorm.weight", 256)])
     assert len(model.layers) == 4

@@ -241,7 +241,7 @@ class ReferenceOps:
     def join(self, draft: DraftLayer, states: torch.Tensor | None) -> None:
         earlier = [self._state[None, "last state"]] if self._step.position else []
         h = self._norm(torch.cat(earlier if states is None else [*earlier, states[:-1]]), draft.state_norm)
-        h, skipped = h.unflatten(1, (self._model.streams, -1)), self._step.rows - len(h)
+        h, skipped = h.view(-1, self._model.streams, self._model.hidden), self._step.rows - len(h)
         e = self._norm(torch.tensor(self._step.embeddings[skipped:]), draft.embedding_norm)
         self.streams = linear(torch.cat([e[:, None].expand_as(h), h], -1), draft.join)
         self._positions = self._positions[skipped:] - 1

@@ -20,6 +20,7 @@ MAX_HEADS_PER_KV_HEAD = 16
 ATTENTION_HEAD_SIZES = (64, 128, 256)
 DELTA_NET_HEAD_SIZES = (32, 64, 128)
 MAX_WINDOW = 2**24
+MAX_STREAM_WIDTH = 8192  # with hyper-connections
 
 Yarn = Literal["exact", "whole pairs"]
 """Where a family ends YaRN's ramp, which no key states."""

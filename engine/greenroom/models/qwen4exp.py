@@ -15,11 +15,12 @@ from greenroom.models.blocks import (
     Ngram,
     NgramHash,
 )
-from greenroom.models.parts import Parts
+from greenroom.models.parts import MAX_STREAM_WIDTH, Parts
 
 
 def build(parts: Parts) -> Model:
     hidden, streams = parts.count("embedding_length"), parts.count("hyper_connection.count", least=2)
+    parts.require(hidden <= MAX_STREAM_WIDTH, f"embedding_length = {hidden} (more than {MAX_STREAM_WIDTH})")
     vocab = parts.table("token_embd", hidden).rows
     ngram_layers = parts.counts("ple.layers") if parts.has("ple.layers") else ()
     parts.require(len(ngram_layers) <= 1, "n-gram embeddings in more than one layer (ple.layers)")

@@ -44,7 +44,7 @@ class CpuBackend:
         self._head = self._ops(self._windows, 1)
         self._last_logits: Floats = run_head(model, self._head)[0]
         self._draft_pass = self._ops(self._windows, 1)
-        self._draft_logits: Floats | None = model.draft and run_draft(model, model.draft, self._draft_pass)[0]
+        self._draft_logits: Floats | None = run_draft(model, model.draft, self._draft_pass)[0] if model.draft else None
         self._pool.keep(self._tier, self._blocks)
         self.counters = self._tier.counters
         self.notices = self._tier.notices
