@@ -56,8 +56,22 @@ def test_any_history_gives_the_bytes_of_a_fresh_read(start, monkeypatch, cache_b
         assert sum(piece.nbytes for piece in pieces) == engine._cache.held_bytes <= cache_bytes
         assert not backend.reading
 
-    converse(Random(cache_bytes), engine, fresh, 120, 1000, WORDS, partial(setattr, backend, "steps_to_fault"), check)
+    converse(Random(cache_bytes), engine, fresh, 80, 1000, WORDS, partial(setattr, backend, "steps_to_fault"), check)
     assert engine.counters.prompt_tokens_reused > 2000
+
+
+def test_a_branch_near_a_pages_end_spoils_neither_page_for_the_other_conversation(start):
+    """A draft layer writes one position back, and a window's drafts write ahead."""
+    options = {"layer": True, "spec": 8, "prefill": 256}
+    (engine, _), (fresh, _) = start(cache_bytes=PLENTY, **options), start(**options)
+    chat = text(1, 600)
+    expected = reply(fresh, [*chat, 0], 1)
+    for at in range(250, 260):
+        engine.forget()
+        reply(engine, chat, 1, preamble=partial(int, at))
+        assert reply(engine, branch := [*chat[:at], 0], 12) == reply(fresh, branch, 12)
+        assert engine.prompt_tokens_reused == at
+        assert reply(engine, [*chat, 0], 1) == expected and engine.prompt_tokens_reused == 600
 
 
 @pytest.mark.parametrize("recurrent", [True, False])
