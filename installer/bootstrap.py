@@ -2,7 +2,7 @@
 
     python installer/bootstrap.py                  the app; with no display, a chat in the terminal
     python installer/bootstrap.py ARGUMENTS        `greenroom ARGUMENTS`
-    python installer/bootstrap.py test [OPTIONS]   the tests, with pytest's options
+    python installer/bootstrap.py test [OPTIONS]   all tests on several cores, or pytest with these options
 
 This file alone must run on older and newer Pythons, so that it can look for one that the locked packages support.
 """

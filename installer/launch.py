@@ -12,6 +12,9 @@ from console import SetupError, say
 from environment import Environment
 from system_packages import QT_LIBRARIES, X11_LIBRARIES, require_qt
 
+IN_PARALLEL = ["--numprocesses", "auto", "--dist", "loadgroup", "--no-loadscope-reorder"]
+"""For the whole suite. tests/conftest.py chooses the number of processes, and which tests share one."""
+
 
 def main(root: Path, arguments: list[str]) -> int:
     testing = arguments[:1] == ["test"]
@@ -36,7 +39,7 @@ def main(root: Path, arguments: list[str]) -> int:
     if testing:
         os.chdir(root)
         os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
-        return _hand_over([str(environment.program("python")), "-m", "pytest", *arguments[1:]])
+        return _hand_over([str(environment.program("python")), "-m", "pytest", *(arguments[1:] or IN_PARALLEL)])
     greenroom = str(environment.program("greenroom"))
     if environment.changed or not arguments:
         quote = subprocess.list2cmdline if sys.platform == "win32" else shlex.join

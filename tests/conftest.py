@@ -1,4 +1,4 @@
-"""Models that tests share, the `gpu` marker, and a GREENROOM_HOME that is not the user's."""
+"""Models that tests share, the `gpu` marker, a GREENROOM_HOME that is not the user's, and parallel runs."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,16 @@ from pathlib import Path
 import pytest
 
 from greenroom.errors import UserError
+from greenroom.hardware.probe import probe
 from greenroom.weights.catalogue import STARTER
 from greenroom.weights.resolve import is_ready, resolve_model
 from tests.support.tiny import write_tiny
+
+MOST_PROCESSES = 4
+PROCESS_BYTES = 6 << 30  # Granite in float32, for the accuracy tests
+
+# The app's tests share its usual port, and the CUDA backend's share kernels that are slow to build.
+TOGETHER = "tests/app/", "tests/backends/cuda/"
 
 
 def pytest_addoption(parser):
@@ -19,6 +26,23 @@ def pytest_configure(config):
     # The test models are too small for torch's threads to help, and on a busy PC their spinning costs minutes.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA card and a CUDA build of torch")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """0 runs the tests in this process. With a card they must take turns, since each plan fills its free VRAM."""
+    pc = probe()
+    processes = min(MOST_PROCESSES, pc.physical_cores, pc.ram_free_bytes // PROCESS_BYTES)
+    return processes if processes > 1 and not pc.usable_gpu else 0
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(config, items):
+    """A file's tests run in one process, so that its fixtures are made once."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            file = item.nodeid.partition("::")[0]
+            item.add_marker(pytest.mark.xdist_group(next(filter(file.startswith, TOGETHER), file)))
 
 
 def pytest_runtest_setup(item):
