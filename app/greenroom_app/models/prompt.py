@@ -60,7 +60,8 @@ class SwitchPrompt(QFrame):
             self._offer = None
         download = next((each for each in self._downloads.all if each.state is not State.PAUSED), None)
         if self._offer:
-            question, answer = ("Restart the engine", "Restart") if in_use else ("Switch to it", "Switch to it")
+            switch = "Switch to that model" if self._offer.draft_only else "Switch to it"
+            question, answer = ("Restart the engine", "Restart") if in_use else (switch, "Switch to it")
             self.text.setText(f"{self._offer.title} is ready. {question} now?")
             self.switch.setText(answer)
         elif download:

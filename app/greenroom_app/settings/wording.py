@@ -39,7 +39,7 @@ UNSET = {
     "cpu_isa": "best available",
     "link_limit": "no limit",
     "vram_limit": "no fixed limit",
-    "kv_resident": "all of it",
+    "kv_resident": "no limit",
 }
 
 
