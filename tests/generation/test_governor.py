@@ -13,14 +13,16 @@ from greenroom.generation.drafting.governor import Governor, Policy
 GUESS_MS = 0.35
 CHEAP, DEAR, RUINOUS = ([3 + row_ms * row for row in range(8)] for row_ms in (0.3, 1.2, 3))
 CLIFF = [3, 3.3, 3.6, 6.5, 6.8, 7.1, 7.4, 7.7]
+STEPPED = [2.9, 3.8, 4.6, 5.0, 5.4, 5.8, 6.3, 6.7]
 
 
 class Simulation:
-    def __init__(self, monkeypatch, seed, window_ms, right, policy=None, noise=0.1, outliers=0.03, min_p=0.0):
+    def __init__(self, monkeypatch, seed, window_ms, right, policy=None, noise=0.1, outliers=0.03):
         self.window_ms, self.right, self.pace = window_ms, right, 1.0
+        self.wrong_ms = 0  # more, for each row that is rejected
         self.sizes = []
-        self._rng, self._noise, self._outliers, self._min_p = Random(seed), noise, outliers, min_p
-        self._policy = policy or Governor(has_layer=True)
+        self._rng, self._noise, self._outliers = Random(seed), noise, outliers
+        self._policy = policy or Governor(True, 0)
         self._clock = self._spent = 0.0
         monkeypatch.setattr("greenroom.generation.drafting.drafter.perf_counter", lambda: self._clock)
         monkeypatch.setattr("greenroom.generation.drafting.drafter.embed_draft", lambda _, token, position: position)
@@ -29,29 +31,32 @@ class Simulation:
         """Milliseconds a token, without the noise. By default the text never repeats itself."""
         self._text = text or list(range(length + 2))
         tokens, self._spent = self._text[: -length or None], 0.0
-        self._right = [self._rng.random() < self.right for _ in self._text]
-        drafter = Drafter(None, SimpleNamespace(draft=self._draft), self._policy, self._min_p, tokens, length)
+        self._claims = [self.right(self._rng) if callable(self.right) else self.right for _ in self._text]
+        self._right = [self._rng.random() < claim for claim in self._claims]
+        drafter = Drafter(None, SimpleNamespace(draft=self._draft), self._policy, tokens, length)
         while len(tokens) < len(self._text):
+            began = self._clock
             drafts = drafter.drafts(min(7, len(self._text) - len(tokens) - 1))
             self.sizes.append(rows := len(drafts) + 1)
-            self._policy.timed_window(rows, self._take(self.window_ms[rows - 1]))
+            before = len(tokens)
             for draft in [*drafts, None]:
                 tokens.append(self._text[len(tokens)])
                 if draft != tokens[-1]:
                     break
+            self._take(self.window_ms[rows - 1] + self.wrong_ms * (before + rows - len(tokens)))
+            self._policy.timed_window(rows, self._clock - began)
         return self._spent / length
 
     def _draft(self, position):
         self._take(GUESS_MS)
         right = self._right[position + 1]
-        return self._text[position + 1] if right else -1, 0.9 if right or position % 3 == 0 else 0.2, None
+        claim = self._claims[position + 1] if callable(self.right) else 0.9  # else it tells nothing
+        return self._text[position + 1] if right else -1, claim, None
 
     def _take(self, ms):
         self._spent += ms
         stall = self._rng.choice((2, 5, 30)) if self._rng.random() < self._outliers else 1
-        seconds = ms / 1000 * self.pace * stall * self._rng.lognormvariate(0, self._noise)
-        self._clock += seconds
-        return seconds
+        self._clock += ms / 1000 * self.pace * stall * self._rng.lognormvariate(0, self._noise)
 
 
 def best_ms(window_ms, right):
@@ -99,9 +104,24 @@ def test_it_notices_when_rows_become_cheap(monkeypatch):
         assert simulation.reply(1000) < 1.1 * best_ms(CHEAP, 0.7)
 
 
-def test_a_floor_on_the_layers_probability_pays_where_rows_are_dear(monkeypatch):
-    with_floor = Simulation(monkeypatch, 0, DEAR, 0.7, min_p=0.5).reply(3000)
-    assert with_floor < 0.93 * best_ms(DEAR, 0.7)
+def calibrated(rng):
+    """A probability that is true. Their mean is 0.72."""
+    return rng.uniform(*rng.choices([(0.97, 1), (0.5, 0.97), (0.05, 0.5)], [42, 31, 27])[0])
+
+
+@pytest.mark.parametrize(("window_ms", "wrong_ms"), [(STEPPED, 0), (DEAR, 0), (DEAR, 1.5)])
+def test_probabilities_that_tell_beat_every_fixed_size(monkeypatch, window_ms, wrong_ms):
+    simulation = Simulation(monkeypatch, 0, window_ms, calibrated)
+    simulation.wrong_ms = wrong_ms
+    simulation.reply()
+    fixed = min(best_ms([ms + 0.28 * wrong_ms * n for n, ms in enumerate(window_ms)], 0.72), window_ms[0])
+    assert simulation.reply(4000) < 0.93 * fixed
+
+
+def test_a_given_floor_holds_for_the_governor_too(monkeypatch):
+    simulation = Simulation(monkeypatch, 0, CHEAP, 1, Governor(True, min_p=0.95))
+    simulation.reply()
+    assert set(simulation.sizes) == {1}
 
 
 def test_lookup_takes_over_from_the_layer_while_a_text_is_copied(monkeypatch):
@@ -111,7 +131,7 @@ def test_lookup_takes_over_from_the_layer_while_a_text_is_copied(monkeypatch):
 
 def test_lookup_that_is_always_wrong_gets_no_row(monkeypatch):
     text = [token for count in range(300) for token in (*range(12), 100 + count)]
-    simulation = Simulation(monkeypatch, 0, CHEAP, 0, Governor(has_layer=False))
+    simulation = Simulation(monkeypatch, 0, CHEAP, 0, Governor(False, 0))
     simulation.reply(3000, [token for count in range(900) for token in (0, 1, 2, 100 + count)])
     assert set(simulation.sizes) == {1}
     assert simulation.reply(3000, text) < 1.5
@@ -119,6 +139,6 @@ def test_lookup_that_is_always_wrong_gets_no_row(monkeypatch):
 
 @pytest.mark.parametrize("rows", [2, 5, 8])
 def test_a_given_size_is_kept_whatever_it_costs(monkeypatch, rows):
-    simulation = Simulation(monkeypatch, 0, RUINOUS, 0, Policy(rows, has_layer=True))
+    simulation = Simulation(monkeypatch, 0, RUINOUS, 0, Policy(rows, True, 0))
     simulation.reply(100)
     assert Counter(simulation.sizes).most_common(1) == [(rows, 101 - rows)] and max(simulation.sizes) == rows

@@ -57,9 +57,13 @@ class Decoding:
             position, most = len(tokens) - 1, min(reach, end - len(tokens))
             cache.claim(position + most)
             if policy and not drafter:  # only now, so that the first token does not wait for its index
-                drafter = Drafter(self.model, self.backend, policy, self.settings.spec_min_p, tokens, count)
+                drafter = Drafter(self.model, self.backend, policy, tokens, count)
+            began = perf_counter()
             drafts = drafter.drafts(most - 1) if drafter else []
             output = self._window(position, drafts)
+            if policy:
+                policy.timed_window(len(drafts) + 1, perf_counter() - began)
+                self.counters.drafts_offered += len(drafts)
             for row in range(len(drafts) + 1):
                 token = self._choose(output, row)
                 cache.reached(position + 1, position + row + 1)
@@ -70,15 +74,11 @@ class Decoding:
                     break
 
     def _window(self, position: int, drafts: list[int]) -> Output:
-        began, tokens, rows = perf_counter(), self.tokens, len(drafts) + 1
+        tokens, rows = self.tokens, len(drafts) + 1
         tokens += drafts
         step = embed(self.model, tokens, position, position + rows)
         del tokens[position + 1 :]
-        output = self.backend.window(step, self.sampler.draws(rows))
-        if self.policy:
-            self.policy.timed_window(rows, perf_counter() - began)
-            self.counters.drafts_offered += len(drafts)
-        return output
+        return self.backend.window(step, self.sampler.draws(rows))
 
     def _choose(self, output: Output, row: int) -> Token:
         token, guide = Token(output, row, self.model.logit_scale), self.guide

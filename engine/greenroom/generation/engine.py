@@ -70,11 +70,11 @@ class Engine:
             self._backend = open_backend(self.model, settings, progress)
         except EngineFault as fault:
             raise with_dump(fault, self._setup()) from fault
-        sequence, has_layer = self._backend.sequence, self.model.draft is not None
+        sequence, layer = self._backend.sequence, (self.model.draft is not None, settings.spec_min_p)
         self._cache = PromptCache(sequence, settings) if sequence and settings.prompt_cache else NoCache()
         self._policy: Policy | None = None
         if settings.spec != 1:
-            self._policy = Policy(settings.spec, has_layer) if settings.spec else Governor(has_layer)
+            self._policy = Policy(settings.spec, *layer) if settings.spec else Governor(*layer)
         self._counted = Counters()  # what the backend does not see
         self._running: Generator[Token, None, None] | None = None
 

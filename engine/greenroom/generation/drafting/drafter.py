@@ -3,34 +3,33 @@
 from time import perf_counter
 
 from greenroom.backends.base import Backend
-from greenroom.generation.drafting.governor import PROBE, Policy
+from greenroom.generation.drafting.governor import Policy
 from greenroom.generation.drafting.lookup import Lookup
 from greenroom.models.blocks import Model
 from greenroom.models.inputs import embed_draft
 
 
 class Drafter:
-    def __init__(
-        self, model: Model, backend: Backend, policy: Policy, min_p: float, tokens: list[int], reply: int
-    ) -> None:
+    def __init__(self, model: Model, backend: Backend, policy: Policy, tokens: list[int], reply: int) -> None:
         """`tokens` has the reply's first token, and gets the others appended, at most `reply` in all."""
-        self._model, self._backend, self._policy, self._min_p, self._tokens = model, backend, policy, min_p, tokens
+        self._model, self._backend, self._policy, self._tokens = model, backend, policy, tokens
         self._lookup, self._known = Lookup(tokens, reply), len(tokens) - 1
-        self._guesses: list[int] = []  # the layer's, for the tokens from `_known` on
+        self._guesses: list[int] = []  # the layer's, for the tokens from `_known` on. The last may have had no row
         policy.begin_reply()
 
     def drafts(self, most: int) -> list[int]:
         """For the tokens that follow the last one, which the model has not seen yet."""
         self._score()
-        looked_up, guessed = self._policy.choose(self._lookup.match)
-        if looked_up:
-            return self._lookup.drafts(min(looked_up, most))
-        if guessed == PROBE:
-            self._guess(min(1, most))
-            return []
-        if guessed:
-            self._guess(min(guessed, most))
-        return self._guesses
+        if count := self._policy.looks_up(self._lookup.match):
+            return self._lookup.drafts(min(count, most))
+        policy, guesses, token, position = self._policy, self._guesses, self._tokens[-1], self._known - 1
+        while (depth := len(guesses)) < most and policy.asks(depth):
+            began = perf_counter()
+            token, probability, _ = self._backend.draft(embed_draft(self._model, token, position + depth))
+            guesses.append(token)
+            if not policy.keeps(depth, probability, perf_counter() - began):
+                return guesses[:-1]
+        return guesses
 
     def _score(self) -> None:
         tokens, lookup, policy = self._tokens, self._lookup, self._policy
@@ -43,14 +42,3 @@ class Drafter:
             if match:
                 policy.scored_match(match, right)
         self._known = len(tokens)
-
-    def _guess(self, count: int) -> None:
-        token, position = self._tokens[-1], len(self._tokens) - 1
-        for depth in range(count):
-            began = perf_counter()
-            token, probability, _ = self._backend.draft(embed_draft(self._model, token, position + depth))
-            likely = probability >= self._min_p
-            self._policy.guessed(depth, likely, perf_counter() - began)
-            if not likely:
-                break
-            self._guesses.append(token)

@@ -1,173 +1,155 @@
 """Chooses each window's source of drafts and their number, for the most tokens a second."""
 
+from bisect import bisect
 from collections import defaultdict, deque
 from statistics import median_low
 
+from greenroom.generation.drafting.chains import EDGES, LEAST_CHANCE, Chains
 from greenroom.generation.drafting.lookup import LONG, LONGEST, SHORTEST
 from greenroom.generation.drafting.timing import Timing
 from greenroom.settings import WINDOW_ROWS
 
-_DRAFTS = WINDOW_ROWS - 1
 _LEVELS = [max(match - SHORTEST, 0).bit_length() for match in range(LONGEST + WINDOW_ROWS)]  # by length of match
-_LEAST_CHANCE = 0.1  # of a draft that is given a row
 _PROBE_SHARE = 0.002  # of the time, for trying a draft layer that does not pay
-_REVIEW_WINDOWS, _STALE_WINDOWS = 8, 32
+_REVIEW_WINDOWS, _STALE_WINDOWS = 12, 32
 
 
 class Policy:
     """A given `--spec`: windows are as large as that and the sources allow. It learns nothing."""
 
-    def __init__(self, rows: int, has_layer: bool) -> None:
-        self._drafts, self._has_layer = rows - 1, has_layer
+    def __init__(self, rows: int, has_layer: bool, min_p: float) -> None:
+        self._drafts, self._has_layer, self._min_p = rows - 1, has_layer, min_p
 
-    def choose(self, match: int) -> tuple[int, int]:
-        """How many drafts to look up and how many to ask the layer for, given the length of lookup's match.
+    def looks_up(self, match: int) -> int:
+        """How many drafts to take from a match of this length. With 0 it is the layer's turn."""
+        return self._drafts if match >= (LONG if self._has_layer else SHORTEST) else 0
 
-        One of the two is 0. The layer's may be PROBE: one guess, which is only compared with the next token.
-        """
-        if match >= (LONG if self._has_layer else SHORTEST):
-            return self._drafts, 0
-        return 0, self._drafts * self._has_layer
+    def asks(self, depth: int) -> bool:
+        """Whether to ask the layer for a guess, after `depth` that were kept."""
+        return self._has_layer and depth < self._drafts
+
+    def keeps(self, depth: int, probability: float, seconds: float) -> bool:
+        """Whether that guess gets a row. If not, the chain ends."""
+        return probability >= self._min_p
 
     def begin_reply(self) -> None: ...
 
-    def timed_window(self, rows: int, seconds: float) -> None: ...
-
-    def guessed(self, depth: int, likely: bool, seconds: float) -> None:
-        """The layer made a guess, after `depth` others. It is `likely` if it passes `--spec-min-p`."""
+    def timed_window(self, rows: int, seconds: float) -> None:
+        """With the time that its drafts took."""
 
     def scored_guess(self, depth: int, right: bool) -> None:
-        """Of a likely guess that followed only right ones."""
+        """Of a guess in the latest chain, kept or not, that followed only right ones."""
 
     def scored_match(self, match: int, right: bool) -> None:
         """Whether a match of this length foretold the next token, drafted or not."""
 
 
-PROBE = -1
-
-
-class _Shares:
-    """How often something succeeded, by level. A level with few trials leans on the one before it."""
-
-    def __init__(self, levels: int, prior: float) -> None:
-        self._hits, self._trials, self._prior = [0.0] * levels, [0.0] * levels, prior
-
-    def add(self, level: int, hit: bool, keep: float = 1.0) -> None:
-        self._hits[level] = self._hits[level] * keep + hit
-        self._trials[level] = self._trials[level] * keep + 1
-
-    def fade(self, keep: float) -> None:
-        self._hits, self._trials = [n * keep for n in self._hits], [n * keep for n in self._trials]
-
-    def estimates(self) -> list[float]:
-        shares, share, weight = [], self._prior, 1
-        for hits, trials in zip(self._hits, self._trials, strict=True):
-            share, weight = (hits + weight * share) / (trials + weight), 4
-            shares.append(share)
-        return shares
-
-
 class Governor(Policy):
     """No source gets a row before it has been right without one. What it learns lasts from reply to reply."""
 
-    def __init__(self, has_layer: bool) -> None:
-        super().__init__(WINDOW_ROWS, has_layer)
+    def __init__(self, has_layer: bool, min_p: float) -> None:
+        super().__init__(WINDOW_ROWS, has_layer, min_p)
         self._timing = Timing()
+        self._times = self._timing.hopes()
         self._timings: defaultdict[int, list[float]] = defaultdict(list)
         self._warm: dict[int, int] = {}  # when each size last ran
         self._windows = self._due = 0
+
+        self._chains = Chains()
+        self._buckets: list[int | None] = [None] * WINDOW_ROWS  # of the latest chain's guesses
+        self._chance, self._guessing = 1.0, 0.0  # of that chain, and its seconds
         self._guess_seconds: deque[float] = deque(maxlen=9)
-        self._matches = _Shares(_LEVELS[-1] + 1, 0.0)
-        self._likely, self._right = _Shares(_DRAFTS, 1.0), _Shares(_DRAFTS, 0.0)
         self._layer_windows = 0  # since the last review, those that lookup left to the layer
         self._pause, self._longest_pause, self._wait, self._lucky = 1.0, 1.0, 0.0, False  # of probes, in windows
-        self._times = self._timing.hopes()
-        self._depth, self._rate = 0, 0.0  # the layer's best number of drafts, and its tokens a second
+
+        self._match_hits, self._match_trials = ([0.0] * (_LEVELS[-1] + 1) for _ in range(2))
         self._lookups: dict[int, int] = {}  # drafts by length of match, until the next review
 
-    def choose(self, match: int) -> tuple[int, int]:
+    def looks_up(self, match: int) -> int:
         if self._windows >= self._due:
             self._review()
-        if match:
-            if match not in self._lookups:
-                self._lookups[match] = self._plan_lookup(match)
-            if count := self._lookups[match]:
-                return count, 0
-        if not self._has_layer:
-            return 0, 0
+        if match and match not in self._lookups:
+            self._lookups[match] = self._plan_lookup(match)
+        return match and self._lookups[match]
+
+    def asks(self, depth: int) -> bool:
+        if depth or not self._has_layer:
+            return self._chance >= self._chains.ask[depth]
+        self._chance = 1.0
         self._layer_windows += 1
-        if self._depth:
+        if self._layer_pays:
             self._pause, self._wait = max(self._pause * 0.9, 1), 0
-            return 0, self._depth
+            return True
         self._wait -= 1
         if self._wait > (4 * self._pause if self._lucky else 0):  # a right guess is followed up at once, on credit
-            return 0, 0
+            return False
         self._pause = min(self._pause * 2, self._longest_pause)
         self._wait, self._lucky = max(self._wait, 0) + self._pause, False
-        return 0, PROBE
+        return True
+
+    def keeps(self, depth: int, probability: float, seconds: float) -> bool:
+        self._guess_seconds.append(seconds)
+        self._guessing += seconds
+        bucket = self._buckets[depth] = bisect(EDGES, probability) if probability >= self._min_p else None
+        if bucket is None:
+            return False
+        self._chance *= self._chains.right[depth > 0][bucket]
+        return self._chance >= self._chains.keep[depth]
 
     def begin_reply(self) -> None:
         self._review()
         self._timing.unsettle()
+        self._guessing = 0.0
 
     def timed_window(self, rows: int, seconds: float) -> None:
         self._windows += 1
         if rows in self._warm:  # its first window also sets it up
-            self._timings[rows].append(seconds)
+            self._timings[rows].append(seconds - self._guessing)
         if self._windows - self._warm.get(rows, -_STALE_WINDOWS) >= _STALE_WINDOWS:  # a trial, which may be a bad one
             self._due = min(self._due, self._windows + 1)
-        self._warm[rows] = self._windows
-
-    def guessed(self, depth: int, likely: bool, seconds: float) -> None:
-        self._guess_seconds.append(seconds)
-        self._likely.add(depth, likely)
+        self._warm[rows], self._guessing = self._windows, 0.0
 
     def scored_guess(self, depth: int, right: bool) -> None:
-        self._right.add(depth, right, keep=0.985)
-        if not self._depth and right:
+        self._chains.score(depth, self._buckets[depth], right)
+        if right and not self._layer_pays:
             self._lucky, self._due = True, 0
 
     def scored_match(self, match: int, right: bool) -> None:
-        self._matches.add(_LEVELS[match], right, keep=0.97)
+        level = _LEVELS[match]
+        self._match_hits[level] = self._match_hits[level] * 0.97 + right
+        self._match_trials[level] = self._match_trials[level] * 0.97 + 1
         if right and self._lookups.get(match) == 0:
             del self._lookups[match]
 
+    @property
+    def _layer_pays(self) -> bool:
+        return self._chains.ask[0] <= 1
+
     def _review(self) -> None:
-        idle = not self._depth and self._timings.keys() == {1}
+        idle = not self._layer_pays and self._timings.keys() == {1}
         self._due = self._windows + min(1 + self._windows // 16, _STALE_WINDOWS if idle else _REVIEW_WINDOWS)
         if self._timings:
             self._timing.add(self._timings)
             self._timings.clear()
             self._times = self._timing.hopes()
         self._lookups.clear()
-        self._depth, self._rate = 0, 1 / self._times[0]
         if self._guess_seconds:
-            self._plan_layer()
-
-    def _plan_layer(self) -> None:
-        for shares in self._likely, self._right:
-            shares.fade(0.995**self._layer_windows)
-        self._layer_windows = 0
-        times, guess = self._times, median_low(self._guess_seconds)
-        self._longest_pause = max(guess / times[0] / _PROBE_SHARE, 1)
-        tokens, seconds, offered, accepted = 1.0, times[0], 1.0, 1.0
-        chances = zip(range(1, len(times)), self._likely.estimates(), self._right.estimates(), strict=False)
-        for depth, likely, right in chances:
-            seconds += offered * (guess + likely * (times[depth] - times[depth - 1]))
-            offered, accepted = offered * likely, accepted * likely * right
-            tokens += accepted
-            if accepted <= _LEAST_CHANCE * offered:
-                break
-            if tokens / seconds > self._rate:
-                self._depth, self._rate = depth, tokens / seconds
+            # Until a window has been timed, the times have no unit.
+            guess = median_low(self._guess_seconds) if self._timing.has_unit else 0.1 * self._times[0]
+            self._chains.plan(self._layer_windows, self._times, guess)
+            self._layer_windows, self._longest_pause = 0, max(guess / self._times[0] / _PROBE_SHARE, 1)
 
     def _plan_lookup(self, match: int) -> int:
-        """0 unless it beats the layer, or a single row."""
-        shares, best, rate, tokens, accepted = self._matches.estimates(), 0, self._rate, 1.0, 1.0
+        """0 unless it beats the layer, or a single row. A length with few trials leans on the shorter ones."""
+        shares, share, weight = [], 0.0, 1
+        for hits, trials in zip(self._match_hits, self._match_trials, strict=True):
+            share, weight = (hits + weight * share) / (trials + weight), 4
+            shares.append(share)
+        best, rate, tokens, chance = 0, self._chains.rate / self._times[0], 1.0, 1.0
         for count in range(1, len(self._times)):
-            accepted *= shares[_LEVELS[match + count - 1]]
-            tokens += accepted
-            if accepted <= _LEAST_CHANCE:
+            chance *= shares[_LEVELS[match + count - 1]]
+            tokens += chance
+            if chance <= LEAST_CHANCE:
                 break
             if tokens / self._times[count] > rate:
                 best, rate = count, tokens / self._times[count]

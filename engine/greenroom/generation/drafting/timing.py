@@ -26,6 +26,7 @@ class Timing:
     a cold cache, thus does not count against the size that happens to be in use."""
 
     def __init__(self) -> None:
+        self.has_unit = False  # until a window has been timed, only the ratios mean anything
         self._logs = np.log(1 + 0.3 * np.arange(WINDOW_ROWS))  # by rows - 1
         self._covariance = _spread(30, 0.25, 0.1)
         self._drift = _spread(0.02, 0.008, 0.003)  # in one window
@@ -39,7 +40,7 @@ class Timing:
 
     def add(self, timings: Mapping[int, Sequence[float]]) -> None:
         """Seconds by number of rows, of the windows since the last call."""
-        covariance = self._covariance
+        self.has_unit, covariance = True, self._covariance
         covariance += self._drift * sum(map(len, timings.values()))
         for rows, seconds in sorted(timings.items(), key=lambda item: len(item[1])):
             self._usual = at = rows - 1
@@ -61,7 +62,7 @@ class Timing:
     def hopes(self) -> list[float]:
         """Seconds by rows - 1, on the low side where in doubt, so that a size gets tried if it may win.
 
-        Sizes far beyond any that was timed are left out.
+        Windows grow by a row at a time: the list ends with the first size that was never timed.
         """
         at, logs = self._usual, self._logs.tolist()
         own, joint = self._covariance.diagonal().tolist(), self._covariance[at].tolist()
@@ -71,7 +72,7 @@ class Timing:
             logs[size] -= _HOPE * max(sqrt(abs(own[size] + own[at] - 2 * joint[size])) - _SETTLED, 0)
             if size > at:
                 logs[size] = max(logs[size], logs[size - 1] + _LEAST_ROW)
-        return list(map(exp, logs[: self._largest + 3]))
+        return list(map(exp, logs[: self._largest + 2]))
 
 
 def _log(seconds: float) -> float:
