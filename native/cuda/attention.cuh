@@ -1,9 +1,9 @@
 // Attention on tensor cores, dense, in a window or over the indexer's blocks. A query's keys are cut into SPLITS spans
 // whose length depends on its position alone; one kernel attends within each span, and a second joins the spans.
 #pragma once
-#include "heads.cuh"
+#include "kv_cache.cuh"
 
-constexpr int KEYS_AT_ONCE = 16;
+constexpr int KEYS_AT_ONCE = 16, STAGE_THREADS = 256;
 
 // The tokens that one query attends to, as a list.
 template <class H, int SPLITS>
@@ -19,15 +19,32 @@ struct Visible {
     }
 
     // Entries past the end repeat the last token, so that they can be loaded and then masked.
-    GR_FN int64_t token(int entry, const int *selected) const {
+    GR_FN int token(int entry, const int *selected) const {
         entry = min(entry, count - 1);
         if (skipped == 0 || entry >= KEPT_TOKENS) return entry + skipped;
         return selected[entry / H::BLOCK_TOKENS] * H::BLOCK_TOKENS + entry % H::BLOCK_TOKENS;
     }
 };
 
-GR_FN uint32_t word_of(uint4 quad, int index) {
-    return index == 0 ? quad.x : index == 1 ? quad.y : index == 2 ? quad.z : quad.w;
+// Copies the blocks that a window's rows will read from RAM to their places in VRAM, unless they are there. Of those
+// that want one place, the first to claim it gets it, and the others are read from RAM.
+// Grid: (KEPT_BLOCKS + 1, rows).
+template <class H>
+__global__ void __launch_bounds__(STAGE_THREADS) stage_blocks(KvCache cache, const int *selected, const Place *place) {
+    constexpr int QUADS = H::BLOCK_TOKENS * H::RECORD_BYTES / 16;
+    await_inputs();
+    Visible<H, 1> visible(place->position + blockIdx.y);
+    int entry = blockIdx.x * H::BLOCK_TOKENS;
+    if (entry >= visible.count) return;
+    int block = visible.token(entry, selected + blockIdx.y * H::KEPT_BLOCKS) / H::BLOCK_TOKENS;
+    int spot = spot_of<H>(cache, block);
+    bool copies = threadIdx.x == 0 && atomicExch(cache.claims + spot, place->serial) != place->serial &&
+                  cache.tags[spot] != block;
+    if (!__syncthreads_or(copies)) return;
+    if (threadIdx.x == 0) cache.tags[spot] = block;
+    const uint4 *source = (const uint4 *)cache.home + (int64_t)block * QUADS;
+    uint4 *target = (uint4 *)cache.records + (int64_t)spot * QUADS;
+    for (int i = threadIdx.x; i < QUADS; i += STAGE_THREADS) target[i] = __ldcv(source + i);
 }
 
 // One warp takes the query heads of one KV head as the rows of a tile. A sum does not mind which dimension sits in
@@ -36,36 +53,34 @@ GR_FN uint32_t word_of(uint4 quad, int index) {
 //   partials: (rows, HEADS, SPLITS, SIZE), not yet divided
 //   totals:   (rows, HEADS, SPLITS) pairs of the highest score and the sum of exp(score - highest)
 template <class H, int SPLITS>
-__global__ void __launch_bounds__(32) attend_spans(const uint4 *__restrict__ queries, KvCache cache, const int *selected,
-                                                   const int *start, float scale, float4 *partials, float2 *totals) {
-    constexpr int GROUP = H::HEADS / H::KV_HEADS, QUADS = H::SIZE / 8, TOKEN_QUADS = H::KV_HEADS * QUADS;
+__global__ void __launch_bounds__(32) attend_spans(const uint4 *queries, KvCache cache, const int *selected,
+                                                   const Place *place, float scale, float4 *partials, float2 *totals) {
+    constexpr int GROUP = H::HEADS / H::KV_HEADS, QUADS = H::SIZE / 8;
     constexpr float NOTHING = -3.0e38f;
     int g = threadIdx.x / 4, t = threadIdx.x % 4, split = blockIdx.x;
     int64_t row = blockIdx.z, first_head = row * H::HEADS + blockIdx.y * GROUP;
-    Visible<H, SPLITS> visible(*start + row);
+    await_inputs();
+    Visible<H, SPLITS> visible(place->position + row);
     int begin = split * visible.span, end = min(begin + visible.span, visible.count);
     if (begin >= end) return;
     selected += row * H::KEPT_BLOCKS;
-    const uint4 *keys = (const uint4 *)cache.keys + blockIdx.y * QUADS;
-    const uint4 *values = (const uint4 *)cache.values + blockIdx.y * QUADS;
+    int keys = blockIdx.y * QUADS, values = keys + H::KV_HEADS * QUADS;  // within a record
     const uint4 *query[2] = {queries + (first_head + min(g, GROUP - 1)) * QUADS,
                              queries + (first_head + min(g + 8, GROUP - 1)) * QUADS};
 
     float mixed[H::SIZE / 64][8][4] = {}, highest[2] = {NOTHING, NOTHING}, total[2] = {};
     for (int first = begin; first < end; first += KEYS_AT_ONCE) {
-        const uint4 *key[2], *value[4];
-        GR_UNROLL for (int i = 0; i < 2; i++) {
-            key[i] = keys + place_in<H>(cache, visible.token(first + 8 * i + g, selected)) * TOKEN_QUADS;
-        }
+        const uint8_t *key[2], *value[4];
+        GR_UNROLL for (int i = 0; i < 2; i++) key[i] = record_of<H>(cache, visible.token(first + 8 * i + g, selected));
         GR_UNROLL for (int i = 0; i < 4; i++) {
-            value[i] = values + place_in<H>(cache, visible.token(first + i / 2 * 8 + 2 * t + i % 2, selected)) * TOKEN_QUADS;
+            value[i] = record_of<H>(cache, visible.token(first + i / 2 * 8 + 2 * t + i % 2, selected));
         }
 
         float scores[2][4] = {};  // two tiles of 8 keys
         GR_UNROLL for (int j = 0; j < H::SIZE / 32; j++) {
             uint4 upper = query[0][4 * j + t], lower = query[1][4 * j + t];
             GR_UNROLL for (int tile = 0; tile < 2; tile++) {
-                uint4 k = __ldg(key[tile] + 4 * j + t);
+                uint4 k = load_halves<H>(key[tile], keys + 4 * j + t);
                 multiply_tiles(scores[tile], {upper.x, lower.x, upper.y, lower.y}, {k.x, k.y});
                 multiply_tiles(scores[tile], {upper.z, lower.z, upper.w, lower.w}, {k.z, k.w});
             }
@@ -93,7 +108,7 @@ __global__ void __launch_bounds__(32) attend_spans(const uint4 *__restrict__ que
         // Column n of tile (j, i) is dimension 64j + 8n + i.
         GR_UNROLL for (int j = 0; j < H::SIZE / 64; j++) {
             uint4 v[4];
-            GR_UNROLL for (int i = 0; i < 4; i++) v[i] = __ldg(value[i] + 8 * j + g);
+            GR_UNROLL for (int i = 0; i < 4; i++) v[i] = load_halves<H>(value[i], values + 8 * j + g);
             GR_UNROLL for (int i = 0; i < 8; i++) {
                 uint32_t picks = i % 2 ? 0x7632 : 0x5410;
                 multiply_tiles(mixed[j][i], shares,
@@ -118,15 +133,19 @@ __global__ void __launch_bounds__(32) attend_spans(const uint4 *__restrict__ que
 
 // Joins a head's spans and its sink, and applies its gate. A thread a dimension. Grid: (HEADS, rows).
 template <class H, int SPLITS>
-__global__ void __launch_bounds__(H::SIZE) join_spans(const float *__restrict__ partials, const float2 *totals,
-                                                      const float *query, const int *start, Activation out,
-                                                      const float *sinks) {
+__global__ void __launch_bounds__(H::SIZE) join_spans(const float *partials, const float2 *totals, const float *query,
+                                                      const Place *place, Activation out, const float *sinks) {
     __shared__ float shares[SPLITS];
     int64_t head = (int64_t)blockIdx.y * H::HEADS + blockIdx.x;
-    Visible<H, SPLITS> visible(*start + blockIdx.y);
+    await_inputs();
+    Visible<H, SPLITS> visible(place->position + blockIdx.y);
     int spans = ceil_div(visible.count, visible.span), lane = threadIdx.x % 32;
-    float gate = H::GATED ? gr_sigmoid(query[head * H::QUERY_STRIDE + H::SIZE + threadIdx.x]) : 1.0f;
+    float gate = H::GATED ? sigmoid(query[head * H::QUERY_STRIDE + H::SIZE + threadIdx.x]) : 1.0f;
     totals += head * SPLITS;
+    float parts[SPLITS];
+    GR_UNROLL for (int span = 0; span < SPLITS; span++) {
+        parts[span] = span < spans ? partials[(head * SPLITS + span) * H::SIZE + threadIdx.x] : 0.0f;
+    }
 
     float2 mine[ceil_div(SPLITS, 32)];
     float highest = -3.0e38f, total = 0.0f, sum = 0.0f;
@@ -145,9 +164,6 @@ __global__ void __launch_bounds__(H::SIZE) join_spans(const float *__restrict__ 
     total = fold<32>(total);
     if constexpr (H::SINKS) total += expf(sinks[blockIdx.x] - highest);
     __syncthreads();
-#pragma unroll 16
-    for (int span = 0; span < spans; span++) {
-        sum = fmaf(shares[span], partials[(head * SPLITS + span) * H::SIZE + threadIdx.x], sum);
-    }
-    store_activation(out, head * H::SIZE + threadIdx.x, sum / total * gate);
+    GR_UNROLL for (int span = 0; span < SPLITS; span++) sum = span < spans ? fmaf(shares[span], parts[span], sum) : sum;
+    store_activation(out, head * H::SIZE + threadIdx.x, __fdividef(sum, total) * gate);
 }

@@ -15,11 +15,35 @@ GR_FN float4 add_scaled(float4 sum, float4 a, float by) {
     return {fmaf(a.x, by, sum.x), fmaf(a.y, by, sum.y), fmaf(a.z, by, sum.z), fmaf(a.w, by, sum.w)};
 }
 
+GR_FN uint32_t word_of(uint4 quad, int index) {
+    return index == 0 ? quad.x : index == 1 ? quad.y : index == 2 ? quad.z : quad.w;
+}
+
 // The sum over each LANES neighbouring threads, in all of them. This is step 4 of arithmetic.h.
 template <int LANES>
 GR_FN float fold(float value) {
     GR_UNROLL for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
     return value;
+}
+
+// `fold` for many values, with the same bits and fewer exchanges: while their number is even, each half of the lanes
+// goes on with half of them. One of the lanes calls `take(index, sum)` for each.
+template <int LANES, int COUNT, class Take>
+GR_FN void fold_each(const float (&values)[COUNT], Take take, int first = 0) {
+    if constexpr (LANES > 1 && COUNT % 2 == 0) {
+        bool upper = threadIdx.x & LANES / 2;
+        float kept[COUNT / 2];
+        GR_UNROLL for (int i = 0; i < COUNT / 2; i++) {
+            float low = values[i], high = values[COUNT / 2 + i];
+            kept[i] = (upper ? high : low) + __shfl_xor_sync(WHOLE_WARP, upper ? low : high, LANES / 2);
+        }
+        fold_each<LANES / 2>(kept, take, first + upper * (COUNT / 2));
+    } else {
+        GR_UNROLL for (int i = 0; i < COUNT; i++) {
+            float sum = fold<LANES>(values[i]);
+            if (threadIdx.x % LANES == 0) take(first + i, sum);
+        }
+    }
 }
 
 // The sum over the block, in every thread.
@@ -35,24 +59,52 @@ GR_FN float block_sum(float value) {
 }
 
 GR_FN float inverse_rms(float sum_of_squares, int count, float epsilon) {
-    return 1.0f / sqrtf(sum_of_squares / (float)count + epsilon);
+    return rsqrtf(sum_of_squares * (1.0f / (float)count) + epsilon);
 }
+
+// For what only ever runs on the card. Unlike arithmetic.h's, they take a few instructions and no branch.
+GR_FN float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+GR_FN float silu(float x) { return x * sigmoid(x); }
+
+// An integer that sorts as the float does, and back.
+GR_FN uint32_t rank_of(float value) { return gr_bits(value) >> 31 ? ~gr_bits(value) : gr_bits(value) | 0x80000000; }
+GR_FN float of_rank(uint32_t rank) { return gr_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+
+// Where a step stands. It is in VRAM, so that one graph serves every position.
+struct Place {
+    int position;  // of the first row
+    int replay;    // how many rows of the last window were accepted, and are not yet part of DeltaNet's state
+    int serial;    // differs from that of the steps before
+    int padding;
+};
 
 // Each is (experts, the matrix's rows). A kernel that is not compiled as BIASED reads none of them.
 struct ExpertBiases {
     const float *gate, *up, *down;
 };
 
-// A (rows, width) input to a matrix, in the forms that its readers want; the others are null. Windows use floats and
-// int8 groups, and batches use halves.
+// A lane takes 32 bytes of activations at a time. Their two halves lie in separate arrays, so that neighbouring lanes
+// load neighbouring bytes.
+template <class Value>
+struct Units {
+    static constexpr int HALF = 16 / sizeof(Value);
+    uint4 *low, *high;
+
+    GR_FN Units from(int index) const { return {low + index / (2 * HALF), high + index / (2 * HALF)}; }
+    GR_FN Value &operator[](uint32_t index) const { return ((Value *)((index & HALF ? high : low) + index / (2 * HALF)))[index % HALF]; }
+};
+
+// A (rows, width) input to a matrix, in the forms that its readers want; the others are null. A batch's matrices read
+// halves, and a window's the rest, each by its type.
 struct Activation {
     float *values;
-    int8_t *codes;
-    gr_group_scale *scales;
     uint16_t *halves;
+    Units<float> runs;
+    Units<int8_t> codes, woven;  // woven, for Q2_0, has each 16 codes as a transposed square: a word has every fourth
+    gr_group_scale *scales;
 
-    GR_FN Activation from(int64_t index) const {
-        return {values + index, codes + index, scales + index / GR_GROUP, halves + index};
+    GR_FN Activation from(int index) const {
+        return {values + index, halves + index, runs.from(index), codes.from(index), woven.from(index), scales + index / GR_GROUP};
     }
 };
 
@@ -60,11 +112,12 @@ struct Activation {
 GR_FN void store_activation(const Activation &out, int64_t index, float value) {
     if (out.values) out.values[index] = value;
     if (out.halves) out.halves[index] = to_half(value);
-    if (out.codes) {
+    if (out.runs.low) out.runs[index] = value;
+    if (out.scales) {
         gr_quantizer quantizer = gr_quantizer_for(warp_max(gr_magnitude(value)));
         int8_t code = gr_quantize(value, quantizer.inverse);
         int code_sum = warp_sum(code);
-        out.codes[index] = code;
+        out.codes[index] = out.woven[(index & ~15) | (index & 3) << 2 | (index >> 2 & 3)] = code;
         if (index % GR_GROUP == 0) out.scales[index / GR_GROUP] = {quantizer.scale, code_sum};
     }
 }

@@ -1,6 +1,24 @@
-// Gated DeltaNet between its projections: convolution, recurrence and gated norm, for any number of rows.
+// Gated DeltaNet between its projections: convolution, recurrence and gated norm. One kernel does all three for a
+// window. A batch has a kernel for each, since only the recurrence must take its tokens in turn.
+//
+// A window's rows may be rejected, and a state cannot be turned back. So a window leaves the state as it was at its
+// start, and writes what each row would add to a journal. The next step replays the rows that were accepted.
 #pragma once
 #include "common.cuh"
+
+enum { QUERY, KEY, VALUE };
+
+template <int KEY_HEADS_, int VALUE_HEADS_, int SIZE_, int TAPS_, int SILU_GATE_>
+struct DeltaNet {
+    static constexpr int KEY_HEADS = KEY_HEADS_, VALUE_HEADS = VALUE_HEADS_, SIZE = SIZE_, TAPS = TAPS_, SILU_GATE = SILU_GATE_;
+    static constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, RING = TAPS - 1 + GR_WINDOW_ROWS;
+    static constexpr int THREADS = SIZE * SIZE / 32;  // of a head: each has 16 keys of 2 value columns
+    static constexpr int LANES = SIZE / 16;           // that share those columns
+    static constexpr int EACH = SIZE / 32;            // values of a lane, where a warp holds a head's vector
+    static constexpr int ENTRY = 2 * SIZE + 4;        // of the journal: a key, each column's change, and the decay
+
+    static GR_FN int first_channel(int part, int head) { return (part * KEY_HEADS + (part == VALUE ? head : head % KEY_HEADS)) * SIZE; }
+};
 
 struct DeltaNetInputs {
     const float *qkv, *gate, *alpha, *beta;  // a row a token
@@ -10,106 +28,232 @@ struct DeltaNetWeights {
     const float *conv, *decay_rate, *time_bias, *norm;
 };
 
-// A block a value head, whose SIZE x SIZE state stays in registers: a thread has 16 keys of 2 value columns.
-// Tokens go by in tiles, so that the recurrence itself needs no barrier.
-//   state:   (VALUE_HEADS, 8, THREADS) quads, in the threads' own order
-//   history: (VALUE_HEADS, TAPS - 1, 3 * SIZE) earlier q, k and v. Heads that share a key head each keep their own
-//            copy, so that no block depends on another.
-template <int KEY_HEADS, int VALUE_HEADS, int SIZE, int TAPS, int SILU_GATE>
-__global__ void __launch_bounds__(SIZE * SIZE / 32)
-    delta_net(DeltaNetInputs in, DeltaNetWeights weights, float4 *state, float *history, int rows, float epsilon,
-              Activation out) {
-    constexpr int THREADS = SIZE * SIZE / 32, WARPS = THREADS / 32, LANES = SIZE / 16, EACH = SIZE / 32, TILE = 16;
-    constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, QUERY = 0, KEY = 1, VALUE = 2;
-    __shared__ float4 mixed[TILE][3][SIZE / 4];
-    __shared__ float outputs[TILE][SIZE], decays[TILE], strengths[TILE];
+struct DeltaNetState {
+    float4 *memory;  // (VALUE_HEADS, 8, THREADS) quads, in the threads' own order
+    float *journal;  // (VALUE_HEADS, GR_WINDOW_ROWS, ENTRY)
+    float *history;  // (RING, CHANNELS): the convolution's latest inputs, by position
+};
+
+// A thread's part of a head's state, in registers.
+template <class D>
+struct Memory {
+    float4 cells[2][4];
+    int head, thread;
+
+    GR_FN int lane() const { return thread % D::LANES; }
+    GR_FN int column() const { return thread / D::LANES * 2; }
+
+    // As it is just before `place`.
+    GR_FN Memory(const DeltaNetState &state, Place place, int head, int thread) : head(head), thread(thread) {
+        GR_UNROLL for (int i = 0; i < 8; i++) {
+            float4 stored = state.memory[(head * 8 + i) * D::THREADS + thread];
+            cells[i / 4][i % 4] = place.position ? stored : float4{};
+        }
+#pragma unroll 2
+        for (int row = 0; row < place.replay; row++) {
+            const float *entry = state.journal + (head * GR_WINDOW_ROWS + row) * D::ENTRY;
+            float4 key[4];
+            load_vector(entry, key);
+            GR_UNROLL for (int c = 0; c < 2; c++) learn(c, entry[2 * D::SIZE], key, entry[D::SIZE + column() + c]);
+        }
+    }
+
+    GR_FN void store(const DeltaNetState &state) const {
+        GR_UNROLL for (int i = 0; i < 8; i++) state.memory[(head * 8 + i) * D::THREADS + thread] = cells[i / 4][i % 4];
+    }
+
+    // One token. Gives the two columns' changes and outputs.
+    GR_FN void advance(const float *queries, const float *keys, const float *two_values, float2 rates, float (&changes)[2],
+                       float (&outputs)[2]) {
+        float4 key[4], query[4];
+        load_vector(keys, key), load_vector(queries, query);
+        GR_UNROLL for (int c = 0; c < 2; c++) changes[c] = rates.y * (two_values[c] - rates.x * recall(c, key));
+        GR_UNROLL for (int c = 0; c < 2; c++) learn(c, rates.x, key, changes[c]), outputs[c] = recall(c, query);
+    }
+
+  private:
+    GR_FN void load_vector(const float *vector, float4 (&mine)[4]) const {
+        GR_UNROLL for (int i = 0; i < 4; i++) mine[i] = ((const float4 *)vector)[i * D::LANES + lane()];
+    }
+    GR_FN float recall(int c, const float4 (&by)[4]) const {
+        return fold<D::LANES>((dot(cells[c][0], by[0]) + dot(cells[c][1], by[1])) + (dot(cells[c][2], by[2]) + dot(cells[c][3], by[3])));
+    }
+    GR_FN void learn(int c, float decay, const float4 (&key)[4], float change) {
+        GR_UNROLL for (int i = 0; i < 4; i++) cells[c][i] = add_scaled(scaled(cells[c][i], decay), key[i], change);
+    }
+};
+
+// A token's decay and strength.
+template <class D>
+GR_FN float2 rates_of(const DeltaNetInputs &in, const DeltaNetWeights &weights, int row, int head) {
+    float time = in.alpha[row * D::VALUE_HEADS + head] + weights.time_bias[head];
+    float decay = expf(weights.decay_rate[head] * (time > 20.0f ? time : log1pf(expf(time))));
+    return {decay, sigmoid(in.beta[row * D::VALUE_HEADS + head])};
+}
+
+// A warp convolves and normalises one head's q, k or v of one row, whose channels start at `first`. If it `keeps`, the
+// row joins the history.
+template <class D>
+GR_FN void convolve_head(const float *qkv, const float *conv, float *history, bool keeps, int start, int row, int first, float *out) {
+    int lane = threadIdx.x % 32, part = min(first / (D::KEY_HEADS * D::SIZE), (int)VALUE);
+    float values[D::EACH] = {}, latest[D::EACH], squares = 0.0f;
+    GR_UNROLL for (int tap = 0; tap < D::TAPS; tap++) {
+        int at = row - (D::TAPS - 1) + tap;
+        const float *inputs = at >= 0 ? qkv + (int64_t)at * D::CHANNELS : history + (start + at + D::RING) % D::RING * D::CHANNELS;
+        GR_UNROLL for (int j = 0; j < D::EACH; j++) {
+            int channel = first + 32 * j + lane;
+            latest[j] = inputs[channel];
+            values[j] = fmaf(conv[channel * D::TAPS + tap], start + at >= 0 ? latest[j] : 0.0f, values[j]);
+        }
+    }
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) {
+        if (keeps) history[(start + row) % D::RING * D::CHANNELS + first + 32 * j + lane] = latest[j];
+    }
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) values[j] = silu(values[j]), squares = fmaf(values[j], values[j], squares);
+    float inverse_length = rsqrtf((fold<32>(squares) + 1e-6f) * (part == QUERY ? D::SIZE : 1));
+    float scale = part == VALUE ? 1.0f : inverse_length;
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) out[32 * j + lane] = values[j] * scale;
+}
+
+// Keeps a batch's last rows for the next step's convolution. All threads of the grid share the work.
+template <class D>
+GR_FN void keep_history(const float *qkv, float *history, int start, int rows) {
+    constexpr int QUADS = D::CHANNELS / 4;
+    int thread = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x, first = max(rows - D::RING, 0);
+    for (int i = thread; i < (rows - first) * QUADS; i += gridDim.x * gridDim.y * blockDim.x) {
+        int row = first + i / QUADS;
+        ((float4 *)history)[(start + row) % D::RING * QUADS + i % QUADS] = ((const float4 *)qkv)[(int64_t)row * QUADS + i % QUADS];
+    }
+}
+
+template <class D>
+GR_FN float gate_of(float logit, float norm_weight) { return norm_weight * (D::SILU_GATE ? silu(logit) : sigmoid(logit)); }
+
+// A warp works out 1 / rms of a head's outputs.
+template <class D>
+GR_FN float head_scale(const float *outputs, float epsilon) {
+    float squares = 0.0f;
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) squares = fmaf(outputs[32 * j + threadIdx.x % 32], outputs[32 * j + threadIdx.x % 32], squares);
+    return inverse_rms(fold<32>(squares), D::SIZE, epsilon);
+}
+
+// A block a value head.
+template <class D>
+__global__ void __launch_bounds__(D::THREADS, 1) delta_net(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state,
+                                                        const Place *given, int rows, float epsilon, Activation out) {
+    constexpr int SIZE = D::SIZE, WARPS = D::THREADS / 32;
+    __shared__ float4 mixed[GR_WINDOW_ROWS][3][SIZE / 4];
+    __shared__ float outputs[GR_WINDOW_ROWS][SIZE], gates[GR_WINDOW_ROWS][SIZE];
+    __shared__ float2 rates[GR_WINDOW_ROWS];
     int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    int key_lane = threadIdx.x % LANES, column = threadIdx.x / LANES * 2;
-    state += head * 8 * THREADS + threadIdx.x;
-    history += head * (TAPS - 1) * 3 * SIZE;
+    if (threadIdx.x < 3) prefetch(weights.conv + D::first_channel(threadIdx.x, head) * D::TAPS, SIZE * D::TAPS * 4);
+    if (threadIdx.x == 3) prefetch(weights.norm, SIZE * 4), prefetch(weights.time_bias + head, 4), prefetch(weights.decay_rate + head, 4);
+    if (threadIdx.x == 4) prefetch(state.journal + head * GR_WINDOW_ROWS * D::ENTRY, GR_WINDOW_ROWS * D::ENTRY * 4);
+    Place place = *given;
+    if (threadIdx.x < 3 * D::RING) prefetch(state.history + threadIdx.x / 3 * D::CHANNELS + D::first_channel(threadIdx.x % 3, head), SIZE * 4);
+    Memory<D> memory(state, place, head, threadIdx.x);
+    memory.store(state);
+    await_inputs();
 
-    auto channel_of = [&](int part, int i) {
-        return (part * KEY_HEADS + (part == VALUE ? head : head % KEY_HEADS)) * SIZE + i;
-    };
-    auto before_conv = [&](int row, int part, int i) {
-        return *(row >= 0 ? in.qkv + (int64_t)row * CHANNELS + channel_of(part, i)
-                          : history + ((row + TAPS - 1) * 3 + part) * SIZE + i);
-    };
-
-    float4 memory[2][4];
-    GR_UNROLL for (int i = 0; i < 8; i++) memory[i / 4][i % 4] = state[i * THREADS];
-
-    for (int first = 0; first < rows; first += TILE) {
-        int tokens = min(TILE, rows - first);
-        // A warp convolves and normalises one token's q, k or v, or works out its two rates.
-        for (int task = warp; task < 4 * tokens; task += WARPS) {
-            int token = task / 4, part = task % 4, row = first + token;
-            if (part > VALUE) {
-                if (lane > 0) continue;
-                float time = in.alpha[row * VALUE_HEADS + head] + weights.time_bias[head];
-                decays[token] = expf(weights.decay_rate[head] * (time > 20.0f ? time : log1pf(expf(time))));
-                strengths[token] = gr_sigmoid(in.beta[row * VALUE_HEADS + head]);
-                continue;
-            }
-            float values[EACH], squares = 0.0f;
-            GR_UNROLL for (int j = 0; j < EACH; j++) {
-                int i = 32 * j + lane;
-                float sum = 0.0f;
-                GR_UNROLL for (int tap = 0; tap < TAPS; tap++) {
-                    float weight = weights.conv[channel_of(part, i) * TAPS + tap];
-                    sum = fmaf(weight, before_conv(row - (TAPS - 1) + tap, part, i), sum);
-                }
-                values[j] = sum;
-            }
-            GR_UNROLL for (int j = 0; j < EACH; j++) {
-                values[j] = gr_silu(values[j]);
-                squares = fmaf(values[j], values[j], squares);
-            }
-            float length = sqrtf((fold<32>(squares) + 1e-6f) * (part == QUERY ? SIZE : 1));
-            float scale = part == VALUE ? 1.0f : 1.0f / length;
-            GR_UNROLL for (int j = 0; j < EACH; j++) ((float *)mixed[token][part])[32 * j + lane] = values[j] * scale;
-        }
-        __syncthreads();
-
-        for (int token = 0; token < tokens; token++) {
-            float4 key[4], query[4];
-            GR_UNROLL for (int i = 0; i < 4; i++) {
-                key[i] = mixed[token][KEY][i * LANES + key_lane];
-                query[i] = mixed[token][QUERY][i * LANES + key_lane];
-            }
-            float decay = decays[token], strength = strengths[token];
-            GR_UNROLL for (int c = 0; c < 2; c++) {
-                float recalled = 0.0f, output = 0.0f;
-                GR_UNROLL for (int i = 0; i < 4; i++) recalled += dot(memory[c][i], key[i]);
-                float value = ((const float *)mixed[token][VALUE])[column + c];
-                float change = strength * (value - decay * fold<LANES>(recalled));
-                GR_UNROLL for (int i = 0; i < 4; i++) {
-                    memory[c][i] = add_scaled(scaled(memory[c][i], decay), key[i], change);
-                    output += dot(memory[c][i], query[i]);
-                }
-                output = fold<LANES>(output);
-                if (key_lane == 0) outputs[token][column + c] = output;
-            }
-        }
-        __syncthreads();
-
-        for (int token = warp; token < tokens; token += WARPS) {
-            int64_t start = ((int64_t)(first + token) * VALUE_HEADS + head) * SIZE + lane;
-            float values[EACH], squares = 0.0f;
-            GR_UNROLL for (int j = 0; j < EACH; j++) {
-                float output = outputs[token][32 * j + lane], gate = in.gate[start + 32 * j];
-                squares = fmaf(output, output, squares);
-                values[j] = output * weights.norm[32 * j + lane] * (SILU_GATE ? gr_silu(gate) : gr_sigmoid(gate));
-            }
-            float scale = inverse_rms(fold<32>(squares), SIZE, epsilon);
-            GR_UNROLL for (int j = 0; j < EACH; j++) store_activation(out, start + 32 * j, values[j] * scale);
+#pragma unroll 1
+    for (int task = warp; task < 4 * rows; task += WARPS) {
+        int row = task / 4, part = task % 4;
+        if (part > VALUE) {
+            float2 mine = rates_of<D>(in, weights, row, head);
+            if (lane == 0) rates[row] = mine;
+            const float *logits = in.gate + (row * D::VALUE_HEADS + head) * SIZE;
+            GR_UNROLL for (int j = 0; j < D::EACH; j++) gates[row][32 * j + lane] = gate_of<D>(logits[32 * j + lane], weights.norm[32 * j + lane]);
+        } else {
+            bool keeps = part == VALUE || head < D::KEY_HEADS;  // in other places of the ring than any block reads
+            convolve_head<D>(in.qkv, weights.conv, state.history, keeps, place.position, row, D::first_channel(part, head), (float *)mixed[row][part]);
         }
     }
+    __syncthreads();
 
-    GR_UNROLL for (int i = 0; i < 8; i++) state[i * THREADS] = memory[i / 4][i % 4];
-    for (int i = threadIdx.x; i < 3 * SIZE; i += THREADS) {
-        float kept[TAPS - 1];
-        GR_UNROLL for (int age = 0; age < TAPS - 1; age++) kept[age] = before_conv(rows - (TAPS - 1) + age, i / SIZE, i % SIZE);
-        GR_UNROLL for (int age = 0; age < TAPS - 1; age++) history[age * 3 * SIZE + i] = kept[age];
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+        float changes[2], results[2], *entry = state.journal + (head * GR_WINDOW_ROWS + row) * D::ENTRY;
+        const float *keys = (const float *)mixed[row][KEY], *values = (const float *)mixed[row][VALUE];
+        memory.advance((const float *)mixed[row][QUERY], keys, values + memory.column(), rates[row], changes, results);
+        if (threadIdx.x < SIZE) entry[threadIdx.x] = keys[threadIdx.x], entry[2 * SIZE] = rates[row].x;
+        GR_UNROLL for (int c = 0; c < 2; c++) {
+            if (memory.lane() == 0) entry[SIZE + memory.column() + c] = changes[c], outputs[row][memory.column() + c] = results[c];
+        }
     }
+    __syncthreads();
+
+#pragma unroll 1
+    for (int task = warp; task < rows * D::EACH; task += WARPS) {
+        int row = task / D::EACH, i = task % D::EACH * 32 + lane;
+        float scale = head_scale<D>(outputs[row], epsilon);
+        store_activation(out, (row * D::VALUE_HEADS + head) * SIZE + i, outputs[row][i] * gates[row][i] * scale);
+    }
+}
+
+constexpr int HEAD_WARPS = 8, RECUR_COLUMNS = 32, RECUR_TILE = 16;
+
+// A warp a head of q, k or v. Grid: (enough for those, rows).
+template <class D>
+__global__ void __launch_bounds__(32 * HEAD_WARPS)
+    convolve_batch(const float *qkv, const float *conv, float *history, const Place *place, float *mixed) {
+    int first = (blockIdx.x * HEAD_WARPS + threadIdx.x / 32) * D::SIZE;
+    float *out = mixed + (int64_t)blockIdx.y * D::CHANNELS + first;
+    if (first < D::CHANNELS) convolve_head<D>(qkv, conv, history, false, place->position, blockIdx.y, first, out);
+}
+
+// A state's columns do not depend on each other, so a block takes only some. It fetches the next tile of tokens while
+// it works on one, and leaves its outputs in place of the values. Grid: (SIZE / RECUR_COLUMNS, VALUE_HEADS).
+template <class D>
+__global__ void __launch_bounds__(D::SIZE) recur_batch(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state,
+                                                       const Place *place, int rows, float *mixed) {
+    constexpr int THREADS = D::SIZE, VECTOR = D::SIZE / 4, QUADS = 2 * VECTOR + RECUR_COLUMNS / 4;
+    constexpr int LOADS = ceil_div(RECUR_TILE * QUADS, THREADS);
+    __shared__ float4 tile[LOADS * THREADS];  // by token: q, k, and the block's part of v
+    __shared__ float2 rates[RECUR_TILE];
+    int head = blockIdx.y, first_column = blockIdx.x * RECUR_COLUMNS;
+    keep_history<D>(in.qkv, state.history, place->position, rows);
+    Memory<D> memory(state, *place, head, blockIdx.x * THREADS + threadIdx.x);
+    float4 loaded[LOADS];
+    float2 loaded_rates;
+    auto load_tile = [&](int first) {
+        GR_UNROLL for (int i = 0; i < LOADS; i++) {
+            int at = i * THREADS + threadIdx.x, part = at % QUADS / VECTOR;
+            int channel = D::first_channel(part, head) + (part == VALUE ? first_column : 0) + at % QUADS % VECTOR * 4;
+            loaded[i] = *(const float4 *)(mixed + (int64_t)min(first + at / QUADS, rows - 1) * D::CHANNELS + channel);
+        }
+        loaded_rates = rates_of<D>(in, weights, min(first + (int)threadIdx.x % RECUR_TILE, rows - 1), head);
+    };
+
+    load_tile(0);
+    for (int first = 0; first < rows; first += RECUR_TILE) {
+        __syncthreads();
+        GR_UNROLL for (int i = 0; i < LOADS; i++) tile[i * THREADS + threadIdx.x] = loaded[i];
+        if (threadIdx.x < RECUR_TILE) rates[threadIdx.x] = loaded_rates;
+        __syncthreads();
+        if (first + RECUR_TILE < rows) load_tile(first + RECUR_TILE);
+#pragma unroll 2
+        for (int token = 0; token < min(RECUR_TILE, rows - first); token++) {
+            const float *query = (const float *)(tile + token * QUADS), *key = query + D::SIZE, *value = key + D::SIZE;
+            float changes[2], outputs[2], *out = mixed + (int64_t)(first + token) * D::CHANNELS + D::first_channel(VALUE, head);
+            memory.advance(query, key, value + memory.column() - first_column, rates[token], changes, outputs);
+            if (memory.lane() == 0) *(float2 *)(out + memory.column()) = {outputs[0], outputs[1]};
+        }
+    }
+    memory.store(state);
+}
+
+// A warp a value head. Grid: (enough for those, rows).
+template <class D>
+__global__ void __launch_bounds__(32 * HEAD_WARPS)
+    finish_batch(const float *mixed, const float *gate, const float *norm, float epsilon, Activation out) {
+    int head = blockIdx.x * HEAD_WARPS + threadIdx.x / 32;
+    if (head >= D::VALUE_HEADS) return;
+    int64_t row = blockIdx.y, start = (row * D::VALUE_HEADS + head) * D::SIZE;
+    const float *outputs = mixed + row * D::CHANNELS + D::first_channel(VALUE, head);
+    float values[D::EACH], scale = head_scale<D>(outputs, epsilon);
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) {
+        int i = 32 * j + threadIdx.x % 32;
+        values[j] = outputs[i] * gate_of<D>(gate[start + i], norm[i]) * scale;
+    }
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) store_activation(out, start + 32 * j + threadIdx.x % 32, values[j]);
 }

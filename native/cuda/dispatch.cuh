@@ -28,11 +28,10 @@ struct Orders {
     int *landed;  // fetches so far to this layer's landing slots
 };
 
-template <class Word>
-GR_FN void copy_by_block(void *target, const void *source, int bytes) {
-    for (int i = threadIdx.x; i < bytes / (int)sizeof(Word); i += DISPATCH_THREADS) {
-        ((Word *)target)[i] = ((const Word *)source)[i];
-    }
+// The block puts `count` activations back in their plain order.
+template <class Value>
+GR_FN void join_units(Value *target, const Units<Value> &source, int count) {
+    for (int i = threadIdx.x; i < count / source.HALF; i += DISPATCH_THREADS) ((uint4 *)target)[i] = (i % 2 ? source.high : source.low)[i / 2];
 }
 
 // The whole block calls this once `mailbox->experts` is written. `x` has only the forms that the experts read.
@@ -41,10 +40,10 @@ GR_FN void ring_for_pool(const Activation &x, int layer, int rows, uint32_t numb
                          gr_mailbox *mailbox) {
     gr_mailbox_arrays arrays = gr_mailbox_arrays_of(mailbox, HIDDEN);
     if (threadIdx.x == 0) mailbox->layer = layer, mailbox->rows = rows;
-    if (x.values) copy_by_block<uint4>(arrays.values, x.values, rows * HIDDEN * 4);
-    if (x.codes) {
-        copy_by_block<uint4>(arrays.codes, x.codes, rows * HIDDEN);
-        copy_by_block<uint2>(arrays.scales, x.scales, rows * HIDDEN / GR_GROUP * 8);
+    if (x.runs.low) join_units(arrays.values, x.runs, rows * HIDDEN);
+    if (x.scales) {
+        join_units(arrays.codes, x.codes, rows * HIDDEN);
+        for (int i = threadIdx.x; i < rows * HIDDEN / GR_GROUP; i += DISPATCH_THREADS) ((uint2 *)arrays.scales)[i] = ((const uint2 *)x.scales)[i];
     }
     __threadfence_system();
     __syncthreads();
@@ -85,6 +84,10 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
     int foresees = threadIdx.x / ROUTE_THREADS, row = threadIdx.x % ROUTE_THREADS / 32, lane = threadIdx.x % 32;
     bool has_row = row < rows && (!foresees || next_logits);
     int pair = has_row && lane < USED ? row * USED + lane : -1;
+    if (has_row && row == 0 && lane < 2 && (lane == 0 || orders.sources)) {
+        prefetch((lane ? orders.sources : orders.table) + (layer + foresees) * EXPERTS, EXPERTS * 8);
+    }
+    await_inputs();
     // All is read before the first barrier, since one thread writes some of it after.
     Doorbell bell = *doorbell;
     Terms terms = orders.sources ? *orders.terms : Terms{};

@@ -1,38 +1,141 @@
-// A packed row times up to ROWS activations: steps 1 to 3 of arithmetic.h, for any number of lanes.
+// Packed rows of weights times a window's activations: steps 1 to 3 of arithmetic.h, for any number of lanes.
 #pragma once
 #include "common.cuh"
 
-// Adds this lane's terms to `sums`. Each unit is unpacked once for all rows. Lanes past the row's end redo its last
-// unit and drop the term: with no branch in the way, all of a lane's loads are in flight together.
-template <int TYPE, int COLUMNS, int LANES, int ROWS>
-GR_FN void add_terms(const uint8_t *weights, const Activation &x, int lane, int rows, float (&sums)[ROWS]) {
-    constexpr int UNITS = COLUMNS / (GR_IS_FLOAT(TYPE) ? GR_RUN : GR_GROUP), STEPS = ceil_div(UNITS, LANES);
-    // gpt-oss's experts have six steps of MXFP4, which would not all fit in registers.
-    constexpr int UNROLLED = ROWS > 1 ? 1 : TYPE == GR_MXFP4 && STEPS > 3 ? 3 : STEPS > 8 ? 4 : STEPS;
-#pragma unroll UNROLLED
-    for (int step = 0; step < STEPS; step++) {
-        bool live = UNITS % LANES == 0 || step * LANES + lane < UNITS;
-        uint32_t unit = live ? step * LANES + lane : UNITS - 1;
-        float run[GR_RUN];
-        gr_group group;
-        if constexpr (GR_IS_FLOAT(TYPE)) gr_unpack_run(TYPE, weights, unit, run);
-        else group = gr_unpack(TYPE, weights, unit);
+// A unit of weights: a group, or a run of floats.
+template <int TYPE>
+struct WeightUnit {
+    gr_group group;
+    uint32_t run[8];
+
+    static constexpr int REGISTERS = TYPE == GR_F32 ? 8 : GR_IS_FLOAT(TYPE) ? 4 : 10;
+
+    GR_FN WeightUnit() {}
+    // The row starts `moved` bytes further on, a multiple of 4.
+    GR_FN WeightUnit(const uint8_t *row, uint32_t unit, int moved = 0) {
+        if constexpr (GR_IS_FLOAT(TYPE)) gr_load_run(TYPE, row + moved, unit, run);
+        else group = gr_unpack(TYPE, row + moved, unit);
+    }
+};
+
+// The unit of activations that it meets.
+template <int TYPE>
+struct InputUnit {
+    uint4 low, high;
+    uint2 scale;  // a gr_group_scale, in one load
+
+    GR_FN InputUnit(const Activation &x, int unit) {
+        if constexpr (GR_IS_FLOAT(TYPE)) low = x.runs.low[unit], high = x.runs.high[unit];
+        else low = x.codes.low[unit], high = x.codes.high[unit], scale = ((const uint2 *)x.scales)[unit];
+    }
+
+    // `sum` plus the term. An expert must be EXACT; a matrix that only ever runs on the card may fuse its operations.
+    template <bool EXACT>
+    GR_FN float added_to(float sum, const WeightUnit<TYPE> &weights) const {
+        uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        if constexpr (!GR_IS_FLOAT(TYPE)) {
+            return sum + gr_group_term(TYPE, &weights.group, words, gr_float(scale.x), (int32_t)scale.y);
+        }
+        float values[GR_RUN], run[GR_RUN];
+        gr_run_values(TYPE, weights.run, run);
+        GR_UNROLL for (int i = 0; i < GR_RUN; i++) values[i] = gr_float(words[i]);
+        if constexpr (EXACT) return sum + gr_run_term(run, values);
+        GR_UNROLL for (int i = 0; i < GR_RUN; i++) sum = fmaf(run[i], values[i], sum);
+        return sum;
+    }
+};
+
+// Q2_0 has so few bits that unpacking it would take longer than loading it. Its codes stay where they are: a mask picks
+// every fourth, 4^k times too large, for the woven activations. The integer sum is the same.
+template <>
+struct WeightUnit<GR_Q2_0> {
+    static constexpr int REGISTERS = 4;
+    uint32_t packed[2];
+    uint16_t scale;
+
+    GR_FN WeightUnit() {}
+    GR_FN WeightUnit(const uint8_t *row, uint32_t unit, int moved = 0) {
+        const uint8_t *block = row + unit / 2 * 18;
+        int64_t codes = (int64_t)block + (2 + unit % 2 * 8);
+        const uint32_t *words = (const uint32_t *)(codes & ~3LL) + moved / 4;
+        uint32_t middle = __ldg(words + 1), shift = (uint32_t)codes * 8;
+        packed[0] = __funnelshift_r(__ldg(words), middle, shift), packed[1] = __funnelshift_r(middle, __ldg(words + 2), shift);
+        scale = gr_load_u16(block + moved);
+    }
+};
+
+template <>
+struct InputUnit<GR_Q2_0> {
+    uint4 low, high;
+    uint2 scale;
+
+    GR_FN InputUnit(const Activation &x, int unit)
+        : low(x.woven.low[unit]), high(x.woven.high[unit]), scale(((const uint2 *)x.scales)[unit]) {}
+
+    template <bool EXACT>
+    GR_FN float added_to(float sum, const WeightUnit<GR_Q2_0> &weights) const {
+        int dot = -(int)scale.y;  // a code stands for one less
+        GR_UNROLL for (int k = 0; k < 4; k++) {
+            uint32_t mask = 0x03030303u << 2 * k;
+            dot = dot4_unsigned(weights.packed[0] & mask, word_of(low, k), k ? 4 * dot : dot);
+            dot = dot4_unsigned(weights.packed[1] & mask, word_of(high, k), dot);
+        }
+        return sum + (float)(dot >> 6) * (gr_half(weights.scale) * gr_float(scale.x));
+    }
+};
+
+__host__ __device__ constexpr int units_in(int type, int columns) { return columns / (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP); }
+
+// One lane's part of OUTPUTS rows of weights that are `stride` bytes apart. It loads as many of its units at once as fit
+// in HOLD registers, which a kernel does before its inputs are there. Lanes past the last of the UNITS redo it and drop
+// the term: with no branch in the way, all of a lane's loads are in flight together.
+template <int TYPE, int COLUMNS, int LANES, int OUTPUTS, int HOLD = 0, int UNITS = units_in(TYPE, COLUMNS)>
+class LaneWeights {
+    static constexpr int STEPS = ceil_div(UNITS, LANES);
+    static constexpr int FITTING = HOLD / OUTPUTS / WeightUnit<TYPE>::REGISTERS;
+    static constexpr int HELD = FITTING < STEPS ? FITTING : STEPS;
+    const uint8_t *rows;
+    int64_t stride;
+    int lane;
+    WeightUnit<TYPE> held[HELD + 1][OUTPUTS];
+
+    GR_FN bool is_live(int step) const { return UNITS % LANES == 0 || step * LANES + lane < UNITS; }
+    GR_FN int unit_of(int step) const { return is_live(step) ? step * LANES + lane : UNITS - 1; }
+    GR_FN void load(int step, WeightUnit<TYPE> (&units)[OUTPUTS]) const {
+        // Where a step is whole blocks, moving the row instead of the unit leaves a lane one set of shifts to work out.
+        constexpr bool EVEN = UNITS % LANES == 0 && LANES % 16 == 0;
+        int moved = EVEN ? step * (int)gr_row_bytes(TYPE, LANES * (COLUMNS / units_in(TYPE, COLUMNS))) : 0;
+        GR_UNROLL for (int i = 0; i < OUTPUTS; i++) units[i] = {rows + i * stride, (uint32_t)(EVEN ? lane : unit_of(step)), moved};
+    }
+
+    template <bool EXACT, int COUNT>
+    GR_FN void add_step(int step, const WeightUnit<TYPE> (&units)[OUTPUTS], const Activation &x, float (&sums)[COUNT]) const {
+        constexpr int ROWS = COUNT / OUTPUTS;
         GR_UNROLL for (int row = 0; row < ROWS; row++) {
-            if (ROWS > 1 && row >= rows) break;
-            float term;
-            if constexpr (GR_IS_FLOAT(TYPE)) {
-                const float4 *at = (const float4 *)(x.values + row * COLUMNS) + 2 * unit;
-                float4 a = at[0], b = at[1];
-                float values[GR_RUN] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-                term = gr_run_term(run, values);
-            } else {
-                const uint4 *at = (const uint4 *)(x.codes + row * COLUMNS) + 2 * unit;
-                uint4 a = at[0], b = at[1];
-                uint32_t codes[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-                uint2 scale = ((const uint2 *)x.scales)[row * UNITS + unit];  // a gr_group_scale, in one load
-                term = gr_group_term(TYPE, &group, codes, gr_float(scale.x), (int32_t)scale.y);
+            InputUnit<TYPE> input(x, row * units_in(TYPE, COLUMNS) + unit_of(step));
+            GR_UNROLL for (int i = 0; i < OUTPUTS; i++) {
+                float sum = input.template added_to<EXACT>(sums[i * ROWS + row], units[i]);
+                if (is_live(step)) sums[i * ROWS + row] = sum;
             }
-            sums[row] += live ? term : 0.0f;
         }
     }
-}
+
+  public:
+    GR_FN LaneWeights(const uint8_t *rows, int64_t stride, int lane) : rows(rows), stride(stride), lane(lane) {
+        GR_UNROLL for (int step = 0; step < HELD; step++) load(step, held[step]);
+    }
+
+    // `sums` goes by output, and then by row of `x`.
+    template <bool EXACT, int COUNT>
+    GR_FN void add_terms(const Activation &x, float (&sums)[COUNT]) const {
+        GR_UNROLL for (int step = 0; step < HELD; step++) add_step<EXACT>(step, held[step], x, sums);
+        // More steps than this would not fit in registers. gpt-oss's experts have six of MXFP4.
+        constexpr int UNROLLED = COUNT > 4 * OUTPUTS ? 1 : TYPE == GR_MXFP4 && STEPS > 3 ? 3 : STEPS > 8 ? 4 : STEPS;
+#pragma unroll UNROLLED
+        for (int step = HELD; step < STEPS; step++) {
+            WeightUnit<TYPE> units[OUTPUTS];
+            load(step, units);
+            add_step<EXACT>(step, units, x, sums);
+        }
+    }
+};

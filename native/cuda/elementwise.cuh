@@ -4,6 +4,7 @@
 
 // Floats as an activation. A thread a value; `count` is a multiple of 32.
 __global__ void stage_rows(const float *values, int64_t count, Activation out) {
+    await_inputs();
     int64_t index = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (index < count) store_activation(out, index, values[index]);
 }
@@ -48,6 +49,7 @@ struct Pieces {
 // Copies between VRAM and mapped RAM. A copy engine would make these wait behind the expert swaps in its queue.
 template <int COUNT>
 __global__ void copy_pieces(Pieces<COUNT> pieces) {
+    await_inputs();
     GR_UNROLL for (int i = 0; i < COUNT; i++) {
         if (blockIdx.y != i) continue;
         Piece piece = pieces.list[i];

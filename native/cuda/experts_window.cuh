@@ -10,27 +10,41 @@ struct Expert {
     static constexpr int GATE = GATE_, UP = UP_, DOWN = DOWN_, WIDTH = WIDTH_, BIASED = BIASED_, CLAMPED = CLAMPED_;
 };
 
-constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256, CONTRACT_ROWS_EACH = 4;
+constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256, CONTRACT_ROWS_EACH = 4, EXPAND_HOLD = 40, CONTRACT_HOLD = 40;
 
 // One group of the hidden activation.
 template <class E, int HIDDEN>
 GR_FN void expand_group(const uint8_t *gate, const uint8_t *up, const Activation &x, const Activation &hidden,
                         int64_t hidden_start, const ExpertBiases &biases, int expert) {
-    __shared__ float group[GR_GROUP];
+    __shared__ float group[2][GR_GROUP];
     int first = blockIdx.x * GR_GROUP, lane = threadIdx.x % GR_LANES, channel = first + threadIdx.x / GR_LANES;
     if (first >= E::WIDTH) return;
-    float gate_sum[1] = {}, up_sum[1] = {};
-    add_terms<E::GATE, HIDDEN, GR_LANES>(gate + channel * gr_row_bytes(E::GATE, HIDDEN), x, lane, 1, gate_sum);
-    add_terms<E::UP, HIDDEN, GR_LANES>(up + channel * gr_row_bytes(E::UP, HIDDEN), x, lane, 1, up_sum);
-    float gated = fold<GR_LANES>(gate_sum[0]), linear = fold<GR_LANES>(up_sum[0]);
+    gate += channel * gr_row_bytes(E::GATE, HIDDEN), up += channel * gr_row_bytes(E::UP, HIDDEN);
+    float sums[2] = {};
+    if constexpr (E::GATE == E::UP) {
+        LaneWeights<E::GATE, HIDDEN, GR_LANES, 2, EXPAND_HOLD> both(gate, up - gate, lane);
+        finish_loading();
+        both.template add_terms<true>(x, sums);
+    } else {
+        float gated[1] = {}, linear[1] = {};
+        LaneWeights<E::GATE, HIDDEN, GR_LANES, 1>(gate, 0, lane).template add_terms<true>(x, gated);
+        LaneWeights<E::UP, HIDDEN, GR_LANES, 1>(up, 0, lane).template add_terms<true>(x, linear);
+        sums[0] = gated[0], sums[1] = linear[0];
+    }
+    fold_each<GR_LANES>(sums, [&](int matrix, float sum) { group[matrix][channel - first] = sum; });
+    __syncthreads();
+    if (threadIdx.x >= GR_GROUP) return;
+    float gated = group[0][threadIdx.x], linear = group[1][threadIdx.x];
     if constexpr (E::BIASED) {
-        gated += biases.gate[expert * E::WIDTH + channel], linear += biases.up[expert * E::WIDTH + channel];
+        int at = expert * E::WIDTH + first + threadIdx.x;
+        gated += biases.gate[at], linear += biases.up[at];
     }
     float value = E::CLAMPED ? gr_clamped_swiglu(gated, linear) : gr_swiglu(gated, linear);
-    if (lane == 0) group[channel - first] = value;
-    __syncthreads();
-    if (threadIdx.x < GR_GROUP) store_activation(hidden, hidden_start + first + threadIdx.x, group[threadIdx.x]);
+    store_activation(hidden, hidden_start + first + threadIdx.x, value);
 }
+
+// The shared expert has the larger type, so its blocks start first.
+GR_FN int my_job() { return gridDim.y - 1 - blockIdx.y; }
 
 // Where a job's hidden activation starts.
 template <class Routed, class Shared>
@@ -42,7 +56,8 @@ template <int HIDDEN, int USED, class Routed, class Shared>
 __global__ void __launch_bounds__(EXPAND_THREADS, 2)
     expand_experts(const int64_t *slots, int up_offset, const uint8_t *shared_gate, const uint8_t *shared_up,
                    Activation x, Activation hidden, const int *experts, ExpertBiases biases) {
-    int row = blockIdx.z, job = blockIdx.y, start = hidden_start<Routed, Shared>();
+    int row = blockIdx.z, job = my_job(), start = hidden_start<Routed, Shared>();
+    await_inputs();
     if (job < USED) {
         const uint8_t *slot = (const uint8_t *)slots[row * USED + job];
         int expert = Routed::BIASED ? experts[row * USED + job] : 0;
@@ -52,35 +67,56 @@ __global__ void __launch_bounds__(EXPAND_THREADS, 2)
     }
 }
 
-// Down's rows are short, so a half-warp takes several to keep enough loads in flight.
+// Down's rows are short, so a half-warp takes several to keep enough loads in flight. Where their last units leave most
+// lanes idle, it does those of all its rows in one step, and hands each term to the lane that it belongs to.
 template <class E, int HIDDEN>
 GR_FN void contract_rows(const uint8_t *down, const Activation &hidden, const float *bias, float *out) {
-    int lane = threadIdx.x % GR_LANES;
-    int first = (blockIdx.x * CONTRACT_THREADS + threadIdx.x) / GR_LANES * CONTRACT_ROWS_EACH;
+    constexpr int EACH = CONTRACT_ROWS_EACH, UNITS = units_in(E::DOWN, E::WIDTH);
+    constexpr int LAST = UNITS > GR_LANES && UNITS % GR_LANES * EACH == GR_LANES ? UNITS % GR_LANES : 0;
+    int lane = threadIdx.x % GR_LANES, row_bytes = gr_row_bytes(E::DOWN, E::WIDTH);
+    int first = (blockIdx.x * CONTRACT_THREADS + threadIdx.x) / GR_LANES * EACH;
     if (first >= HIDDEN) return;
-    float sums[CONTRACT_ROWS_EACH][1] = {};
-    GR_UNROLL for (int i = 0; i < CONTRACT_ROWS_EACH; i++) {
-        const uint8_t *weights = down + (first + i) * gr_row_bytes(E::DOWN, E::WIDTH);
-        add_terms<E::DOWN, E::WIDTH, GR_LANES>(weights, hidden, lane, 1, sums[i]);
+    uint32_t last_unit = UNITS - LAST + lane % max(LAST, 1);
+    LaneWeights<E::DOWN, E::WIDTH, GR_LANES, EACH, CONTRACT_HOLD, UNITS - LAST> rows(down + first * row_bytes, row_bytes, lane);
+    WeightUnit<E::DOWN> last;
+    if constexpr (LAST > 0) last = {down + (first + lane / LAST) * row_bytes, last_unit};
+    finish_loading();
+
+    float sums[EACH] = {};
+    rows.template add_terms<true>(hidden, sums);
+    if constexpr (LAST > 0) {
+        float term = InputUnit<E::DOWN>(hidden, last_unit).template added_to<true>(0.0f, last);
+        GR_UNROLL for (int i = 0; i < EACH; i++) {
+            float handed = __shfl_sync(WHOLE_WARP, term, (threadIdx.x + i * LAST) % 32);
+            if (lane < LAST) sums[i] += handed;
+        }
     }
-    GR_UNROLL for (int i = 0; i < CONTRACT_ROWS_EACH; i++) {
-        float sum = fold<GR_LANES>(sums[i][0]);
-        if constexpr (E::BIASED) sum += bias[first + i];
-        if (lane == i) out[first + i] = sum;
-    }
+    fold_each<GR_LANES>(sums, [&](int i, float sum) { out[first + i] = E::BIASED ? sum + bias[first + i] : sum; });
+}
+
+template <class E, int HIDDEN>
+GR_FN void prefetch_rows(const uint8_t *down) {
+    constexpr int OF_BLOCK = CONTRACT_THREADS / GR_LANES * CONTRACT_ROWS_EACH;
+    int first = blockIdx.x * OF_BLOCK, row_bytes = gr_row_bytes(E::DOWN, E::WIDTH);
+    if (threadIdx.x == 0) prefetch(down + first * row_bytes, min(OF_BLOCK, HIDDEN - first) * row_bytes);
 }
 
 template <int HIDDEN, int USED, class Routed, class Shared>
 __global__ void __launch_bounds__(CONTRACT_THREADS, 4)
     contract_experts(const int64_t *slots, int down_offset, const uint8_t *shared_down, Activation hidden,
                      float *outputs, float *shared_output, const int *experts, ExpertBiases biases) {
-    int row = blockIdx.z, job = blockIdx.y;
+    int row = blockIdx.z, job = my_job();
     Activation mine = hidden.from(hidden_start<Routed, Shared>());
     if (job < USED) {
-        const uint8_t *slot = (const uint8_t *)slots[row * USED + job];
+        // The slots were chosen before expand_experts got going. This load passes by any older copy in L1.
+        const uint8_t *slot = (const uint8_t *)__ldcv(slots + row * USED + job);
+        if (slot) prefetch_rows<Routed, HIDDEN>(slot + down_offset);
+        await_inputs();
         const float *bias = Routed::BIASED ? biases.down + experts[row * USED + job] * HIDDEN : nullptr;
         if (slot) contract_rows<Routed, HIDDEN>(slot + down_offset, mine, bias, outputs + (row * USED + job) * HIDDEN);
     } else if constexpr (Shared::WIDTH > 0) {
+        prefetch_rows<Shared, HIDDEN>(shared_down);
+        await_inputs();
         contract_rows<Shared, HIDDEN>(shared_down, mine, nullptr, shared_output + row * HIDDEN);
     }
 }

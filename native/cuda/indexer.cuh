@@ -1,31 +1,45 @@
 // Sparse attention's choice of blocks. Both kernels do nothing for a query that can keep every block.
 #pragma once
-#include "heads.cuh"
+#include "kv_cache.cuh"
 
-constexpr int SCORE_THREADS = 256, SELECT_THREADS = 512;
+constexpr int SCORE_THREADS = 128, SCORE_ROWS = 8, SELECT_THREADS = 1024, DIGIT_BITS = 10;
 
-// Eight lanes score a block. Grid: (any, rows from `first_row` on); `scores` has `stride` floats for each of those.
-// The usual division by sqrt(INDEX_SIZE) is left out, as only the order matters.
+// A warp scores 16 blocks for 8 rows at a time on tensor cores, laid out as in attend_spans. A score is stored as the
+// upper 30 bits of its magnitude, which sort as it does. Only the order matters, so it is not divided by anything.
+// Grid: (any, enough for the rows from `first_row` to `end_row`); `scores` has `stride` words for each of those.
 template <class H>
-__global__ void __launch_bounds__(SCORE_THREADS) score_blocks(const float4 *queries, const float4 *block_keys,
-                                                              const int *start, int first_row, float *scores, int stride) {
-    constexpr int QUADS = H::INDEX_SIZE / 4, LANES = 8, AT_ONCE = SCORE_THREADS / LANES;
-    int row = first_row + blockIdx.y, blocks = (*start + row + 1) / H::BLOCK_TOKENS, lane = threadIdx.x % LANES;
-    if (blocks <= H::KEPT_BLOCKS) return;
-    queries += (int64_t)row * H::INDEX_HEADS * QUADS;
-    for (int first = blockIdx.x * AT_ONCE; first < blocks; first += gridDim.x * AT_ONCE) {
-        int block = first + threadIdx.x / LANES;
-        float4 key[QUADS / LANES];
-        GR_UNROLL for (int i = 0; i < QUADS / LANES; i++) {
-            key[i] = block_keys[(int64_t)min(block, blocks - 1) * QUADS + i * LANES + lane];
+__global__ void __launch_bounds__(SCORE_THREADS) score_blocks(const uint4 *queries, const uint4 *block_keys, const Place *place,
+                                                              int first_row, int end_row, uint32_t *scores, int stride) {
+    constexpr int QUADS = H::INDEX_SIZE / 8, STEPS = QUADS / 4;
+    await_inputs();
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = first_row + blockIdx.y * SCORE_ROWS;
+    int blocks = (place->position + min(row + SCORE_ROWS, end_row)) / H::BLOCK_TOKENS;
+    int first = (blockIdx.x * SCORE_THREADS + threadIdx.x) / 32 * 16;
+    if (blocks <= H::KEPT_BLOCKS || first >= blocks) return;
+    uint4 query[H::INDEX_HEADS][STEPS];
+    queries += (int64_t)min(row + g, end_row - 1) * H::INDEX_HEADS * QUADS + t;
+    GR_UNROLL for (int i = 0; i < H::INDEX_HEADS * STEPS; i++) query[i / STEPS][i % STEPS] = queries[4 * i];
+
+    for (; first < blocks; first += gridDim.x * SCORE_THREADS / 2) {
+        uint4 upper[STEPS], lower[STEPS];
+        GR_UNROLL for (int j = 0; j < STEPS; j++) {
+            upper[j] = block_keys[min(first + g, blocks - 1) * QUADS + 4 * j + t];
+            lower[j] = block_keys[min(first + g + 8, blocks - 1) * QUADS + 4 * j + t];
         }
-        float score = 0.0f;
+        float score[4] = {};
         GR_UNROLL for (int head = 0; head < H::INDEX_HEADS; head++) {
-            float sum = 0.0f;
-            GR_UNROLL for (int i = 0; i < QUADS / LANES; i++) sum += dot(key[i], queries[head * QUADS + i * LANES + lane]);
-            score += fmaxf(fold<LANES>(sum), 0.0f);
+            float match[4] = {};
+            GR_UNROLL for (int j = 0; j < STEPS; j++) {
+                uint4 q = query[head][j];
+                multiply_tiles(match, {upper[j].x, lower[j].x, upper[j].y, lower[j].y}, {q.x, q.y});
+                multiply_tiles(match, {upper[j].z, lower[j].z, upper[j].w, lower[j].w}, {q.z, q.w});
+            }
+            GR_UNROLL for (int i = 0; i < 4; i++) score[i] += fmaxf(match[i], 0.0f);
         }
-        if (lane == 0 && block < blocks) scores[(int64_t)blockIdx.y * stride + block] = score;
+        GR_UNROLL for (int i = 0; i < 4; i++) {
+            int block = first + g + i / 2 * 8, mine = row + 2 * t + i % 2;
+            if (block < blocks && mine < end_row) scores[(mine - first_row) * stride + block] = gr_magnitude(score[i]) >> 1;
+        }
     }
 }
 
@@ -43,42 +57,64 @@ GR_FN int sum_before(int value) {
     return through - value + warp_sum(lane < warp ? of_warp[lane] : 0);
 }
 
-// Lists a query's best KEPT_BLOCKS blocks in ascending order; of equal scores, the earlier blocks. Scores are not
-// negative, so their bits sort as they do, and the lowest kept score is found a byte at a time. A block a query.
+// Calls `visit(block, score)` for this thread's share of the blocks.
+template <class Visit>
+GR_FN void visit_scores(const uint4 *scores, int blocks, Visit visit) {
+    constexpr int AT_ONCE = 4;
+    for (int first = threadIdx.x; 4 * first < blocks; first += AT_ONCE * SELECT_THREADS) {
+        uint4 loaded[AT_ONCE];
+        GR_UNROLL for (int i = 0; i < AT_ONCE; i++) loaded[i] = scores[min(first + i * SELECT_THREADS, (blocks - 1) / 4)];
+        GR_UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int block = 4 * (first + i * SELECT_THREADS);
+            if (block >= blocks) break;
+            GR_UNROLL for (int j = 0; j < 4; j++) {
+                if (block + j < blocks) visit(block + j, word_of(loaded[i], j));
+            }
+        }
+    }
+}
+
+// Finds, a digit at a time, the lowest of the `wanted` highest 30-bit numbers that `number(block, score)` gives; one of
+// 2^30 or more takes no part. Leaves in `wanted` how many of its equals are among them, or 0 if all are.
+template <class Number>
+GR_FN uint32_t find_lowest(const uint4 *scores, int blocks, int &wanted, Number number) {
+    __shared__ int histogram[SELECT_THREADS], found_digit, found_wanted;
+    uint32_t lowest = 0;
+    for (int shift = 2 * DIGIT_BITS; shift >= 0 && wanted; shift -= DIGIT_BITS) {
+        histogram[threadIdx.x] = 0;
+        __syncthreads();
+        visit_scores(scores, blocks, [&](int block, uint32_t score) {
+            uint32_t digit = (number(block, score) ^ lowest) >> shift;
+            if (digit < SELECT_THREADS) atomicAdd(&histogram[digit], 1);
+        });
+        __syncthreads();
+        int digit = SELECT_THREADS - 1 - threadIdx.x, count = histogram[digit], left = wanted - sum_before(count);
+        if (0 < left && left <= count) found_digit = digit, found_wanted = left == count ? 0 : left;
+        __syncthreads();
+        lowest |= found_digit << shift, wanted = found_wanted;
+    }
+    return lowest;
+}
+
+// Lists a query's best KEPT_BLOCKS blocks; of equal scores, the earlier blocks. Their order in the list follows from
+// their numbers alone. A block of threads a query. `stride` is a multiple of 4.
 template <class H>
 __global__ void __launch_bounds__(SELECT_THREADS)
-    select_blocks(const uint32_t *scores, int stride, const int *start, int first_row, int *selected) {
-    __shared__ int histogram[256], found_byte, found_wanted;
-    int row = first_row + blockIdx.x, blocks = (*start + row + 1) / H::BLOCK_TOKENS;
+    select_blocks(const uint4 *scores, int stride, const Place *place, int first_row, int *selected) {
+    await_inputs();
+    int row = first_row + blockIdx.x, blocks = (place->position + row + 1) / H::BLOCK_TOKENS, wanted = H::KEPT_BLOCKS;
     if (blocks <= H::KEPT_BLOCKS) return;
-    scores += (int64_t)blockIdx.x * stride;
-    selected += (int64_t)row * H::KEPT_BLOCKS;
-
-    uint32_t lowest = 0, known_bits = 0;
-    int wanted = H::KEPT_BLOCKS;  // among the scores that begin as `lowest` does
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        if (threadIdx.x < 256) histogram[threadIdx.x] = 0;
-        __syncthreads();
-        for (int block = threadIdx.x; block < blocks; block += SELECT_THREADS) {
-            if ((scores[block] & known_bits) == lowest) atomicAdd(&histogram[scores[block] >> shift & 255], 1);
-        }
-        __syncthreads();
-        int byte = 255 - (int)threadIdx.x, count = byte >= 0 ? histogram[byte] : 0, above = sum_before(count);
-        if (above < wanted && wanted <= above + count) found_byte = byte, found_wanted = wanted - above;
-        __syncthreads();
-        lowest |= (uint32_t)found_byte << shift;
-        known_bits |= 255u << shift;
-        wanted = found_wanted;
-    }
-
-    int each = ceil_div(blocks, SELECT_THREADS), first = threadIdx.x * each, end = min(first + each, blocks);
-    int higher = 0, equal = 0;
-    for (int block = first; block < end; block++) higher += scores[block] > lowest, equal += scores[block] == lowest;
-    higher = sum_before(higher);
-    equal = sum_before(equal);
-    for (int block = first; block < end; block++) {
-        bool is_higher = scores[block] > lowest, is_equal = scores[block] == lowest;
-        if (is_higher || (is_equal && equal < wanted)) selected[higher + min(equal, wanted)] = block;
-        higher += is_higher, equal += is_equal;
-    }
+    scores += blockIdx.x * (stride / 4);
+    uint32_t lowest = find_lowest(scores, blocks, wanted, [](int, uint32_t score) { return score; });
+    int last_equal = blocks - find_lowest(scores, blocks, wanted, [&](int block, uint32_t score) {
+        return score == lowest ? (uint32_t)(blocks - block) : ~0u;
+    });
+    auto is_kept = [&](int block, uint32_t score) { return score >= lowest + (block > last_equal); };
+    int kept = 0;
+    visit_scores(scores, blocks, [&](int block, uint32_t score) { kept += is_kept(block, score); });
+    selected += (int64_t)row * H::KEPT_BLOCKS + sum_before(kept);
+    if (kept == 0) return;
+    visit_scores(scores, blocks, [&](int block, uint32_t score) {
+        if (is_kept(block, score)) *selected++ = block;
+    });
 }

@@ -17,11 +17,37 @@ GR_FN int64_t nanoseconds() {
     return now;
 }
 
+// Every kernel of a graph calls this in every block. From sm_90 on, a kernel starts as soon as the one before it has
+// got here, and waits here for it to end. Until then it may only touch what no other kernel of its layer does.
+GR_FN void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    // The condition always holds. Without it, the assembler moves the wait ahead of the loads that come before it.
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p griddepcontrol.wait;}" ::"r"(gridDim.z) : "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Keeps the assembler from moving later arithmetic between earlier loads, where each would wait for memory in turn.
+GR_FN void finish_loading() { asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p trap;}" ::"r"(gridDim.z) : "memory"); }
+
+// One thread starts these bytes on their way to L2. It only pays in a kernel that starts early.
+GR_FN void prefetch(const void *start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((int64_t)start & ~15LL), "r"((bytes + 15) & ~15));
+#endif
+}
+
 // Reads a flag that the CPU sets. What the CPU wrote before it is visible afterwards.
 GR_FN uint32_t load_acquire(const uint32_t *flag) {
     uint32_t value;
     asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
     return value;
+}
+
+// `sum` plus the dot product of four uint8 with four int8.
+GR_FN int dot4_unsigned(uint32_t a, uint32_t b, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
 }
 
 // Tensor cores: c (16 x 8, float) += a (16 x 16, half) times b (16 x 8, half). With g = lane / 4 and t = lane % 4,

@@ -2,13 +2,13 @@
 #pragma once
 #include "dot.cuh"
 
-constexpr int PROJECT_THREADS = 256;
+constexpr int PROJECT_THREADS = 256, PROJECT_HOLD = 50;
 
-// One matrix of the launch. LANES threads share a row: enough that each has only a few units to load.
-template <int TYPE_, int OUTPUTS_, int LANES_, int BIASED_ = 0>
+// One matrix of the launch. LANES threads share EACH rows: enough that each has only a few units to load.
+template <int TYPE_, int OUTPUTS_, int LANES_, int EACH_ = 1, int BIASED_ = 0>
 struct Part {
-    static constexpr int TYPE = TYPE_, OUTPUTS = OUTPUTS_, LANES = LANES_, BIASED = BIASED_;
-    static constexpr int BLOCKS = ceil_div(OUTPUTS, PROJECT_THREADS / LANES);
+    static constexpr int TYPE = TYPE_, OUTPUTS = OUTPUTS_, LANES = LANES_, EACH = EACH_, BIASED = BIASED_;
+    static constexpr int OF_BLOCK = PROJECT_THREADS / LANES * EACH, BLOCKS = ceil_div(OUTPUTS, OF_BLOCK);
 };
 
 struct Projection {
@@ -23,42 +23,44 @@ struct Projections {
 };
 
 template <int COLUMNS, int ROWS, class P>
-GR_FN void project_block(int block, const Projection &matrix, const Activation &x, int rows) {
-    int lane = threadIdx.x % P::LANES, output = block * (PROJECT_THREADS / P::LANES) + threadIdx.x / P::LANES;
-    const uint8_t *weights = matrix.weights + min(output, P::OUTPUTS - 1) * gr_row_bytes(P::TYPE, COLUMNS);
-    float sums[ROWS] = {};
-    add_terms<P::TYPE, COLUMNS, P::LANES>(weights, x, lane, rows, sums);
-    GR_UNROLL for (int row = 0; row < ROWS; row++) sums[row] = fold<(P::LANES < 32 ? P::LANES : 32)>(sums[row]);
-    if constexpr (P::LANES > 32) {
-        __shared__ float of_warp[ROWS][PROJECT_THREADS / 32];
-        int warp = threadIdx.x / 32;
-        GR_UNROLL for (int row = 0; row < ROWS; row++) {
-            if (threadIdx.x % 32 == 0) of_warp[row][warp] = sums[row];
-        }
+GR_FN void project_block(int block, const Projection &matrix, const Activation &x) {
+    constexpr int WARPS = ceil_div(P::LANES, 32), COUNT = P::EACH * ROWS;
+    __shared__ float of_warp[PROJECT_THREADS / 32][COUNT];
+    int row_bytes = gr_row_bytes(P::TYPE, COLUMNS), lane = threadIdx.x % P::LANES, warp = threadIdx.x / 32;
+    int first = block * P::OF_BLOCK + threadIdx.x / P::LANES * P::EACH;
+    const uint8_t *weights = matrix.weights + (int64_t)min(first, P::OUTPUTS - P::EACH) * row_bytes;
+    if (threadIdx.x == 0) prefetch(weights, min(P::OF_BLOCK, P::OUTPUTS - first) * row_bytes);
+    LaneWeights<P::TYPE, COLUMNS, P::LANES, P::EACH, PROJECT_HOLD> mine(weights, row_bytes, lane);
+    await_inputs();
+
+    float sums[COUNT] = {};
+    mine.template add_terms<false>(x, sums);
+    auto store = [&](int index, float sum) {
+        int output = first + index / ROWS, row = blockIdx.y * ROWS + index % ROWS;
+        if (output < P::OUTPUTS) matrix.out[row * P::OUTPUTS + output] = P::BIASED ? sum + matrix.bias[output] : sum;
+    };
+    if constexpr (WARPS == 1) {
+        fold_each<P::LANES>(sums, store);
+    } else {
+        fold_each<32>(sums, [&](int index, float sum) { of_warp[warp][index] = sum; });
         __syncthreads();
-        GR_UNROLL for (int row = 0; row < ROWS; row++) {
-            GR_UNROLL for (int other = 1; other < P::LANES / 32; other++) {
-                if (lane == 0) sums[row] += of_warp[row][warp + other];
-            }
-        }
-    }
-    GR_UNROLL for (int row = 0; row < ROWS; row++) {
-        if constexpr (P::BIASED) sums[row] += matrix.bias[min(output, P::OUTPUTS - 1)];
-        if (lane == 0 && output < P::OUTPUTS && row < rows) matrix.out[row * P::OUTPUTS + output] = sums[row];
+        if (lane >= COUNT) return;
+        float sum = 0.0f;
+        GR_UNROLL for (int other = 0; other < WARPS; other++) sum += of_warp[warp + other][lane];
+        store(lane, sum);
     }
 }
 
 template <int COLUMNS, int ROWS, class First, class... Rest>
-GR_FN void project_parts(int block, const Projection *matrices, const Activation &x, int rows) {
-    if (block < First::BLOCKS) project_block<COLUMNS, ROWS, First>(block, *matrices, x, rows);
-    else if constexpr (sizeof...(Rest) > 0) {
-        project_parts<COLUMNS, ROWS, Rest...>(block - First::BLOCKS, matrices + 1, x, rows);
-    }
+GR_FN void project_parts(int block, const Projection *matrices, const Activation &x) {
+    if (block < First::BLOCKS) project_block<COLUMNS, ROWS, First>(block, *matrices, x);
+    else if constexpr (sizeof...(Rest) > 0) project_parts<COLUMNS, ROWS, Rest...>(block - First::BLOCKS, matrices + 1, x);
 }
 
-// Grid: the parts' blocks, one part after another.
+// Grid: (the parts' blocks, one part after another; sets of ROWS rows). A set is computed whole, whatever its last rows
+// hold, since a branch between rows would keep their loads apart.
 template <int COLUMNS, int ROWS, class... Parts>
-__global__ void __launch_bounds__(PROJECT_THREADS, 3)
-    project(Activation x, int rows, Projections<sizeof...(Parts)> matrices) {
-    project_parts<COLUMNS, ROWS, Parts...>(blockIdx.x, matrices.of_part, x, rows);
+__global__ void __launch_bounds__(PROJECT_THREADS, ROWS == 1 ? 3 : 2)
+    project(Activation x, Projections<sizeof...(Parts)> matrices) {
+    project_parts<COLUMNS, ROWS, Parts...>(blockIdx.x, matrices.of_part, x.from(blockIdx.y * ROWS * COLUMNS));
 }

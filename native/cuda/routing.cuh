@@ -32,8 +32,8 @@ GR_FN Choice choose_experts(const float *logits, int64_t row) {
     int lane = threadIdx.x % 32, chosen = 0;
     uint32_t ranks[EACH], chosen_rank = 0;  // integers that sort as the logits do; 0 is out of the running
     GR_UNROLL for (int i = 0; i < EACH; i++) {
-        uint32_t bits = gr_bits(logits[row * EXPERTS + min(32 * i + lane, EXPERTS - 1)]);
-        ranks[i] = 32 * i + lane < EXPERTS ? max(bits >> 31 ? ~bits : bits | 0x80000000, 1u) : 0;
+        uint32_t rank = rank_of(logits[row * EXPERTS + min(32 * i + lane, EXPERTS - 1)]);
+        ranks[i] = 32 * i + lane < EXPERTS ? max(rank, 1u) : 0;
     }
     for (int choice = 0; choice < USED; choice++) {
         uint32_t best = 0, mine = 0;
@@ -44,18 +44,23 @@ GR_FN Choice choose_experts(const float *logits, int64_t row) {
         GR_UNROLL for (int i = 0; i < EACH; i++) ranks[i] = 32 * i + lane == expert ? 0 : ranks[i];
         if (lane == choice) chosen = expert, chosen_rank = best;
     }
-    float logit = gr_float(chosen_rank >> 31 ? chosen_rank & 0x7fffffff : ~chosen_rank);
+    float logit = of_rank(chosen_rank);
     float top = __shfl_sync(WHOLE_WARP, logit, 0), share = lane < USED ? gr_exp(logit - top) : 0.0f;
     return {chosen, share / fold<32>(share)};
 }
 
+// Routing outside the tier: for a batch, and for a draft layer, whose experts lie in a row from `first_slot` on.
 // A warp a row.
 template <int EXPERTS, int USED>
-__global__ void __launch_bounds__(ROUTE_THREADS) route_batch(const float *logits, int rows, Routing routing) {
-    int row = blockIdx.x * (ROUTE_THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+__global__ void __launch_bounds__(ROUTE_THREADS)
+    route_rows(const float *logits, int rows, Routing routing, int64_t first_slot, int64_t slot_bytes) {
+    await_inputs();
+    int row = blockIdx.x * (ROUTE_THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32, pair = row * USED + lane;
     if (row >= rows) return;
     Choice choice = choose_experts<EXPERTS, USED>(logits, row);
-    if (lane < USED) routing.experts[row * USED + lane] = choice.expert, routing.weights[row * USED + lane] = choice.weight;
+    if (lane >= USED) return;
+    routing.experts[pair] = choice.expert, routing.weights[pair] = choice.weight;
+    if (routing.slots) routing.slots[pair] = first_slot + choice.expert * slot_bytes;
 }
 
 GR_FN void wait_for_pool(Doorbell *doorbell, const gr_mailbox *mailbox) {
@@ -72,9 +77,10 @@ template <int USED, int HIDDEN>
 __global__ void combine_experts(Routing routing, const float4 *outputs, const float4 *shared_output,
                                 const float *shared_logit, Doorbell *doorbell, gr_mailbox *mailbox, float4 *out) {
     constexpr int QUADS = HIDDEN / 4;
+    await_inputs();
     int64_t row = blockIdx.y;
     int quad = min((int)(blockIdx.x * blockDim.x + threadIdx.x), QUADS - 1);
-    float weights[USED], shared_weight = shared_output ? gr_sigmoid(shared_logit[row]) : 0.0f;
+    float weights[USED], shared_weight = shared_output ? sigmoid(shared_logit[row]) : 0.0f;
     float4 shared = shared_output ? shared_output[row * QUADS + quad] : float4{}, parts[USED];
     uint32_t misses = 0;
     GR_UNROLL for (int choice = 0; choice < USED; choice++) {

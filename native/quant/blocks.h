@@ -183,15 +183,23 @@ GR_FN gr_group gr_unpack(int type, const uint8_t *row, uint32_t index) {
     return group;
 }
 
-// Run `index` of a row of floats.
-GR_FN void gr_unpack_run(int type, const uint8_t *row, uint32_t index, float values[GR_RUN]) {
-    uint32_t words[8];
+// Run `index` of a row of floats, still packed.
+GR_FN void gr_load_run(int type, const uint8_t *row, uint32_t index, uint32_t words[8]) {
     gr_load_quads(row + index * (type == GR_F32 ? 32 : 16), words, type == GR_F32 ? 8 : 4);
+}
+
+GR_FN void gr_run_values(int type, const uint32_t words[8], float values[GR_RUN]) {
     GR_UNROLL for (int i = 0; i < GR_RUN; i++) {
         if (type == GR_F32) values[i] = gr_float(words[i]);
         if (type == GR_F16) values[i] = gr_half((uint16_t)(words[i / 2] >> i % 2 * 16));
         if (type == GR_BF16) values[i] = gr_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     }
+}
+
+GR_FN void gr_unpack_run(int type, const uint8_t *row, uint32_t index, float values[GR_RUN]) {
+    uint32_t words[8];
+    gr_load_run(type, row, index, words);
+    gr_run_values(type, words, values);
 }
 
 // The 32 values from `32 * index` on, of a row of any type.

@@ -25,7 +25,7 @@ from greenroom.experts.verify import Verifier
 from greenroom.experts.window import Ran, Term, Window
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress, silent
-from greenroom.settings import Settings
+from greenroom.settings import WINDOW_ROWS, Settings
 
 Integers = NDArray[np.int64]
 
@@ -61,6 +61,7 @@ class ExpertTier:
         self._layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
         self._first_of_layer = (np.arange(layers) * per_layer)[:, None, None]
         self._windows = 0
+        self._unconcluded: tuple[Integers, NDArray[np.int32], Integers] | None = None
 
         counts = slots_by_size(model, settings.expert_cache)
         fits = {size: np.repeat(self._layer_sizes == size, per_layer) for size in counts}
@@ -100,13 +101,19 @@ class ExpertTier:
 
     @contextmanager
     def window(
-        self, rows: int, launch: Callable[[], None] = _nothing, finish: Callable[[], None] = _nothing
+        self,
+        rows: int,
+        launch: Callable[[], None] = _nothing,
+        finish: Callable[[], None] = _nothing,
+        tentative: bool = False,
     ) -> Iterator[Window]:
         """Leases the table, the homes and some empty slots to one window, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish` instead, and the host prepares the next
-        round between the two. `finish` waits for the device, and is called whatever went wrong.
+        round between the two. `finish` waits for the device, and is called whatever went wrong. The
+        round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
         """
+        self.conclude()
         self._copies.land(self._windows)
         self._insist()
         self._give_orders(rows)
@@ -124,8 +131,16 @@ class ExpertTier:
             raise
         self.ledger.in_window = False
         self._windows += 1
-        self._after_window()
-        self._insist()
+        self._count()
+        if not tentative:
+            self.conclude()
+
+    def conclude(self, kept_rows: int = WINDOW_ROWS) -> None:
+        """Adapt to the last window, unless that is done. What its rejected rows asked for earns no place."""
+        if self._unconcluded:
+            (experts, ran, foretold), self._unconcluded = self._unconcluded, None
+            self._adapt(experts[:, :kept_rows].ravel(), experts[ran == Ran.HOME.value], foretold)
+            self._insist()
 
     def note_prompt(self, routed: NDArray[np.integer[Any]]) -> None:
         """Let a batch's (layers, tokens, used) routing warm the cache."""
@@ -134,6 +149,7 @@ class ExpertTier:
 
     def settle(self) -> None:
         """Wait for every copy under way. After this the table stays as it is until a window ends or slots are lent."""
+        self.conclude()
         self._copies.land(None)
         self._insist()
 
@@ -154,6 +170,7 @@ class ExpertTier:
 
         An adapting cache fills the emptied slots round by round. All at once, they would keep a window waiting.
         """
+        self.conclude()
         for size, size_class in self._classes.items():
             self.ledger.take_back(self.ledger.having(Role.BORROWED, size_class.slots), Role.BORROWED)
             if not self._adapts:
@@ -256,21 +273,22 @@ class ExpertTier:
         for size, size_class in self._classes.items():
             size_class.rank(2 * self._settings.adapt_swaps + self._reserves[size])
 
-    def _after_window(self) -> None:
-        orders, ledger, counters = self.orders, self.ledger, self.counters
-        experts = (orders.routing[:, : orders.rows] + self._first_of_layer).ravel()
-        ran = orders.ran[:, : orders.rows].flatten()
-        foretold = experts[(ran == Ran.TABLE.value) & ~ledger.is_member[experts]]
-        at_home, from_table, fetched = np.bincount(ran, minlength=len(Ran)).tolist()
-        counters.expert_lookups += len(experts)
+    def _count(self) -> None:
+        orders, counters = self.orders, self.counters
+        experts, ran = orders.routing[:, : orders.rows] + self._first_of_layer, orders.ran[:, : orders.rows]
+        foretold = experts[(ran == Ran.TABLE.value) & ~self.ledger.is_member[experts]]
+        at_home, from_table, fetched = np.bincount(ran.ravel(), minlength=len(Ran)).tolist()
+        counters.expert_lookups += experts.size
         counters.cache_hits += from_table - len(foretold)
         counters.foresight_hits += len(foretold)
         counters.pcie_fetches += fetched
         counters.cpu_experts += at_home
-        self._unnoted = experts
-        if not self.has_misses:
-            return
+        self._unnoted = experts.ravel()
+        if self.has_misses:
+            self._unconcluded = experts, ran, foretold
 
+    def _adapt(self, experts: Integers, misses: Integers, foretold: Integers) -> None:
+        orders, ledger, counters = self.orders, self.ledger, self.counters
         visitors, foreseen = self._offers.collect(orders)
         if self._verifier:
             self._verifier.check_slots(visitors, ledger.table[visitors])
@@ -280,7 +298,6 @@ class ExpertTier:
                 self._trade()
         if len(visitors):
             ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
-        misses = experts[ran == Ran.HOME.value]
         invited = self._invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
         counters.foresight_copies += len(foreseen) + invited
         if self.fetches or self._foresees:

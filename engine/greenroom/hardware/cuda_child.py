@@ -6,6 +6,7 @@ importing torch can take longer than the whole probe may.
 
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
@@ -14,26 +15,27 @@ SECONDS = 0.5
 """An idle link drops to a slower generation, and needs some traffic before it is back at full speed."""
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...], error: Callable[[str], Exception] = RuntimeError) -> Any:
+    """What a call to the driver returned, or the `error` of its status's name."""
     if result[0]:
-        raise RuntimeError(result[0].name)
+        raise error(result[0].name)
     return result[-1]
 
 
 def measure() -> dict[str, object]:
     from cuda.bindings import driver
 
-    _checked(driver.cuInit(0))
-    card = _checked(driver.cuDeviceGet(0))
-    uuid = UUID(bytes=_checked(driver.cuDeviceGetUuid(card)).bytes)
-    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(card))))
-    source, target = _checked(driver.cuMemHostAlloc(SAMPLE_BYTES, 0)), _checked(driver.cuMemAlloc(SAMPLE_BYTES))
+    checked(driver.cuInit(0))
+    card = checked(driver.cuDeviceGet(0))
+    uuid = UUID(bytes=checked(driver.cuDeviceGetUuid(card)).bytes)
+    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(card))))
+    source, target = checked(driver.cuMemHostAlloc(SAMPLE_BYTES, 0)), checked(driver.cuMemAlloc(SAMPLE_BYTES))
     best = float("inf")
     deadline = time.perf_counter() + SECONDS
     while True:
         start = time.perf_counter()
-        _checked(driver.cuMemcpyHtoD(target, source, SAMPLE_BYTES))
-        _checked(driver.cuCtxSynchronize())
+        checked(driver.cuMemcpyHtoD(target, source, SAMPLE_BYTES))
+        checked(driver.cuCtxSynchronize())
         end = time.perf_counter()
         best = min(best, end - start)
         if end > deadline:

@@ -129,8 +129,7 @@ def test_a_nan_reaches_the_logits_and_leaves_no_trace(open_cuda, tmp_path, famil
     spoilt.embeddings[1, 5] = np.nan
     with open_cuda(model, expert_cache=9) as backend:
         before = in_windows(backend, model, tokens[:2])
-        for run in backend.window, backend.read:
-            backend.reset()
+        for run in (lambda step: backend.window(step).logits()), backend.read:
             assert np.isnan(run(spoilt)[-1]).all()
         backend.end_read()
         assert in_windows(backend, model, tokens[:2]).tobytes() == before.tobytes()

@@ -15,7 +15,7 @@ from greenroom.settings import Settings
 from greenroom.weights.types import TYPES
 from tests.support.emulator import EmulatedGpu
 from tests.support.feeding import load
-from tests.support.tiny import PUBLISHED_SIZES, write_hollow, write_tiny
+from tests.support.tiny import PUBLISHED_SIZES, write_hollow, write_tiny, write_tiny_draft
 
 FLASH_NEXT_HEADS = {"heads": 24, "head_size": 256, "rope_dims": 64, "index_size": 128, "index_budget": 2048}
 FLASH_NEXT_HEADS |= {"delta_size": 128, "rank": 320, "used": 10, "layers": 2, "attention_interval": 2}
@@ -34,26 +34,33 @@ class ListingGpu(EmulatedGpu):
     def launch(self, launch):
         self.kernels.add(launch.kernel)
 
+    def capture(self, launches):
+        return lambda: None
+
     def multiply(self, x, weights):
         return torch.zeros(len(x), len(weights))
 
 
-def launched_by(model):
-    gpu = ListingGpu()
-    with closing(CudaBackend(model, Settings(device="cuda", expert_cache=8, ram_mode="pinned", pcie_frac=0.5), gpu)):
-        return gpu.kernels
+def launched_by(model, **chosen):
+    """Of kernels that differ only in their number of rows, those for 1 and for 8."""
+    gpu, settings = ListingGpu(), Settings(device="cuda", expert_cache=8, ram_mode="pinned", pcie_frac=0.5, **chosen)
+    with closing(CudaBackend(model, settings, gpu)):
+        return {k for k in gpu.kernels if not re.search(r"^project<\d+, [2-7],|_streams<Hyper.*, [2-7]>$", k.name)}
 
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     """All that a model with Flash-Next's heads launches, and each kernel that unpacks weights with every type."""
-    model = load(write_tiny(tmp_path_factory.mktemp("heads") / "heads.gguf", "qwen4exp", **FLASH_NEXT_HEADS))
+    folder = tmp_path_factory.mktemp("heads")
+    draft = write_tiny_draft(folder / "draft.gguf", **FLASH_NEXT_HEADS)
+    model = load(write_tiny(folder / "heads.gguf", "qwen4exp", **FLASH_NEXT_HEADS), draft)
     ids = [kind.id for kind in TYPES.values()]
     parts = ", ".join(f"Part<{kind}, 64, 16>" for kind in ids)
     of_types = {Kernel("project", f"project<2560, {rows}, {parts}>") for rows in (1, 8)}
     pairs = zip(ids[::2], ids[1::2], strict=True)
     of_types |= {Kernel("experts_batch", f"expand_batch<{gate}, {up}, 2560, 640, 10>") for gate, up in pairs}
-    return launched_by(model) | of_types | {Kernel("fetch", "pace_link"), Kernel("elementwise", "add_bias")}
+    launched = launched_by(model, kv="int8", kv_resident=64)
+    return launched | of_types | {Kernel("fetch", "pace_link"), Kernel("elementwise", "add_bias")}
 
 
 def test_the_list_holds_every_kernel_in_the_sources(kernels):

@@ -9,6 +9,7 @@ import torch
 
 from greenroom.backends.cpu.decisions import decide
 from greenroom.backends.cuda.launch import Kernel, Launch
+from greenroom.backends.cuda.ops import Activation
 from greenroom.experts.window import Window
 from greenroom.native import mailbox_bytes
 
@@ -45,7 +46,7 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
                 foresees = layer + 1 < LAYERS
                 this, following = torch.from_numpy(logits).to(gpu.device)
                 routing, orders = (experts, weights, slots), (*card.values(), landed)
-                arguments = (this, following if foresees else None, rows, layer, routing, orders, *lists, (None,) * 4)
+                arguments = (this, following if foresees else None, rows, layer, routing, orders, *lists, Activation())
                 gpu.launch(Launch(kernel, (1,), 512, *arguments, doorbell, mailbox.ctypes.data))
 
                 copies = decide(window, layer, routed, foreseen if foresees else None)

@@ -10,7 +10,6 @@ from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div, template
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import FeedForward
 from greenroom.native import Pool, compute_expert, supported_isas
-from greenroom.progress import silent
 from greenroom.weights.dequantize import dequantize
 from greenroom.weights.types import TYPES, Tensor
 from tests.support.blocks import random_blocks
@@ -38,16 +37,15 @@ def in_a_slot(gpu, experts, index):
 
 
 def run(gpu, *launches):
-    gpu.load([launch.kernel for launch in launches], silent)
-    for launch in launches:
-        gpu.launch(launch)
+    gpu.capture(launches)()
 
 
 def in_a_window(gpu, experts, index, x):
     (rows, hidden), width = x.shape, experts.width
     slot, layout = in_a_slot(gpu, experts, index)
     slots, given = torch.full((rows,), slot, device=gpu.device), torch.from_numpy(x).to(gpu.device)
-    staged, expanded = ((*torch.zeros(3, rows * size, device=gpu.device), None) for size in (hidden, width))
+    forms = (torch.zeros(7, rows * size, device=gpu.device) for size in (hidden, width))
+    staged, expanded = ((None, None, *arrays) for arrays in forms)
     out = torch.full(x.shape, torch.nan, device=gpu.device)
     sizes = (
         hidden,

@@ -84,7 +84,7 @@ class EmulatedGpu(RamSlots):
         return store.ctypes.data
 
     def load(self, kernels, progress):
-        self.workshop.build(kernels)
+        """A graph's kernels are built when it first runs, as most tests run few."""
 
     def launch(self, launch):
         self.workshop.build([launch.kernel])
@@ -99,7 +99,7 @@ class EmulatedGpu(RamSlots):
                 in_order, aside = in_order + aside, []
             (aside if launch.aside else in_order).append(launch)
         assert not aside, "CUDA cannot end a capture with a branch still open"
-        return lambda: [self.launch(launch) for launch in in_order]
+        return lambda: (self.workshop.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
 
     def multiply(self, x, weights):
         return torch.from_numpy(np.matmul(x.float().numpy(), weights.float().numpy().T))
@@ -110,7 +110,7 @@ class EmulatedGpu(RamSlots):
     def copy_ahead(self, pieces, after):
         self.copy(pieces)
 
-    def synchronize(self):
+    def synchronize(self, mark=None):
         pass
 
     def describe(self):

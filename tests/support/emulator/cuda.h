@@ -16,7 +16,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct Lanes { unsigned words[32][6]; };
 
 extern Index threadIdx, blockIdx, blockDim, gridDim;
-int __syncthreads_or(int flag);
+int __syncthreads_count(int flag);
 const Lanes &exchange(const unsigned *words, int count);  // what every lane of the warp passed
 long long nanoseconds();
 void multiply_tiles(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
@@ -28,6 +28,9 @@ void run_grid(void (*thread)(void **), void **arguments, Index grid, unsigned th
 #define fabsf __builtin_fabsf
 #define sqrtf __builtin_sqrtf
 #define expf __builtin_expf
+#define __expf __builtin_expf
+#define rsqrtf(value) (1.0f / __builtin_sqrtf(value))
+#define __fdividef(a, b) ((a) / (b))
 #define log1pf __builtin_log1pf
 #define sincosf __builtin_sincosf
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, (float)(value))
@@ -40,13 +43,18 @@ template <class T> T __ldg(const T *at) {
     return *at;
 }
 template <class T> T __ldcv(const T *at) { return __ldg(at); }
-inline void __syncthreads() { __syncthreads_or(0); }
+inline int __syncthreads_or(int flag) { return __syncthreads_count(flag); }
+inline void __syncthreads() { __syncthreads_count(0); }
+inline void await_inputs() {}
+inline void finish_loading() {}
+inline void prefetch(const void *, int) {}
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned load_acquire(const unsigned *flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 inline unsigned long long atomicCAS(unsigned long long *at, unsigned long long expected, unsigned long long value) {
     return __sync_val_compare_and_swap(at, expected, value);
 }
-inline void atomicAdd(int *at, int value) { *at += value; }
+inline int atomicAdd(int *at, int value) { return __sync_fetch_and_add(at, value); }
+inline int atomicExch(int *at, int value) { return __sync_lock_test_and_set(at, value); }
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
     unsigned word = __builtin_bit_cast(unsigned, value);
@@ -70,6 +78,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 }
 inline int __dp4a(int a, int b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (signed char)(a >> i) * (signed char)(b >> i);
+    return sum;
+}
+
+inline int dot4_unsigned(unsigned a, unsigned b, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (unsigned char)(a >> i) * (signed char)(b >> i);
     return sum;
 }
 

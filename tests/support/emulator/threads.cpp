@@ -48,7 +48,7 @@ void (*kernel_body)(void **);
 int wait_at(Barrier &barrier, int flag) {
     Thread &me = threads[threadIdx.x];
     me.waits_at = &barrier, me.generation = barrier.generation;
-    barrier.arrived++, barrier.flags |= flag;
+    barrier.arrived++, barrier.flags += flag != 0;
     barrier.release_if_full();
     switch_stack(&me.stack, scheduler);
     return barrier.result;
@@ -96,7 +96,7 @@ void run_block() {
 float half_in(unsigned word, int which) { return _cvtsh_ss(word >> 16 * which); }
 }  // namespace
 
-int __syncthreads_or(int flag) { return wait_at(block_barrier, flag); }
+int __syncthreads_count(int flag) { return wait_at(block_barrier, flag); }
 
 const Lanes &exchange(const unsigned *words, int count) {
     Barrier &barrier = warp_barriers[threadIdx.x / 32];

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from greenroom.backends.base import Draws, Floats, Output, Step
+from greenroom.backends.base import Draws, Floats, Guess, Output, Step
 from greenroom.backends.cuda.batch import BatchOps
 from greenroom.backends.cuda.decoder import Decoder
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.ops import Loaded
-from greenroom.backends.cuda.resident import SequenceState, Weights
+from greenroom.backends.cuda.state import SequenceState
 from greenroom.backends.cuda.streaming import ExpertStream
+from greenroom.backends.cuda.weights import Weights
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
-from greenroom.models.forward import run_layers
+from greenroom.models.forward import prime_draft, run_layers
 from greenroom.native import Pool
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
@@ -27,15 +28,16 @@ class CudaBackend:
     """Everything is allocated and compiled here, before any kernel can be waiting for the CPU."""
 
     def __init__(self, model: Model, settings: Settings, gpu: Gpu, progress: Progress = silent) -> None:
-        self._gpu, self.sequence = gpu, None
+        self._gpu = gpu
         with ExitStack() as cleanup, gpu.working():
             cleanup.callback(gpu.close)
             pool = Pool(settings.pool_workers, settings.cpu_isa)
             cleanup.callback(pool.close)
             weights = Weights(model, gpu, progress)
-            state = SequenceState(model, settings.max_context, settings.prefill, gpu.device)
-            position = torch.zeros(4, dtype=torch.int32, device=gpu.device)
-            self._loaded = Loaded(model, settings.max_context, gpu, weights, state, position)
+            state = SequenceState(model, settings, gpu)
+            self.sequence = state.memory
+            cleanup.callback(self.sequence.close)
+            self._loaded = Loaded(model, settings, gpu, weights, state)
             self._tier = ExpertTier(model, settings, gpu, progress)
             cleanup.callback(self._tier.close)
             self.notices = self._tier.notices
@@ -50,10 +52,11 @@ class CudaBackend:
 
     def window(self, step: Step, draws: Draws | None = None) -> Output:
         with self._gpu.working():
-            if step.position == 0:
-                self._loaded.state.reset()
-            logits = self._decoder.window(step)
-            return Output(lambda: logits, [None] * step.rows)
+            return self._decoder.window(step, draws)
+
+    def draft(self, step: Step) -> Guess:
+        with self._gpu.working():
+            return self._decoder.draft(step)
 
     def read(self, step: Step) -> Floats:
         with self._gpu.working():
@@ -75,15 +78,16 @@ class CudaBackend:
         self._cleanup.close()
 
     def _read(self, step: Step) -> tuple[Floats, torch.Tensor]:
-        device = self._gpu.device
-        if step.position == 0:
-            self._loaded.state.reset()
+        model = self._loaded.model
+        self._decoder.conclude_window(step)
         self._stream.begin()
-        self._loaded.position.fill_(step.position)
-        ngram_rows = None if step.ngram_rows is None else torch.from_numpy(step.ngram_rows).to(device)
-        ops = BatchOps(self._loaded, torch.from_numpy(step.embeddings).to(device), ngram_rows, self._stream)
-        run_layers(self._loaded.model, ops)
-        return self._decoder.head(ops.residual.last_row()), ops.routed
+        self._loaded.state.begin_batch(step)
+        ops = BatchOps(self._loaded, step, self._stream)
+        run_layers(model, ops)
+        last_row = ops.residual.last_row()
+        if model.draft:
+            prime_draft(model, model.draft, ops)
+        return self._decoder.head(last_row), ops.routed
 
     def _warm_up(self, progress: Progress) -> None:
         """Reads one token as a batch, which compiles a batch's kernels and starts cuBLAS."""
@@ -95,5 +99,4 @@ class CudaBackend:
         self._tier.settle()
         counters = self._tier.counters
         counters.swaps, counters.swap_wait_ms, counters.prompt_experts_streamed = 0, 0.0, 0
-        self._loaded.state.reset()
         progress("Warming up", 1, 1)

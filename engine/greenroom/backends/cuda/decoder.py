@@ -1,69 +1,115 @@
-"""Runs decode windows: one graph each, from the embeddings in mapped RAM to the logits in mapped RAM."""
+"""Runs decode windows and drafts as graphs, from the embeddings in mapped RAM to the tokens in mapped RAM."""
+
+from typing import Any
 
 import numpy as np
-import torch
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Draws, Floats, Guess, Output, Step
+from greenroom.backends.cuda.drawing import Drawing
 from greenroom.backends.cuda.launch import Launch
-from greenroom.backends.cuda.links import ExpertLinks
+from greenroom.backends.cuda.links import ExpertLinks, Mirror
 from greenroom.backends.cuda.ops import Loaded, Residual
 from greenroom.backends.cuda.transfer import to_device, to_host
 from greenroom.backends.cuda.window import Scratch, WindowOps
 from greenroom.errors import EngineFault
 from greenroom.experts.tier import ExpertTier
-from greenroom.models.forward import run_head, run_layers
+from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
 from greenroom.native import ExpertService, Pool
 from greenroom.progress import Progress
 from greenroom.settings import WINDOW_ROWS
 
+_FIRST_PART = 32  # launches: about three layers
+
 
 class Decoder:
-    """There is a graph for each number of rows. With look-ahead there are two, so that it costs nothing while off."""
+    """There is a graph for each number of rows. With look-ahead there are two, so that it costs nothing while off.
+
+    The head has a graph of its own, so that the tier can adapt while it runs. So has the draft layer's priming, which
+    runs while the host takes the tokens.
+    """
 
     def __init__(self, loaded: Loaded, tier: ExpertTier, pool: Pool, progress: Progress) -> None:
         model, gpu = loaded.model, loaded.gpu
         self._loaded, self._tier, self._gpu = loaded, tier, gpu
         self._scratch, self._links = Scratch(gpu.device), ExpertLinks(model, tier, gpu)
         self._service = ExpertService(pool, model, tier.homes.addresses, self._links.mailbox)
-        self._position = gpu.shared((1,), np.int32)
+        self._drawing = Drawing(model.vocab, gpu)
+        self._places = gpu.shared(tuple(loaded.state.places.shape), np.int32)
         self._embeddings = gpu.shared((WINDOW_ROWS, model.hidden), np.float32)
         self._ngram_rows = gpu.shared((WINDOW_ROWS, model.ngram.key.columns if model.ngram else 0), np.float32)
-        self._logits = gpu.shared((WINDOW_ROWS, model.vocab), np.float32)
+        self._layers_end: Any = None
+        self._window_start = 0
 
-        kinds = [(rows, ahead) for rows in range(1, WINDOW_ROWS + 1) for ahead in {False, tier.looks_ahead}]
-        windows = {kind: self._record(*kind) for kind in kinds}
-        gpu.load((launch.kernel for launches in windows.values() for launch in launches), progress)
-        self._graphs = {kind: gpu.capture(launches) for kind, launches in windows.items()}
+        recorded: dict[object, list[Launch]] = {"draft": self._record_draft()}
+        for rows in range(1, WINDOW_ROWS + 1):
+            for ahead in {False, tier.looks_ahead}:
+                recorded[rows, ahead], recorded[rows, "head"], recorded[rows, "priming"] = self._record_window(
+                    rows, ahead
+                )
+        gpu.load((launch.kernel for launches in recorded.values() for launch in launches), progress)
+        self._graphs = {kind: list(map(gpu.capture, _in_parts(launches))) for kind, launches in recorded.items()}
 
-    def window(self, step: Step) -> Floats:
+    def window(self, step: Step, draws: Draws | None) -> Output:
         rows = step.rows
-        self._position[0] = step.position
+        self.conclude_window(step)
+        self._places[:] = self._loaded.state.begin_window(step)
         self._embeddings[:rows] = step.embeddings
         if step.ngram_rows is not None:
             self._ngram_rows[:rows] = step.ngram_rows
-        busy_before = self._service.busy_ns
+        self._drawing.prepare(draws)
+        self._window_start, busy_before, head_end = step.position, self._service.busy_ns, None
 
         def launch() -> None:
+            nonlocal head_end
             if self._tier.has_misses:
                 self._service.watch()
-            self._graphs[rows, self._tier.orders.looks_ahead]()
+            self._layers_end = None
+            self._start((rows, self._tier.orders.looks_ahead))
+            self._layers_end = self._gpu.mark()
+            self._start((rows, "head"))
+            head_end = self._gpu.mark()
+            self._start((rows, "priming"))
 
-        with self._tier.window(rows, launch, self._finish) as window:
+        with self._tier.window(rows, launch, self._finish, tentative=rows > 1) as window:
             window.pool_ns = self._service.busy_ns - busy_before
-        return self._logits[:rows]
+        self._gpu.synchronize(head_end)
+        return Output(self._drawing.logits(rows), self._drawing.tokens(rows) if draws else [None] * rows)
+
+    def conclude_window(self, following: Step) -> None:
+        """Where the next step starts tells the tier which rows were accepted."""
+        kept = following.position - self._window_start
+        self._tier.conclude(kept if kept > 0 else WINDOW_ROWS)
+
+    def draft(self, step: Step) -> Guess:
+        if step.position < 1:
+            raise ValueError("A draft needs a token before it")
+        self._places[:] = self._loaded.state.places_for(step)
+        self._embeddings[:1] = step.embeddings
+        self._drawing.prepare(None)
+        self._start("draft")
+        try:
+            self.conclude_window(step)
+        finally:
+            self._gpu.synchronize()
+        logits = self._drawing.logits(1)
+        return Guess(self._drawing.tokens(1)[0] or 0, self._drawing.best_probability(), lambda: logits()[0])
 
     def head(self, residual: Residual) -> Floats:
         """The logits of a batch's last row."""
-        ops = WindowOps(self._loaded, 1, residual, None, self._scratch, self._links, looks_ahead=False)
-        logits = self._head(ops)
-        for launch in [*ops.launches, to_host((self._logits[:1], logits))]:
+        ops = WindowOps(self._loaded, 1, self._scratch, self._links)
+        ops.residual = residual
+        run_head(self._loaded.model, ops)
+        for launch in ops.launches:
             self._gpu.launch(launch)
-        self._gpu.synchronize()
-        return self._logits[:1].ravel()
+        return self._drawing.logits(1)().ravel()
+
+    def _start(self, kind: object) -> None:
+        for graph in self._graphs[kind]:
+            graph()
 
     def _finish(self) -> None:
         try:
-            self._gpu.synchronize()
+            self._gpu.synchronize(self._layers_end)
         finally:
             self._service.rest()
         if self._links.take_stall():
@@ -72,19 +118,37 @@ class Decoder:
                 "Close programs that keep the CPU or the disk busy, and try again."
             )
 
-    def _record(self, rows: int, looks_ahead: bool) -> list[Launch]:
+    def _record_window(self, rows: int, looks_ahead: bool) -> tuple[list[Launch], list[Launch], list[Launch]]:
+        """The layers, the head, and the draft layer's priming."""
         model, links = self._loaded.model, self._links
-        embeddings = self._scratch.buffer("embeddings", model.hidden)
-        ngram_rows = self._scratch.buffer("ngram rows", self._ngram_rows.shape[1])
-        residual = Residual(self._scratch.buffer("streams", model.streams * model.hidden), embeddings, fresh=True)
-        ops = WindowOps(self._loaded, rows, residual, ngram_rows, self._scratch, links, looks_ahead)
-        tokens = (self._embeddings[:rows], embeddings), (self._ngram_rows[:rows], ngram_rows)
-        ops.submit(to_device((self._position, self._loaded.position), *tokens, *links.inbound()))
+        ops = WindowOps(self._loaded, rows, self._scratch, links, looks_ahead)
+        ops.submit(to_device(*self._inbound(ops), (self._ngram_rows[:rows], ops.ngram_rows), *links.inbound()))
         run_layers(model, ops)
-        ops.submit(to_host((self._logits[:rows], self._head(ops)), *links.outbound()))
+        ops.submit(to_host(*links.outbound()))
+        layers_end = len(ops.launches)
+        self._drawing.record(ops, run_head(model, ops))
+        head_end = len(ops.launches)
+        if model.draft:
+            prime_draft(model, model.draft, ops)
+        return ops.launches[:layers_end], ops.launches[layers_end:head_end], ops.launches[head_end:]
+
+    def _record_draft(self) -> list[Launch]:
+        model, ops = self._loaded.model, WindowOps(self._loaded, 1, self._scratch, self._links)
+        if model.draft:
+            ops.submit(to_device(*self._inbound(ops)))
+            self._drawing.record(ops, run_draft(model, model.draft, ops))
         return ops.launches
 
-    def _head(self, ops: WindowOps) -> torch.Tensor:
-        logits = run_head(self._loaded.model, ops).values
-        assert logits is not None
-        return logits
+    def _inbound(self, ops: WindowOps) -> list[Mirror]:
+        places, embeddings = (self._places, self._loaded.state.places), (self._embeddings[: ops.rows], ops.embeddings)
+        return [places, embeddings, self._drawing.inbound]
+
+
+def _in_parts(launches: list[Launch]) -> list[list[Launch]]:
+    """The driver takes a while to start a long graph, unless the card is kept busy with a short one meanwhile."""
+    is_forked = False
+    for count, launch in enumerate(launches, 1):
+        is_forked = launch.aside or (is_forked and not launch.joins)
+        if _FIRST_PART <= count < len(launches) // 2 and not is_forked:
+            return [launches[:count], launches[count:]]
+    return [launches] if launches else []

@@ -1,6 +1,8 @@
 """An NVIDIA card, through torch for memory, streams and graphs, and through the driver for kernels and copies."""
 
+import ctypes
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ from greenroom.backends.cuda.compiler import cached_kernel
 from greenroom.backends.cuda.gpu import QUAD, Link
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
 from greenroom.errors import EngineFault, UserError
+from greenroom.hardware.cuda_child import checked
 from greenroom.progress import Progress, silent
 
 _PACE = Kernel("fetch", "pace_link")
@@ -24,9 +27,7 @@ _SHARED_BYTES = 64 * 2**20
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise EngineFault(f"CUDA reported {result[0].name}. Restart the engine.")
-    return result[-1]
+    return checked(result, lambda name: EngineFault(f"CUDA reported {name}. Restart the engine."))
 
 
 class CudaGpu:
@@ -39,7 +40,9 @@ class CudaGpu:
             )
         self.device = torch.device("cuda", 0)
         self._name = torch.cuda.get_device_name(self.device)
-        self._architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
+        major, minor = torch.cuda.get_device_capability(self.device)
+        self._architecture, self._starts_early = f"sm_{major}{minor}", major >= 9  # see await_inputs in intrinsics.cuh
+        self._main = torch.cuda.default_stream(self.device)
         streams: list[Any] = [torch.cuda.Stream(self.device) for _ in range(3)]  # type: ignore[no-untyped-call]
         self._copies, self._copies_back, self._aside = streams
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(0))))
@@ -49,7 +52,8 @@ class CudaGpu:
         self.link: Link = (None, 0)
         with self.working():
             # A window cannot do without shared RAM, so it is locked before the homes can use up the system's allowance.
-            self._spare = self._pinned(_SHARED_BYTES)
+            self._spare = _pinned(_SHARED_BYTES)
+            self._shared = [self._spare]  # launches hold only addresses
             if link_limit:
                 self.link = (torch.zeros(1, dtype=torch.int64, device=self.device), round(1000 / link_limit))
                 self.load([_PACE], silent)
@@ -76,11 +80,12 @@ class CudaGpu:
         return self._held[-1].data_ptr()
 
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Kernels reach page-locked memory from torch at its own address."""
+        """Kernels reach page-locked memory from the driver at its own address."""
         size = prod(shape) * np.dtype(dtype).itemsize
         taken = ceil_div(size + QUAD, _PAGE) * _PAGE
         if taken > len(self._spare):
-            self._spare = self._pinned(max(taken, _SHARED_BYTES))
+            self._shared.append(own := _pinned(taken))
+            return own[:size].view(dtype).reshape(shape)
         part, self._spare = self._spare[:size], self._spare[taken:]
         return part.view(dtype).reshape(shape)
 
@@ -102,23 +107,24 @@ class CudaGpu:
                 progress("Compiling kernels", done, len(wanted))
 
     def launch(self, launch: Launch) -> None:
-        self._launch_on(torch.cuda.current_stream(), launch)
+        self._launch_on(self._main, launch)
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self.load((launch.kernel for launch in launches), silent)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             main = torch.cuda.current_stream()
-            for launch in launches:
+            for number, launch in enumerate(launches):
                 if launch.joins:
                     main.wait_stream(self._aside)
                 if launch.aside:
                     self._aside.wait_stream(main)
-                self._launch_on(self._aside if launch.aside else main, launch)
+                early = self._starts_early and number > 0 and not launch.aside
+                self._launch_on(self._aside if launch.aside else main, launch, early)
 
         def start() -> None:
             graph.replay()
-            torch.cuda.current_stream().query()  # Windows' driver may hold work back until it is asked about it
+            self._main.query()  # Windows' driver may hold work back until it is asked about it
 
         return start
 
@@ -126,13 +132,13 @@ class CudaGpu:
         return torch.mm(x, weights.T, out_dtype=torch.float32)
 
     def mark(self) -> Any:
-        return torch.cuda.current_stream().record_event()
+        return self._main.record_event()
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> None:
         if after is not None:
             self._copies.wait_event(after)
         self._queue_copies(pieces)
-        torch.cuda.current_stream().wait_stream(self._copies)
+        self._main.wait_stream(self._copies)
 
     def copy(self, pieces: NDArray[np.int64]) -> None:
         with self.working():
@@ -146,8 +152,8 @@ class CudaGpu:
                 _checked(driver.cuMemcpyDtoHAsync(target, source, size, stream))
             _sleep_until_done(self._copies_back)
 
-    def synchronize(self) -> None:
-        torch.cuda.current_stream().synchronize()
+    def synchronize(self, mark: Any = None) -> None:
+        (mark or self._main).synchronize()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -164,17 +170,18 @@ class CudaGpu:
                 driver.cuMemHostUnregister(store.ctypes.data)
             self._locked.clear()
             self._held.clear()
+            self._shared.clear()
             torch.cuda.empty_cache()
 
-    def _pinned(self, size: int) -> NDArray[np.uint8]:
-        self._held.append(torch.zeros(size, dtype=torch.uint8, pin_memory=True))
-        return self._held[-1].numpy()
-
-    def _launch_on(self, stream: Any, launch: Launch) -> None:
+    def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:
             self.load([launch.kernel], silent)
         function, handle = self._functions[launch.kernel], driver.CUstream(stream.cuda_stream)
-        _checked(driver.cuLaunchKernel(function, *launch.grid, launch.threads, 1, 1, 0, handle, launch.parameters, 0))
+        if early:
+            _checked(driver.cuLaunchKernelEx(_early_start(launch, handle), function, launch.parameters, 0))
+        else:
+            shape = (*launch.grid, launch.threads, 1, 1)
+            _checked(driver.cuLaunchKernel(function, *shape, 0, handle, launch.parameters, 0))
 
     def _queue_copies(self, pieces: NDArray[np.int64]) -> None:
         stream = driver.CUstream(self._copies.cuda_stream)
@@ -182,6 +189,30 @@ class CudaGpu:
             if self.link[1]:
                 self._launch_on(self._copies, Launch(_PACE, (1,), 32, self.link, size))
             _checked(driver.cuMemcpyHtoDAsync(target, source, size, stream))
+
+
+def _early_start(launch: Launch, stream: Any) -> Any:
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    return config
+
+
+def _pinned(size: int) -> NDArray[np.uint8]:
+    """Zeroed, and freed with its last view. torch would round the size up to a power of two."""
+    status, address = driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise UserError(
+            f"The system would not page-lock {size / 2**20:,.0f} MiB of RAM. "
+            "Close other programs, or choose a smaller --max-context."
+        )
+    pages = (ctypes.c_uint8 * size).from_address(int(_checked((status, address))))
+    weakref.finalize(pages, driver.cuMemFreeHost, address).atexit = False
+    ctypes.memset(pages, 0, size)
+    return np.frombuffer(memoryview(pages), np.uint8)
 
 
 def _sleep_until_done(stream: Any) -> None:

@@ -48,8 +48,8 @@ class Gpu(SlotMemory, Protocol):
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> None:
         """Start these copies once the event `after` (if not None) has passed. Later kernels wait for them."""
 
-    def synchronize(self) -> None:
-        """Wait for the kernels launched so far."""
+    def synchronize(self, mark: Any = None) -> None:
+        """Wait for the kernels launched before this event, or so far."""
 
     def describe(self) -> dict[str, Any]: ...
 

@@ -10,21 +10,30 @@ import torch
 from greenroom.backends.cuda.footprint import SCORE_BYTES
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import Argument, Kernel, Launch, ceil_div, template
-from greenroom.backends.cuda.resident import SequenceState, Weights
-from greenroom.models.blocks import Attention, DeltaNet, HyperMixer, Indexer, Model, Moe, Ngram, Reader
+from greenroom.backends.cuda.state import KvCache, SequenceState
+from greenroom.backends.cuda.weights import Weights
+from greenroom.experts.layout import ExpertLayout
+from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, HyperMixer, Indexer, Model, Moe, Ngram, Reader
+from greenroom.settings import WINDOW_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 ELEMENTWISE_THREADS = 256
-_SCORE_THREADS, _SELECT_THREADS, _COMBINE_THREADS = 256, 512, 128
+_SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
+_SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
+
+
+Units = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 class Activation(NamedTuple):
     """As in common.cuh. What a matrix produces has only `values`."""
 
     values: torch.Tensor | None = None
-    codes: torch.Tensor | None = None
-    scales: torch.Tensor | None = None
     halves: torch.Tensor | None = None
+    runs: Units = (None, None)
+    codes: Units = (None, None)
+    woven: Units = (None, None)
+    scales: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -32,36 +41,37 @@ class Loaded:
     """A model on the card."""
 
     model: Model
-    context: int
+    settings: Settings
     gpu: Gpu
     weights: Weights
     state: SequenceState
-    position: torch.Tensor  # of the step's first token; kernels read it, so that one graph serves every position
 
 
-@dataclass
-class Residual:
-    """The streams, and the write that the next kernel to read them will do first."""
+class Residual(NamedTuple):
+    """As residual.cuh's Write: the streams, and what the next kernel to read them adds first."""
 
-    streams: torch.Tensor
-    pending: torch.Tensor | None
+    streams: torch.Tensor | None
+    pending: torch.Tensor | None = None
     inject: torch.Tensor | None = None
-    fresh: bool = False  # the streams are still empty, and `pending` is the embedding
+    scale: float = 1.0
 
     def last_row(self) -> "Residual":
-        pending, inject = (None if rows is None else rows[-1:] for rows in (self.pending, self.inject))
-        return Residual(self.streams[-1:], pending, inject)
+        """A copy."""
+        streams, pending, inject = (None if rows is None else rows[-1:].clone() for rows in self[:3])
+        return Residual(streams, pending, inject, self.scale)
 
 
 class CudaOps(ABC):
     """Implements `models.forward.Ops`."""
 
     attention_splits: int  # the warps that share one query's keys
-    score_splits: int  # the blocks that share one query's indexer scores
+    score_splits: int  # the blocks that share the indexer's scores for 8 queries
 
-    def __init__(self, loaded: Loaded, rows: int, residual: Residual, ngram_rows: torch.Tensor | None) -> None:
-        self.loaded, self.model, self.weights = loaded, loaded.model, loaded.weights
-        self.rows, self.residual, self._ngram_rows = rows, residual, ngram_rows
+    def __init__(self, loaded: Loaded, rows: int, embeddings: torch.Tensor, ngram_rows: torch.Tensor | None) -> None:
+        self.loaded, self.model, self.weights, self.state = loaded, loaded.model, loaded.weights, loaded.state
+        self.rows, self._embeddings, self._ngram_rows = rows, embeddings, ngram_rows
+        self.residual = Residual(None, embeddings)
+        self.place = self.state.place
 
     @abstractmethod
     def submit(self, launch: Launch) -> None: ...
@@ -78,7 +88,16 @@ class CudaOps(ABC):
     def project(self, x: Activation, *matrices: Tensor) -> Sequence[Activation]: ...
 
     @abstractmethod
-    def mix_streams(self, mixer: HyperMixer, low_rank: Activation, normalized: Activation) -> Activation: ...
+    def project_streams(self, x: Activation, matrix: Tensor) -> torch.Tensor:
+        """`project` for an input with a row for each stream of each token."""
+
+    @abstractmethod
+    def mix_streams(self, mixer: HyperMixer) -> Activation: ...
+
+    @abstractmethod
+    def delta_net(
+        self, block: DeltaNet, qkv: Activation, gate: Activation, alpha: Activation, beta: Activation
+    ) -> Activation: ...
 
     @abstractmethod
     def mix_experts(self, block: Moe, x: Activation) -> Activation: ...
@@ -90,66 +109,47 @@ class CudaOps(ABC):
         self.run(file, name, (ceil_div(count, ELEMENTWISE_THREADS),), ELEMENTWISE_THREADS, *arguments)
 
     def read(self, reader: Reader) -> Activation:
-        normalized = self.activation("normalized", self.model.streams * self.model.hidden)
-        if not isinstance(reader, HyperMixer):
-            self._write_and_normalize(reader.weight, normalized)
-            return normalized
-        self._write_and_normalize(reader.norm, normalized)
-        low_rank, *inject = self.project(normalized, reader.down, *([reader.inject] if reader.inject else []))
-        self.residual.inject = inject[0].values if inject else None
-        return self.mix_streams(reader, low_rank, normalized)
+        if isinstance(reader, HyperMixer):
+            return self.mix_streams(reader)
+        normalized = self.activation("normalized", self.model.hidden)
+        self.write_and_normalize(reader.weight, normalized)
+        return normalized
 
     def write(self, output: Activation) -> None:
-        self.residual.pending = output.values
-
-    def delta_net(
-        self, block: DeltaNet, qkv: Activation, gate: Activation, alpha: Activation, beta: Activation
-    ) -> Activation:
-        out = self.activation("mixed", block.output.columns)
-        sizes = (block.key_heads, block.value_heads, block.head_size, block.conv.columns)
-        name = template("delta_net", *sizes, block.silu_gate)
-        inputs = (qkv.values, gate.values, alpha.values, beta.values)
-        weights = tuple(map(self.weights.floats, (block.conv, block.decay_rate, block.time_bias, block.norm)))
-        arguments = (inputs, weights, *self.loaded.state.recurrent[block], self.rows, self.model.epsilon, out)
-        self.run("delta_net", name, (block.value_heads,), block.head_size**2 // 32, *arguments)
-        return out
+        self.residual = self.residual._replace(pending=output.values, scale=float(self.model.residual_scale))
 
     def attend(
         self, block: Attention, query: Activation, key: Activation, value: Activation, index: Sequence[Activation]
     ) -> Activation:
-        heads, cache, position = _heads(block), self.loaded.state.kv[block], self.loaded.position
-        indexer, width, splits = block.indexer, block.heads * block.head_size, self.attention_splits
-        if cache.tokens < min(self.loaded.context, block.window + self.rows):
+        inputs = tuple(part.values for part in (query, key, value, *(index or [Activation()] * 2)))
+        return self.attend_in(self.state.kv[block], block, inputs)
+
+    def attend_in(self, cache: KvCache, block: Attention, inputs: tuple[torch.Tensor | None, ...]) -> Activation:
+        """`inputs` is as heads.cuh's HeadInputs."""
+        settings, indexer, splits = self.loaded.settings, block.indexer, self.attention_splits
+        if block.window and cache.tokens < min(settings.max_context, block.window + self.rows):
             raise ValueError(f"A step of {self.rows} rows is more than was planned for")
+        heads, width = _heads(block, settings.kv == "int8", bool(cache.home)), block.heads * block.head_size
 
         queries = self.buffer("queries", width, torch.float16)
-        index_queries = self.buffer("index queries", indexer.query.rows) if indexer else None
-        inputs = tuple(part.values for part in (query, key, value, *(index or [Activation()] * 2)))
+        index_queries = self.buffer("index queries", indexer.query.rows, torch.float16) if indexer else None
         norms = (block.query_norm, block.key_norm, *((indexer.query_norm, indexer.key_norm) if indexer else [None] * 2))
         weights: Argument = (*map(self.weights.floats, norms), self.weights.frequencies(block.rope))
         grid = (block.heads + block.kv_heads + (indexer.heads + 1 if indexer else 0), self.rows)
-        outputs = (queries, index_queries)
-        self.run(
-            "heads",
-            template("prepare_heads", heads),
-            grid,
-            32,
-            inputs,
-            weights,
-            cache,
-            position,
-            self.model.epsilon,
-            *outputs,
-        )
+        preparing = (inputs, weights, cache, self.place, self.model.epsilon, queries, index_queries)
+        self.run("heads", template("prepare_heads", heads), grid, 32, *preparing)
         selected = self._select_blocks(indexer, heads, index_queries, cache.block_keys) if indexer else None
+        if indexer and cache.home:
+            grid = (indexer.kept_blocks + 1, self.rows)
+            self.run("attention", template("stage_blocks", heads), grid, _STAGE_THREADS, cache, selected, self.place)
 
         spans = (self.buffer("partials", splits * width), self.buffer("totals", splits * block.heads * 2))
         name = template("attend_spans", heads, splits)
-        arguments = (queries, cache, selected, position, float(block.scale), *spans)
+        arguments = (queries, cache, selected, self.place, float(block.scale), *spans)
         self.run("attention", name, (splits, block.kv_heads, self.rows), 32, *arguments)
         out = self.activation("mixed", width)
         name = template("join_spans", heads, splits)
-        joining = (*spans, query.values, position, out, self.weights.floats(block.sinks))
+        joining = (*spans, inputs[0], self.place, out, self.weights.floats(block.sinks))
         self.run("attention", name, (block.heads, self.rows), block.head_size, *joining)
         return out
 
@@ -159,22 +159,48 @@ class CudaOps(ABC):
         self.run_elementwise("elementwise", "stage_rows", count, self._ngram_rows, count, embedded)
         key, value = (part.values for part in self.project(embedded, block.key, block.value))
         query, gates = self.buffer("ngram query", streams * hidden), self.buffer("ngram gates", streams)
-        self._write_and_normalize(block.query_norm, Activation(query))
+        self.write_and_normalize(block.query_norm, Activation(query))
         threads = _threads_for(hidden)
         arguments = (key, value, query, floats(block.key_norm), floats(block.conv_norm), self.model.epsilon, gates)
         self.run("ngram", template("gate_ngram", hidden, streams, threads), (streams, self.rows), threads, *arguments)
         name = template("add_ngram", hidden, streams, block.conv.columns, block.dilation)
-        conv = (floats(block.conv), self.loaded.state.ngram_history)
-        self.run_elementwise(
-            "ngram", name, streams * hidden, key, value, gates, *conv, self.rows, self.residual.streams
-        )
+        adding = (floats(block.conv), *self.state.running[block], self.place, self.rows, self.residual.streams)
+        self.run_elementwise("ngram", name, streams * hidden, key, value, gates, *adding)
+
+    def states(self, reader: Reader) -> Activation:
+        if isinstance(reader, HyperMixer):
+            self.write_and_normalize(reader.norm, Activation())
+            return Activation(self.residual.streams)
+        normalized = Activation(self.buffer("states", self.model.hidden))
+        self.write_and_normalize(reader.weight, normalized)
+        return normalized
+
+    def keep(self, states: Activation) -> None:
+        width, first = self.model.streams * self.model.hidden, max(self.rows - WINDOW_ROWS, 0)
+        grid = (ceil_div(width, ELEMENTWISE_THREADS), self.rows - first)
+        arguments = (states.values, self.state.place, first, *self.state.running[self.model.draft])
+        self.run("draft", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
+
+    def join(self, draft: DraftLayer, states: Activation | None) -> None:
+        hidden, streams, threads = self.model.hidden, self.model.streams, _threads_for(self.model.hidden)
+        joined = self.activation("joined", streams * 2 * hidden)
+        inputs = (self._embeddings, states.values if states else None, *self.state.running[draft], self.state.place)
+        norms = (self.weights.floats(draft.embedding_norm), self.weights.floats(draft.state_norm), self.model.epsilon)
+        name = template("join_states", hidden, streams, threads)
+        self.run("draft", name, (streams, self.rows), threads, *inputs, *norms, joined)
+        self.residual, self.place = Residual(self.project_streams(joined, draft.join)), self.state.draft_place
+
+    def route(self, block: Moe, logits: Activation, routing: Argument, first_slot: int = 0) -> None:
+        name, grid = template("route_rows", block.router.rows, block.used), (ceil_div(self.rows, _ROUTED_ROWS),)
+        slots = (first_slot, ExpertLayout.of(block.experts).nbytes)
+        self.run("routing", name, grid, 32 * _ROUTED_ROWS, logits.values, self.rows, routing, *slots)
 
     def combine_experts(
         self,
         routing: Argument,
         outputs: torch.Tensor,
         shared: tuple[Argument, Argument],
-        pool: tuple[Argument, Argument],
+        pool: tuple[Argument, Argument] = (None, None),
     ) -> Activation:
         """`shared` is the shared expert's output and logit, and `pool` the doorbell and the mailbox."""
         hidden = self.model.hidden
@@ -184,40 +210,43 @@ class CudaOps(ABC):
         self.run("routing", name, grid, _COMBINE_THREADS, routing, outputs, *shared, *pool, out)
         return Activation(out)
 
-    def _write_and_normalize(self, norm: Tensor, out: Activation) -> None:
-        model, residual, threads = self.model, self.residual, _threads_for(self.model.hidden)
+    def delta_net_parts(self, block: DeltaNet) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+        """As delta_net.cuh's DeltaNet, DeltaNetWeights and DeltaNetState."""
+        sizes = (block.key_heads, block.value_heads, block.head_size, block.conv.columns, block.silu_gate)
+        weights = tuple(map(self.weights.floats, (block.conv, block.decay_rate, block.time_bias, block.norm)))
+        return template("DeltaNet", *sizes), weights, self.state.running[block]
+
+    def write_and_normalize(self, norm: Tensor, out: Activation) -> None:
+        model, streams, threads = self.model, self.residual.streams, _threads_for(self.model.hidden)
+        if streams is None:
+            streams = self.buffer("streams", model.streams * model.hidden)
         name = template("write_and_normalize", model.hidden, model.streams, threads)
-        write = (
-            residual.fresh,
-            residual.pending,
-            residual.inject,
-            1.0 if residual.fresh else float(model.residual_scale),
-        )
-        normalize = (self.weights.floats(norm), model.epsilon, out)
-        self.run("residual", name, (model.streams, self.rows), threads, residual.streams, *write, *normalize)
-        self.residual = Residual(residual.streams, None)
+        arguments = (self.residual, streams, self.weights.floats(norm), model.epsilon, out)
+        self.run("residual", name, (model.streams, self.rows), threads, *arguments)
+        self.residual = Residual(streams)
 
     def _select_blocks(
-        self, indexer: Indexer, heads: str, queries: torch.Tensor | None, block_keys: torch.Tensor | None
+        self, indexer: Indexer, heads: str, queries: torch.Tensor | None, block_keys: int
     ) -> torch.Tensor:
-        stride, position = ceil_div(self.loaded.context, indexer.block_tokens), self.loaded.position
-        at_once = min(self.rows, max(1, SCORE_BYTES // (4 * stride)))
-        scores = self.buffer("scores", ceil_div(at_once * stride, self.rows))
+        stride = ceil_div(self.loaded.settings.max_context, 4 * indexer.block_tokens) * 4
+        at_once = min(self.rows, max(WINDOW_ROWS, SCORE_BYTES // (4 * stride)))
+        scores = self.buffer("scores", ceil_div(at_once * stride, self.rows), torch.int32)
         selected = self.buffer("selected", indexer.kept_blocks, torch.int32)
         for first in range(0, self.rows, at_once):
             count = min(at_once, self.rows - first)
-            scoring = (queries, block_keys, position, first, scores, stride)
-            self.run("indexer", template("score_blocks", heads), (self.score_splits, count), _SCORE_THREADS, *scoring)
-            selecting = (scores, stride, position, first, selected)
+            grid = (min(self.score_splits, ceil_div(stride, _SCORE_THREADS // 2)), ceil_div(count, _SCORE_ROWS))
+            scoring = (queries, block_keys, self.place, first, first + count, scores, stride)
+            self.run("indexer", template("score_blocks", heads), grid, _SCORE_THREADS, *scoring)
+            selecting = (scores, stride, self.place, first, selected)
             self.run("indexer", template("select_blocks", heads), (count,), _SELECT_THREADS, *selecting)
         return selected
 
 
-def _heads(block: Attention) -> str:
+def _heads(block: Attention, int8: bool, streamed: bool) -> str:
     index = block.indexer
     indexing = (index.heads, index.head_size, index.block_tokens, index.kept_blocks) if index else (0, 0, 1, 0)
     sizes, rope = (block.heads, block.kv_heads, block.head_size), (block.rope.dims, block.rope.adjacent)
-    return template("Heads", *sizes, block.gated, *rope, *indexing, block.window, bool(block.sinks))
+    return template("Heads", *sizes, block.gated, *rope, *indexing, block.window, bool(block.sinks), int8, streamed)
 
 
 def _threads_for(width: int) -> int:

@@ -1,4 +1,4 @@
-"""Small transfers between the host and the card, as kernels over mapped RAM."""
+"""Transfers between the host and the card, as kernels over mapped RAM."""
 
 from typing import Any
 
@@ -27,7 +27,12 @@ def to_host(*pairs: tuple[NDArray[Any], torch.Tensor]) -> Launch:
     return _copy([(array.ctypes.data, tensor.data_ptr(), ceil_div(array.nbytes, QUAD)) for array, tensor in pairs])
 
 
+def between(target: int, source: int, size: int) -> Launch:
+    """Either address may be in VRAM or in shared RAM."""
+    return _copy([(target, source, ceil_div(size, QUAD))])
+
+
 def _copy(pieces: list[tuple[int, int, int]]) -> Launch:
-    blocks = min(64, ceil_div(max(quads for *_, quads in pieces), _THREADS))
+    blocks = min(128, 1 + max(quads for *_, quads in pieces) // _THREADS)
     kernel = Kernel("elementwise", template("copy_pieces", len(pieces)))
     return Launch(kernel, (blocks, len(pieces)), _THREADS, tuple(pieces))

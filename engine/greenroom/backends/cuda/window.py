@@ -7,10 +7,10 @@ import torch
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
 from greenroom.backends.cuda.links import ExpertLinks
-from greenroom.backends.cuda.ops import Activation, CudaOps, Loaded, Residual
+from greenroom.backends.cuda.ops import Activation, CudaOps, Loaded, Residual, Units
 from greenroom.experts.layout import ExpertLayout
 from greenroom.experts.window import Stamp
-from greenroom.models.blocks import GROUP, FeedForward, HyperMixer, Moe
+from greenroom.models.blocks import GROUP, DeltaNet, FeedForward, HyperMixer, Moe
 from greenroom.settings import WINDOW_ROWS
 from greenroom.weights.types import Tensor
 
@@ -19,6 +19,7 @@ _PROJECT_THREADS, _DISPATCH_THREADS, _EXPAND_THREADS, _CONTRACT_THREADS = 256, 5
 _FETCH_BLOCKS, _FETCH_THREADS = 12, 512
 _CONTRACT_OUTPUTS = 64  # of a block
 _UNITS_A_LANE = 6
+_LOWER_OUTPUTS = 10  # of a block
 
 
 class Scratch:
@@ -36,22 +37,18 @@ class Scratch:
 
 class WindowOps(CudaOps):
     attention_splits = 72  # 32 keys a warp, at Flash-Next's 2,051
-    score_splits = 128
+    score_splits = 512
 
     def __init__(
-        self,
-        loaded: Loaded,
-        rows: int,
-        residual: Residual,
-        ngram_rows: torch.Tensor | None,
-        scratch: Scratch,
-        links: ExpertLinks,
-        looks_ahead: bool,
+        self, loaded: Loaded, rows: int, scratch: Scratch, links: ExpertLinks, looks_ahead: bool = False
     ) -> None:
-        super().__init__(loaded, rows, residual, ngram_rows)
+        model = loaded.model
+        self.embeddings = scratch.buffer("embeddings", model.hidden)
+        self.ngram_rows = scratch.buffer("ngram rows", model.ngram.key.columns if model.ngram else 0)
+        super().__init__(loaded, rows, self.embeddings, self.ngram_rows)
         self.launches: list[Launch] = []
         self._scratch, self._links, self._looks_ahead = scratch, links, looks_ahead
-        self._most_rows = 1 if rows == 1 else WINDOW_ROWS  # what the kernels are compiled for
+        self._computed_rows = 1 << (rows - 1).bit_length()  # what the dense kernels are compiled for
 
     def submit(self, launch: Launch) -> None:
         self.launches.append(launch)
@@ -60,33 +57,61 @@ class WindowOps(CudaOps):
         return self._scratch.buffer(role, width, dtype)
 
     def activation(self, role: str, width: int) -> Activation:
-        scales = self.buffer(role, width // GROUP, torch.int64)
-        return Activation(self.buffer(role, width), self.buffer(role, width, torch.int8), scales)
+        def units(form: str, dtype: torch.dtype) -> Units:
+            return self.buffer(f"{role} low {form}", width // 2, dtype), self.buffer(
+                f"{role} high {form}", width // 2, dtype
+            )
+
+        forms = units("runs", torch.float32), units("codes", torch.int8), units("woven", torch.int8)
+        return Activation(None, None, *forms, self.buffer(role, width // GROUP, torch.int64))
 
     def project(self, x: Activation, *matrices: Tensor) -> Sequence[Activation]:
         roles = (f"{place} {matrix.name.split('.', 2)[-1]}" for place, matrix in enumerate(matrices))
         outputs = {matrix: self.buffer(role, matrix.rows) for role, matrix in zip(roles, matrices, strict=True)}
-        # Small matrices go first, so that they run beside the large ones and not after them.
-        ordered = sorted(matrices, key=lambda matrix: matrix.nbytes)
-        parts = [template("Part", matrix.type.id, matrix.rows, _lanes(matrix), bool(matrix.bias)) for matrix in ordered]
-        name = template("project", matrices[0].columns, self._most_rows, *parts)
-        blocks = sum(ceil_div(matrix.rows * _lanes(matrix), _PROJECT_THREADS) for matrix in ordered)
-        weights = self.weights
-        targets = tuple((weights.packed(matrix), outputs[matrix], weights.floats(matrix.bias)) for matrix in ordered)
-        self.run("project", name, (blocks,), _PROJECT_THREADS, x, self.rows, targets)
+        self._project(x, outputs, sets=1)
         return [Activation(output) for output in outputs.values()]
 
-    def mix_streams(self, mixer: HyperMixer, low_rank: Activation, normalized: Activation) -> Activation:
-        hidden, streams = self.model.hidden, self.model.streams
-        lanes = min(_lanes(mixer.up), 1 << (32 // streams).bit_length() - 1)  # a block has at most 32 warps
-        out = self.activation("input", hidden)
-        name = template("mix_streams", mixer.up.type.id, hidden, streams, mixer.up.columns, lanes, self._most_rows)
-        arguments = (low_rank.values, self.weights.packed(mixer.up), normalized.values, self.rows, out)
-        self.run("residual", name, (hidden // GROUP,), GROUP * streams * lanes, *arguments)
+    def project_streams(self, x: Activation, matrix: Tensor) -> torch.Tensor:
+        out = self.buffer("projected streams", self.model.streams * matrix.rows)
+        self._project(x, {matrix: out}, sets=self.model.streams)
+        return out
+
+    def mix_streams(self, mixer: HyperMixer) -> Activation:
+        hidden, streams, rank, weights = self.model.hidden, self.model.streams, mixer.down.rows, self.weights
+        types = (mixer.down.type.id, mixer.inject.type.id if mixer.inject else -1, mixer.up.type.id)
+        sizes, norm = template("Hyper", hidden, streams, rank, *types), weights.floats(mixer.norm)
+        written = self.buffer("streams", streams * hidden)
+        if written is self.residual.streams:
+            written = self.buffer("other streams", streams * hidden)
+        shares, inject = self.buffer("shares", streams * (rank + streams + 1)), self.buffer("inject", streams)
+        lowering = (norm, weights.packed(mixer.down), weights.packed(mixer.inject) if mixer.inject else None)
+        grid = (ceil_div(rank, _LOWER_OUTPUTS) + ceil_div(streams, _LOWER_OUTPUTS) * bool(mixer.inject), streams)
+        name, threads = template("lower_streams", sizes, self._computed_rows), ceil_div(hidden // 8, 32) * 32
+        self.run("hyper", name, grid, threads, self.residual, written, *lowering, self.model.epsilon, shares)
+        self.residual = Residual(written, inject=inject if mixer.inject else None)
+
+        lanes, out = min(_lanes(mixer.up), 32), self.activation("input", hidden)
+        name = template("mix_streams", sizes, lanes, self._computed_rows)
+        arguments = (shares, written, norm, weights.packed(mixer.up), inject, out)
+        self.run("hyper", name, (hidden // GROUP + bool(mixer.inject),), GROUP * lanes, *arguments)
+        return out
+
+    def delta_net(
+        self, block: DeltaNet, qkv: Activation, gate: Activation, alpha: Activation, beta: Activation
+    ) -> Activation:
+        sizes, weights, state = self.delta_net_parts(block)
+        inputs, out = (
+            (qkv.values, gate.values, alpha.values, beta.values),
+            self.activation("mixed", block.output.columns),
+        )
+        arguments = (inputs, weights, state, self.place, self.rows, self.model.epsilon, out)
+        self.run("delta_net", template("delta_net", sizes), (block.value_heads,), block.head_size**2 // 32, *arguments)
         return out
 
     def mix_experts(self, block: Moe, x: Activation) -> Activation:
         hidden, used, links, layer = self.model.hidden, block.used, self._links, block.layer
+        if layer == len(self.model.layers):
+            return self._mix_draft_experts(block, x)
         foreseen = (
             self.model.layers[layer + 1].moe if self._looks_ahead and layer + 1 < len(self.model.layers) else None
         )
@@ -119,7 +144,7 @@ class WindowOps(CudaOps):
         if foreseen:
             self._fetch(foreseen, lists[1], Stamp.AHEAD_BEGAN)
             self.launches[-1].aside = True
-        outputs, shared_output = self._run_experts(block, x, slots)
+        outputs, shared_output = self._run_experts(block, x, links.routed[layer], slots)
         self.launches[first].joins = self._looks_ahead and layer > 0
         return self.combine_experts(routing, outputs, (shared_output, shared_logit), pool)
 
@@ -127,12 +152,32 @@ class WindowOps(CudaOps):
         """What predicts a block's routing from the input of the layer before: its own router."""
         return block.router if block else None
 
+    def _project(self, x: Activation, outputs: dict[Tensor, torch.Tensor], sets: int) -> None:
+        # Small matrices go first, so that they run beside the large ones and not after them.
+        ordered, rows, weights = sorted(outputs, key=lambda matrix: matrix.nbytes), self._computed_rows, self.weights
+        shapes = [(m.type.id, m.rows, _lanes(m), _outputs_each(m, rows), bool(m.bias)) for m in ordered]
+        parts = (template("Part", *shape) for shape in shapes)
+        name = template("project", ordered[0].columns, rows, *parts)
+        blocks = sum(ceil_div(count * lanes, _PROJECT_THREADS * each) for _, count, lanes, each, _ in shapes)
+        targets = tuple((weights.packed(matrix), outputs[matrix], weights.floats(matrix.bias)) for matrix in ordered)
+        self.run("project", name, (blocks, sets), _PROJECT_THREADS, x, targets)
+
+    def _mix_draft_experts(self, block: Moe, x: Activation) -> Activation:
+        logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
+        experts, slots = self.buffer("experts", block.used, torch.int32), self.buffer("slots", block.used, torch.int64)
+        routing = (experts, self.buffer("weights", block.used), slots)
+        self.route(block, logits, routing, self.weights.draft_experts)
+        outputs, shared_output = self._run_experts(block, x, experts, slots)
+        return self.combine_experts(routing, outputs, (shared_output, shared_logit[0].values if shared_logit else None))
+
     def _fetch(self, block: Moe, copy_list: Argument, stamp: Stamp) -> None:
         layout = ExpertLayout.of(block.experts)
         arguments = (copy_list, layout.nbytes // QUAD, self.loaded.gpu.link, self._links.timeline[block.layer, stamp:])
         self.run("fetch", "fetch_experts", (_FETCH_BLOCKS,), _FETCH_THREADS, *arguments)
 
-    def _run_experts(self, block: Moe, x: Activation, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _run_experts(
+        self, block: Moe, x: Activation, experts: torch.Tensor, slots: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The outputs of the pairs that have a slot, and the shared expert's."""
         hidden, used = self.model.hidden, block.used
         shared = block.shared.expert if block.shared else None
@@ -141,7 +186,7 @@ class WindowOps(CudaOps):
         jobs, width = used + bool(shared), max(block.experts.width, shared.width if shared else 0)
         sizes = (hidden, used, _expert(block.experts), _expert(shared))
         expanded = self.activation("expanded", jobs * width)
-        biases = (self._links.routed[block.layer], self.weights.biases(block.experts))
+        biases = (experts, self.weights.biases(block.experts))
         name, grid = template("expand_experts", *sizes), (width // GROUP, jobs, self.rows)
         self.run("experts_window", name, grid, _EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)
         outputs = self.buffer("expert outputs", used * hidden)
@@ -158,6 +203,11 @@ def _lanes(matrix: Tensor) -> int:
     return next((lanes for lanes in (4, 8, 16, 32, 64, 128) if units <= lanes * _UNITS_A_LANE), _PROJECT_THREADS)
 
 
+def _outputs_each(matrix: Tensor, rows: int) -> int:
+    """Two outputs that share their loads of activations are faster, if that leaves enough threads to fill a card."""
+    return 2 if matrix.rows % 2 == 0 and matrix.rows * _lanes(matrix) >= (2**16 if rows > 1 else 2**20) else 1
+
+
 def _expert(expert: FeedForward | None) -> str:
     if not expert:
         return template("Expert", 0, 0, 0, 0)
@@ -168,4 +218,4 @@ def _expert(expert: FeedForward | None) -> str:
 def _forms_read(x: Activation, experts: FeedForward) -> Activation:
     """Only what the CPU will read has to cross the link."""
     floats = {experts.gate.type.is_float, experts.up.type.is_float}
-    return Activation(x.values if True in floats else None, *((x.codes, x.scales) if False in floats else ()))
+    return x._replace(runs=x.runs if True in floats else (None, None), scales=x.scales if False in floats else None)

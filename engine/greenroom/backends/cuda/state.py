@@ -1,0 +1,117 @@
+"""What the card remembers of the sequence, laid out as each block's kernel describes."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from greenroom.backends.base import Step
+from greenroom.backends.cuda import footprint
+from greenroom.backends.cuda.gpu import Gpu
+from greenroom.backends.sequence import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.models.blocks import Attention, Model
+from greenroom.settings import WINDOW_ROWS, Settings
+
+Places = tuple[int, ...]
+"""Two of common.cuh's Place: the step's, and the draft layer's."""
+
+
+class KvCache(NamedTuple):
+    """As in kv_cache.cuh. 0 is a null pointer."""
+
+    records: int
+    tokens: int
+    block_keys: int
+    raw_keys: int
+    home: int
+    tags: int
+    claims: int
+
+
+class SequenceState:
+    """Nothing is ever cleared: a step at position 0 starts afresh, and nothing past the position is read."""
+
+    def __init__(self, model: Model, settings: Settings, gpu: Gpu) -> None:
+        self._settings, self._gpu = settings, gpu
+        self.places = torch.zeros(8, dtype=torch.int32, device=gpu.device)
+        self.place, self.draft_place = self.places[:4], self.places[4:]
+        self._serial = 0
+        self._folded = np.zeros(1, np.int64)  # how many tokens DeltaNet's state holds. Its journal has those after
+        self._held: list[torch.Tensor] = []
+        self._tags: list[torch.Tensor] = []
+        self._regions: list[Region] = []
+
+        self.running: dict[object, tuple[int, ...]] = {}
+        """The addresses of `footprint.running_parts`."""
+        parts = footprint.running_parts(model)
+        self._recurs = bool(parts)
+        if parts:
+            at = self._region(sum(map(sum, parts.values())))
+            self._regions.append(Region(self._folded.ctypes.data, self._folded.nbytes, in_ram=True))
+            for block, sizes in parts.items():
+                *starts, at = accumulate(sizes, initial=at)
+                self.running[block] = tuple(starts)
+        self.kv = {block: self._kv_cache(block) for block in model.mixers if isinstance(block, Attention)}
+        self.whole_layer = self._zeros(max((footprint.home_bytes(block, settings) for block in self.kv), default=0))
+        """A batch's copy of one streamed layer."""
+        self.memory = SequenceMemory(self._regions, gpu, self._settle)
+
+    def begin_window(self, step: Step) -> Places:
+        return self._begin(step, folds=0)
+
+    def begin_batch(self, step: Step) -> None:
+        self.places.copy_(torch.tensor(self._begin(step, folds=step.rows), dtype=torch.int32))
+        self._forget_copies()
+
+    def places_for(self, step: Step, replay: int = 0) -> Places:
+        if not 0 <= step.position <= self._settings.max_context - step.rows:  # the kernels trust this
+            raise ValueError(f"{step.rows} rows from position {step.position} do not fit the context")
+        self._serial = self._serial % (2**31 - 1) + 1
+        return step.position, replay, self._serial, 0, max(step.position - 1, 0), 0, self._serial, 0
+
+    def _begin(self, step: Step, folds: int) -> Places:
+        replay = step.position - int(self._folded[0]) if step.position and self._recurs else 0
+        if not 0 <= replay <= WINDOW_ROWS:
+            raise ValueError(f"A step at position {step.position} does not follow the last one")
+        places = self.places_for(step, replay)
+        self._folded[0] = step.position + folds
+        return places
+
+    def _kv_cache(self, block: Attention) -> KvCache:
+        settings, indexer = self._settings, block.indexer
+        tokens, record = footprint.resident_tokens(block, settings), footprint.record_bytes(block, settings)
+        if not indexer:
+            return KvCache(self._region(tokens * record, 0 if block.window else PAGE_TOKENS * record), tokens, *[0] * 5)
+        blocks, straddle = divmod(PAGE_TOKENS, indexer.block_tokens)  # keys that straddle pages go with checkpoints
+        keys = self._region(
+            footprint.block_key_bytes(block, settings), 0 if straddle else blocks * indexer.head_size * 2
+        )
+        (raw_keys,) = self.running[block]
+        if not (size := footprint.home_bytes(block, settings)):
+            return KvCache(self._region(tokens * record, PAGE_TOKENS * record), tokens, keys, raw_keys, 0, 0, 0)
+        home = self._gpu.shared((size,), np.uint8).ctypes.data
+        self._regions.append(Region(home, size, PAGE_TOKENS * record, in_ram=True))
+        spots = tokens // indexer.block_tokens
+        self._tags.append(tags := torch.full((spots,), -1, dtype=torch.int32, device=self._gpu.device))
+        copies, claims = self._zeros(tokens * record), self._zeros(tags.nbytes)
+        return KvCache(copies, tokens, keys, raw_keys, home, tags.data_ptr(), claims)
+
+    def _settle(self, replaces_page: bool) -> None:
+        with self._gpu.working():
+            if replaces_page:
+                self._forget_copies()
+            self._gpu.synchronize()
+
+    def _forget_copies(self) -> None:
+        """Of streamed records, which are about to change behind the windows' backs."""
+        for tags in self._tags:
+            tags.fill_(-1)
+
+    def _region(self, size: int, page_bytes: int = 0) -> int:
+        self._regions.append(Region(self._zeros(size), size, page_bytes))
+        return self._regions[-1].address
+
+    def _zeros(self, size: int) -> int:
+        self._held.append(torch.zeros(size, dtype=torch.uint8, device=self._gpu.device))
+        return self._held[-1].data_ptr()

@@ -1,0 +1,42 @@
+// The draft layer's input. The model's last states are kept in a ring by position, so that a draft can start from any
+// row of a window.
+#pragma once
+#include "common.cuh"
+
+constexpr int KEPT_STATES = 2 * GR_WINDOW_ROWS;  // a window, and the drafts after it
+
+// Grid: (enough for WIDTH, the step's last rows from `first_row` on).
+template <int WIDTH>
+__global__ void keep_states(const float *states, const Place *place, int first_row, float *kept) {
+    await_inputs();
+    int channel = blockIdx.x * blockDim.x + threadIdx.x, row = first_row + blockIdx.y;
+    if (channel < WIDTH) kept[(place->position + row) % KEPT_STATES * WIDTH + channel] = states[(int64_t)row * WIDTH + channel];
+}
+
+// out (rows, STREAMS, 2 * HIDDEN): a token's embedding beside each stream of the state before it, both normalised.
+// At position 0 the rows move up by one, and the last is a filler that the next step overwrites.
+// Grid: (STREAMS, rows).
+template <int HIDDEN, int STREAMS, int THREADS>
+__global__ void __launch_bounds__(THREADS)
+    join_states(const float *embeddings, const float *states, const float *kept, const Place *place,
+                const float *embedding_norm, const float *state_norm, float epsilon, Activation out) {
+    constexpr int WIDTH = STREAMS * HIDDEN, EACH = HIDDEN / THREADS;
+    await_inputs();
+    int64_t row = blockIdx.y, token = row + (place->position == 0), start = (row * STREAMS + blockIdx.x) * 2 * HIDDEN;
+    const float *embedding = embeddings + min(token, (int64_t)gridDim.y - 1) * HIDDEN;
+    const float *state = token ? states + (token - 1) * WIDTH : kept + (place->position - 1) % KEPT_STATES * WIDTH;
+    float of_token[EACH], of_state[EACH], token_squares = 0.0f, state_squares = 0.0f;
+    GR_UNROLL for (int i = 0; i < EACH; i++) {
+        int channel = i * THREADS + threadIdx.x;
+        token_squares = fmaf(embedding[channel], embedding[channel], token_squares);
+        of_token[i] = embedding[channel] * embedding_norm[channel];
+        of_state[i] = state[blockIdx.x * HIDDEN + channel] * state_norm[blockIdx.x * HIDDEN + channel];
+        GR_UNROLL for (int at = channel; at < channel + WIDTH; at += HIDDEN) state_squares = fmaf(state[at], state[at], state_squares);
+    }
+    float token_scale = inverse_rms(block_sum<THREADS>(token_squares), HIDDEN, epsilon);
+    float state_scale = inverse_rms(block_sum<THREADS>(state_squares), WIDTH, epsilon);
+    GR_UNROLL for (int i = 0; i < EACH; i++) {
+        store_activation(out, start + i * THREADS + threadIdx.x, of_token[i] * token_scale);
+        store_activation(out, start + HIDDEN + i * THREADS + threadIdx.x, of_state[i] * state_scale);
+    }
+}

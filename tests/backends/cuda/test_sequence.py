@@ -1,0 +1,110 @@
+"""Rejected rows, saved state, the forms of the KV cache, and the draft layer."""
+
+import numpy as np
+import pytest
+
+from greenroom.backends.sequence import PAGE_TOKENS
+from greenroom.models.inputs import embed
+from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
+from tests.support.feeding import in_batches, in_windows, load, reference_logits
+from tests.support.mtp import expected_drafts
+from tests.support.tiny import write_tiny, write_tiny_draft
+
+
+def with_rejections(backend, model, tokens, start, kept_rows):
+    """Each window has 8 rows, of which only the first few are these tokens."""
+    logits = []
+    for kept in kept_rows:
+        wrong = [(token + 1) % model.vocab for token in tokens[start + kept : start + 8]]
+        logits.append(
+            backend.window(embed(model, tokens[: start + kept] + wrong, start, start + 8)).logits()[:kept].copy()
+        )
+        start += kept
+    return np.vstack(logits) * np.float32(model.logit_scale)
+
+
+@pytest.mark.parametrize("family", ["qwen4exp", "gpt-oss"])
+def test_rejected_rows_leave_no_trace(open_cuda, tmp_path, family):
+    model = small(tmp_path, family, "F32")
+    tokens = some_tokens(model, 40)
+    with open_cuda(model, expert_cache=9, prefill=8) as backend:
+        plain = in_windows(backend, model, tokens[:27])
+        plain_read = backend.read(embed(model, tokens, 27, 32)).copy()
+        backend.end_read()
+        assert with_rejections(backend, model, tokens, 0, [1, 3, 8, 2, 7, 1, 5]).tobytes() == plain.tobytes()
+        assert backend.read(embed(model, tokens, 27, 32)).tobytes() == plain_read.tobytes()
+        backend.end_read()
+
+
+@pytest.mark.parametrize(
+    ("family", "chosen"), [("qwen4exp", {}), ("qwen4exp", {"kv_resident": 16, "kv": "int8"}), ("gpt-oss", {})]
+)
+def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(open_cuda, tmp_path, family, chosen):
+    model = small(tmp_path, family, "F32")
+    tokens = some_tokens(model, 28)
+    with open_cuda(model, expert_cache=9, max_context=PAGE_TOKENS + 8, **chosen) as backend:
+        memory, plain = backend.sequence, in_windows(backend, model, tokens)
+        in_windows(backend, model, tokens[:24])
+        checkpoint, pages = memory.checkpoint(), [memory.save_page(0), memory.save_page(1)]
+        in_windows(backend, model, tokens[::-1])
+        for start in 19, 24:
+            for number, page in enumerate(pages):
+                memory.load_page(number, page)
+            memory.restore(checkpoint)
+            assert in_windows(backend, model, tokens, start=start).tobytes() == plain[start:].tobytes()
+
+
+def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
+    model = small(tmp_path, "qwen4exp", "F32")
+    tokens, results = some_tokens(model, 80), []
+    for resident in None, 16, 40:
+        with open_cuda(model, expert_cache=26, kv_resident=resident) as backend:
+            parts = [in_windows(backend, model, tokens[::-1][:16]), in_batches(backend, model, tokens, [21, 50])]
+            parts.append(with_rejections(backend, model, tokens, 50, [3, 1, 8, 5]))
+            parts.append(backend.read(embed(model, tokens, 67, 73)).copy())
+            backend.end_read()
+            results.append(np.vstack([*parts, in_windows(backend, model, tokens, start=73)]))
+    assert np.isfinite(results[0]).all()
+    assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
+
+
+def test_int8_keys_and_values_stay_near_the_reference(open_cuda, tmp_path):
+    model = small(tmp_path, "granitemoe", "F32", used=13)  # no choice of experts for the rounding to tip over
+    tokens = some_tokens(model, 30)
+    truth = reference_logits(model, tokens)[21:]
+    with open_cuda(model, expert_cache=26, kv="int8") as backend:
+        logits = np.vstack([in_batches(backend, model, tokens, [22]), in_windows(backend, model, tokens, start=22)])
+    assert 1e-3 < errors(truth, logits).max() < 2e-2
+
+
+@pytest.mark.parametrize("family", ["qwen4exp", "qwen35moe"])
+def test_drafts_match_the_independent_pass_and_change_no_bit(open_cuda, tmp_path, family):
+    path = draft = write_tiny(tmp_path / "model.gguf", family, "F32", draft=family == "qwen35moe", **SMALL)
+    if family == "qwen4exp":
+        draft = write_tiny_draft(tmp_path / "draft.gguf", "F32", **SMALL)
+    model = load(path, draft)
+    tokens = some_tokens(model, 64)
+
+    def check_drafts(backend, position, count):
+        for at, expected in enumerate(expected_drafts(path, draft, tokens, position, count), position):
+            guess = backend.draft(embed(model, tokens, at, at + 1))
+            logits = guess.logits()
+            assert errors(expected, logits) < 5e-3
+            assert guess.token == logits.argmax()
+            assert guess.probability == pytest.approx(1 / np.exp(logits - logits.max()).sum(), rel=1e-4)
+
+    def run(backend, check):
+        parts = [with_rejections(backend, model, tokens, 0, [3])]
+        check(backend, 3, 2)
+        parts.append(in_batches(backend, model, tokens, [7, 23]))
+        check(backend, 23, 1)
+        parts.append(with_rejections(backend, model, tokens, 23, [8]))
+        check(backend, 31, 7)
+        parts.append(with_rejections(backend, model, tokens, 31, [2]))
+        check(backend, 33, 2)
+        return np.vstack(parts).tobytes()
+
+    with open_cuda(model, expert_cache=9, kv_resident=16 if family == "qwen4exp" else None) as backend:
+        drafted = run(backend, check_drafts)
+    with open_cuda(load(path), expert_cache=9) as backend:
+        assert run(backend, lambda *_: None) == drafted
