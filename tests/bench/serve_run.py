@@ -51,6 +51,7 @@ async def compare(args: argparse.Namespace, client: ProcessPoolExecutor) -> None
 
     model = load_model(GgufFile(resolve_model(args.model, silent)))
     wishes = {"device": args.device, "max_context": min(32768, model.context), "pool_workers": args.pool_workers}
+    wishes |= {"prompt_cache": 0, "spec": 1}
     wishes["expert_cache"] = model.expert_count if args.slots == "all" else int(args.slots)
     worker, listener = Worker(), listen("127.0.0.1", 0, None)
     async with serving(worker, listener):

@@ -12,28 +12,26 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from engines import load
+from timeline import time_by_kernel
+
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.planner import plan
-from greenroom.hardware.probe import probe
-from greenroom.models import load_model
 from greenroom.weights.gguf import GgufFile
 
 PROMPT, GENERATE = 4096, 256
 WARM_UP, STRETCHES = 28000, (1000, 9000, 14000)
-
-
-def load(path: Path, slots: str, ram_mode: str | None) -> Engine:
-    file = GgufFile(path)
-    model = load_model(file)
-    cache = model.expert_count if slots == "all" else int(slots)
-    wishes = {"device": "cuda", "expert_cache": cache, "max_context": 32768, "pool_workers": 6, "ram_mode": ram_mode}
-    chosen = plan(probe(), model, wishes)
-    if not chosen.fits:
-        raise SystemExit(chosen.problem)
-    return Engine(file, chosen.settings)
+COUNTERS = (
+    "foresight_hits",
+    "pcie_fetches",
+    "cpu_experts",
+    "swaps",
+    "swap_wait_ms",
+    "drafts_offered",
+    "drafts_accepted",
+)
 
 
 def reply(engine: Engine, first: int):
@@ -49,7 +47,7 @@ def measure(engine: Engine, first: int) -> dict[str, object]:
         "decode_tok_s": round(engine.decode_tok_s, 1),
         "hit_rate": round(hit_rate(counters), 3),
         "counted_right": ids == list(range(first + PROMPT, first + PROMPT + GENERATE + 1)),
-        **{name: round(asdict(counters)[name]) for name in ("foresight_hits", "pcie_fetches", "swaps", "swap_wait_ms")},
+        **{name: round(asdict(counters)[name]) for name in COUNTERS},
     }
 
 
@@ -99,19 +97,10 @@ class RamWatch(threading.Thread):
 
 
 def profile(engine: Engine) -> None:
-    """The card's time by kernel, for the prompt and then for a window."""
-    import torch
-
     tokens = reply(engine, STRETCHES[0])
-    for title, count in ("prompt", 1), ("window", 64):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            for _ in range(count):
-                next(tokens)
-        events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)
-        print(f"One {title}: {sum(event.device_time_total for event in events) / count:.0f} us. Total, calls, each:")
-        for event in events[:24]:
-            if total := event.device_time_total:
-                print(f"{total / count:9.0f} {event.count / count:6.0f} {total / event.count:8.1f}  {event.key[:100]}")
+    for title, count in ("prompt", 1), ("token", 64):
+        print(f"One {title}:")
+        time_by_kernel(lambda: next(tokens), count)
     tokens.close()
 
 
@@ -121,10 +110,13 @@ def main() -> None:
     parser.add_argument("slots", nargs="+", help="cache sizes, or 'all'")
     parser.add_argument("--profile", action="store_true", help="also print the time by kernel; it slows later runs")
     parser.add_argument("--ram-mode", help="instead of the planner's")
+    parser.add_argument("--link-limit", type=float)
+    parser.add_argument("--cpu-isa")
     args = parser.parse_args()
+    wishes = {name: getattr(args, name) for name in ("ram_mode", "link_limit", "cpu_isa")}
     for slots in args.slots:
         start = time.perf_counter()
-        with RamWatch() as ram, load(args.model, slots, args.ram_mode) as engine:
+        with RamWatch() as ram, load(GgufFile(args.model), slots, **wishes) as engine:
             load_s = round(time.perf_counter() - start, 1)
             measure(engine, WARM_UP)
             for first in STRETCHES:

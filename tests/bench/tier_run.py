@@ -9,25 +9,18 @@ import argparse
 import hashlib
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from statistics import quantiles
 from unittest.mock import patch
 
-from greenroom.backends.cuda.driver import CudaGpu
+from engines import load, side_by_side
+
 from greenroom.backends.cuda.window import WindowOps
 from greenroom.cli.terminal import counted_since
-from greenroom.experts import tier
-from greenroom.experts.homes import Homes
-from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.planner import plan
-from greenroom.hardware.probe import probe
-from greenroom.models import load_model
 from greenroom.weights.gguf import GgufFile
 
-COMMON = {"device": "cuda", "expert_cache": 4900, "max_context": 4096, "prefill": 1024, "pool_workers": 6}
-COMMON |= {"ram_mode": "pinned"}
+COMMON = {"max_context": 4096, "prefill": 1024, "ram_mode": "pinned"}
 NO_SHARE, GOVERNED = {"pcie_frac": 0.0, "foresight_slots": 0}, {"foresight_slots": 2}
 FORCED = GOVERNED | {"foresight_budget": 96}
 # What is not named is the planner's. The first is the one that the others are compared with.
@@ -48,27 +41,13 @@ def wrong_router(ops, block):
     return ops.model.layers[block.layer - 9].moe.router if block else None
 
 
-class SharedHomes:
-    """Pinned homes never change, so every engine can use the first one's. They stay locked until the process ends."""
-
-    def __init__(self):
-        self.homes, self.gpu = None, CudaGpu()
-
-    def __call__(self, model, housed, memory, progress):
-        self.homes = self.homes or Homes(model, housed, self.gpu, progress)
-        return self.homes
-
-
 def compare(file, variants, link_limit, turns):
-    model, hardware = load_model(file), probe()
     with ExitStack() as stack:
         engines, replies = {}, {}
         for name, wishes in variants.items():
-            settings = plan(hardware, model, COMMON | wishes | {"link_limit": link_limit}).settings
-            settings = replace(settings, pcie_frac=wishes.get("pcie_frac", settings.pcie_frac))  # None is no wish
             router = wrong_router if name.startswith("poor") else WindowOps.foreseeing_router
             with patch.object(WindowOps, "foreseeing_router", router):
-                engines[name] = stack.enter_context(Engine(file, settings))
+                engines[name] = stack.enter_context(load(file, 4900, link_limit=link_limit, **COMMON | wishes))
             replies[name] = engines[name].generate(range(1000, 1048), None, GREEDY)
             for _ in range(WARM_UP):
                 next(replies[name])
@@ -110,7 +89,7 @@ def main():
     parser.add_argument("--turns", type=int, default=24)
     args = parser.parse_args()
     file = GgufFile(args.model)
-    with patch.object(tier, "Homes", SharedHomes()), patch.object(tier, "load_profile", lambda model: None):
+    with side_by_side():
         for link in args.links:
             compare(file, VARIANTS, None if link == "full" else float(link), args.turns)
 

@@ -27,7 +27,7 @@ def lowest_free(card, stop, seen):
 
 
 def measure(file, hardware, limit, card, free_before):
-    chosen = plan(hardware, load_model(file), {"vram_limit": limit})
+    chosen = plan(hardware, load_model(file), {"vram_limit": limit, "spec": 1})
     settings, stop, seen = chosen.settings, threading.Event(), []
     watch = threading.Thread(target=lowest_free, args=(card, stop, seen), daemon=True)
     watch.start()

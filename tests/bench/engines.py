@@ -1,0 +1,45 @@
+"""Engines for the benchmarks on the stand-in. Several can be loaded at once, sharing one copy of the experts in RAM."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+from greenroom.backends.cuda.driver import CudaGpu
+from greenroom.experts import tier
+from greenroom.experts.homes import Homes
+from greenroom.generation.engine import Engine
+from greenroom.hardware.planner import plan
+from greenroom.hardware.probe import probe
+from greenroom.models import load_model
+
+STANDARD = {"device": "cuda", "max_context": 32768, "pool_workers": 6, "prompt_cache": 0, "spec": 1}
+_HARDWARE = []
+
+
+def load(file, slots, **wishes):
+    """The standard run's settings, but for `wishes`, where None stands for a governed setting. The plan is for the
+    machine as it was before the first engine."""
+    model = load_model(file)
+    _HARDWARE[:] = _HARDWARE or [probe()]
+    cache = model.expert_count if slots == "all" else int(slots)
+    chosen = plan(_HARDWARE[0], model, STANDARD | {"expert_cache": cache} | wishes)
+    if not chosen.fits:
+        raise SystemExit(chosen.problem)
+    governed = {name: None for name in ("pcie_frac", "spec") if wishes.get(name, 0) is None}
+    return Engine(file, replace(chosen.settings, **governed))
+
+
+@contextmanager
+def side_by_side():
+    """Pinned homes never change, so every engine can use the first one's. None starts from another's profile."""
+    shared, gpu = [], CudaGpu()
+
+    def homes(model, housed, memory, progress):
+        if not housed.all():
+            return Homes(model, housed, memory, progress)
+        shared[:] = shared or [Homes(model, housed, gpu, progress)]
+        return shared[0]
+
+    with patch.object(tier, "Homes", homes), patch.object(tier, "load_profile", lambda model: None):
+        yield
+    gpu.close()
