@@ -15,7 +15,8 @@ static inline void gr_inputs_forget(gr_inputs *held) { memset(held->count, 0, si
 static inline size_t gr_input_bytes(gr_form form, int columns) {
     // The extra line keeps rows of floats out of each other's cache sets.
     if (form == GR_FORM_FLOATS) return columns * sizeof(float) + GR_LINE;
-    return gr_parts(columns, GR_STEP * GR_GROUP) * sizeof(gr_code_step);
+    // Steps are made as many at a time as a vector has rows.
+    return gr_round_up(gr_parts(columns, GR_STEP * GR_GROUP), GR_ROW_BLOCK) * sizeof(gr_code_step);
 }
 
 // Where a form's copies start in the scratch. GR_FORMS gives the size of them all.

@@ -14,7 +14,8 @@ int gr_best_isa(void) {
         return GR_SCALAR;
     int avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                 __builtin_cpu_supports("avx512vnni");
+                 __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") &&
+                 __builtin_cpu_supports("gfni");
     return avx512 ? GR_AVX512 : GR_AVX2;
 }
 

@@ -20,7 +20,7 @@ typedef enum {
     GR_FORM_FLOATS,   // gr_float_step
     GR_FORM_WORDS,    // gr_code_step; word j of a group has its values 4j to 4j + 3
     GR_FORM_CRUMBS,   // gr_code_step; word 4h + k has its values 16h + k + (0, 4, 8, 12), as two-bit codes unpack
-    GR_FORM_NIBBLES,  // gr_code_step; word 2h + k has its values 8h + k + (0, 2, 4, 6), as codebook entries unpack
+    GR_FORM_ENTRIES,  // gr_code_step; word 4h + k has its values 16h + (0, 1, 4, 5)[k] + (0, 2, 8, 10), as codebooks do
     GR_FORMS
 } gr_form;
 
@@ -32,7 +32,8 @@ typedef struct {
 typedef struct {
     uint32_t words[8][GR_STEP];
     float scale[GR_STEP], scaled_sum[GR_STEP];  // the second is scale * sum
-    int32_t sum[GR_STEP], first_sum[GR_STEP];   // of all the codes, and of the first 16
+    int32_t minus_sum[GR_STEP];                 // of all the codes
+    int16_t half_sums[GR_STEP][2];              // of the first 16, and of the rest
 } gr_code_step;
 
 // Activations: floats, or their quantised form, or both.

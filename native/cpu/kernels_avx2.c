@@ -11,6 +11,7 @@
 enum { VECTOR_ROWS = 2, SIGNED_BIAS = 0 };
 
 typedef uint8_t bytes __attribute__((vector_size(32)));
+typedef int16_t shorts __attribute__((vector_size(32)));
 typedef uint32_t words __attribute__((vector_size(32)));
 typedef int32_t ints __attribute__((vector_size(32)));
 typedef float floats __attribute__((vector_size(32)));
@@ -27,23 +28,72 @@ SIMD words interleave_low(words a, words b) { return (words)_mm256_unpacklo_epi3
 SIMD words interleave_high(words a, words b) { return (words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
 SIMD words look_up(words table, words picks) { return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks); }
 
-// As fast as the gather instruction on Zen 3, without its cost on Intel's cores with the Downfall microcode.
-SIMD words gather(const uint32_t *table, words indices) {
-    __m256i all = (__m256i)indices;
-    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
-    uint64_t rows[2] = {_mm_cvtsi128_si64(packed), _mm_extract_epi64(packed, 1)};
-#define AT(lane) _mm256_set1_epi32((int)table[(uint16_t)(rows[(lane) / 4] >> (lane) % 4 * 16)])
-#define TWO(lane) _mm256_blend_epi32(AT(lane), AT(lane + 1), 0xaa)
-#define FOUR(lane) _mm256_blend_epi32(TWO(lane), TWO(lane + 2), 0xcc)
-    return (words)_mm256_blend_epi32(FOUR(0), FOUR(4), 0xf0);
+SIMD words interleave_bytes(words a, words b, int high) {
+    return (words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
+
+SIMD words load_word(const uint8_t *at, size_t stride) {
+    __m256i first = _mm256_broadcastd_epi32(_mm_loadu_si32(at));
+    return (words)_mm256_blend_epi32(first, _mm256_broadcastd_epi32(_mm_loadu_si32(at + stride)), 0xf0);
+}
+
+SIMD words select_bits(uint32_t mask, words ones, words zeros) { return (ones & mask) | (zeros & ~mask); }
+
+SIMD words bytes_from(words source, int second, int third) {
+    words halves = (words)_mm256_blend_epi16((__m256i)source, (__m256i)(source << (16 - third)), 0xaa);
+    return select_bits(0x00ff00ff, halves, halves << (8 - second));
+}
+
+typedef struct {
+    uint16_t entries[2048 + 1];  // any of them may be loaded as a word
+} codebook;
+
+static void set_entry(codebook *book, int index, uint16_t entry) { book->entries[index] = entry; }
+
+typedef union {
+    words vectors[2];
+    uint8_t narrow[VECTOR_ROWS][16];
+    uint16_t wide[2][VECTOR_ROWS][8];
+} indices;
+
+SIMD void set_indices(indices *of, int high_bits, words low, words high) {
+    high &= ((1 << high_bits) - 1) * 0x01010101u;
+    of->vectors[0] = high_bits ? interleave_bytes(low, high, 0) : low;
+    if (high_bits) of->vectors[1] = interleave_bytes(low, high, 1);
+}
+
+// Gather instructions are slower than this on Zen, and on Intel's cores with the Downfall microcode.
+SIMD __m128i every_other_entry(const codebook *book, int high_bits, const indices *of, int row, int odd) {
+#define FOUND(n) book->entries[high_bits ? of->wide[n / 4][row][n % 4 * 2 + odd] : of->narrow[row][2 * n + odd]]
+#define WITH(n, others) _mm_insert_epi16(others, FOUND(n), n)
+    return WITH(7, WITH(6, WITH(5, WITH(4, WITH(3, WITH(2, WITH(1, _mm_loadu_si32(&FOUND(0)))))))));
+}
+
+SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of, words entries[2]) {
+    UNROLLED for (int odd = 0; odd < 2; odd++) {
+        __m128i first = every_other_entry(book, high_bits, of, 0, odd);
+        entries[odd] = (words)_mm256_setr_m128i(first, every_other_entry(book, high_bits, of, 1, odd));
+    }
 }
 
 SIMD floats load_halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
-SIMD floats widen_halves(const uint64_t rows[VECTOR_ROWS]) { return _mm256_cvtph_ps(_mm_set_epi64x(rows[1], rows[0])); }
 
-SIMD floats widen_half_pairs(const uint32_t rows[VECTOR_ROWS]) {
-    __m128i pairs = _mm_cvtsi64_si128(rows[0] | (uint64_t)rows[1] << 32);
-    return _mm256_cvtph_ps(_mm_unpacklo_epi16(pairs, pairs));
+// The halves are collected by the integer units, which have nothing else to do.
+SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
+    uint64_t rows[VECTOR_ROWS] = {0};
+    UNROLLED for (int i = 0; i < VECTOR_ROWS * GR_STEP; i++)
+        rows[i / GR_STEP] |= (uint64_t)gr_load_u16(at + i / GR_STEP * stride + i % GR_STEP * pitch) << i % GR_STEP * 16;
+    return _mm256_cvtph_ps(_mm_set_epi64x(rows[1], rows[0]));
+}
+
+// The codes are four times too large for odd j, which saves shifts.
+SIMD floats load_q2_0(const uint8_t *at, size_t stride, words codes[8]) {
+    words first = load_rows(at + 2, stride), second = load_rows(at + 20, stride);
+    words packed[2] = {PICK(first, second, 0, 2, 0, 2), PICK(first, second, 1, 3, 1, 3)};
+    UNROLLED for (int j = 0; j < 8; j++) codes[j] = packed[j / 4] >> j % 4 / 2 * 4 & 0x03030303 << j % 2 * 2;
+    __m128i halves = _mm_insert_epi16(_mm_loadu_si32(at), gr_load_u16(at + 18), 1);
+    halves = _mm_insert_epi16(_mm_insert_epi16(halves, gr_load_u16(at + stride), 2), gr_load_u16(at + stride + 18), 3);
+    return _mm256_cvtph_ps(_mm_unpacklo_epi16(halves, halves));
 }
 
 SIMD floats widen_low_halves(words halves) {
@@ -51,12 +101,14 @@ SIMD floats widen_low_halves(words halves) {
     return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 8)));
 }
 
-SIMD void store_rows(floats values, float *out) {
+SIMD void store_row(void *at, words rows, int row) {
+    _mm_storeu_si128(at, row ? _mm256_extracti128_si256((__m256i)rows, 1) : _mm256_castsi256_si128((__m256i)rows));
+}
+
+SIMD void store_firsts(floats values, float *out) {
     __m256 packed = _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0));
     _mm_storel_pi((__m64 *)out, _mm256_castps256_ps128(packed));
 }
-
-typedef int16_t shorts __attribute__((vector_size(32)));
 
 // Sums of two adjacent products. Signed codes pass their signs to x.
 SIMD shorts multiply_bytes(int bits, words codes, const uint32_t x[GR_STEP]) {
@@ -65,18 +117,31 @@ SIMD shorts multiply_bytes(int bits, words codes, const uint32_t x[GR_STEP]) {
     return (shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(input, w));
 }
 
-// Products are added in 16 bits for as long as they cannot overflow.
-SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], int count) {
+SIMD ints dot_shorts(words a, words b) { return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+// Products are added in 16 bits for as long as they cannot overflow. Widening them multiplies them too.
+SIMD ints dot_times(int bits, const words *codes, const uint32_t (*x)[GR_STEP], int count, words multipliers) {
     int run = bits <= 4 ? count : bits == 5 ? 4 : bits == 6 ? 2 : 1;
     ints sum = {0};
     UNROLLED for (int first = 0; first < count; first += run) {
         shorts sums[2] = {0};
         UNROLLED for (int j = first; j < first + run; j++) sums[j % 2] += multiply_bytes(bits, codes[j], x[j]);
-        sum += (ints)_mm256_madd_epi16((__m256i)(sums[0] + (sums[1] >> (bits == 2 ? 2 : 0))), _mm256_set1_epi16(1));
+        sum += dot_shorts((words)(sums[0] + (sums[1] >> (bits == 2 ? 2 : 0))), multipliers);
     }
     return sum;
 }
 
+SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], ints start) {
+    return start + dot_times(bits, codes, x, 8, (words){0} + 0x00010001);
+}
+
+SIMD ints dot_halves(int bits, const words *codes, const uint32_t (*x)[GR_STEP], words multipliers, ints start) {
+    words first = look_up(multipliers, (words)EACH_ROW(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
+    words second = look_up(multipliers, (words)EACH_ROW(0x03020302, 0x07060706, 0x0b0a0b0a, 0x0f0e0f0e));
+    return start + dot_times(bits, codes, x, 4, first) + dot_times(bits, codes + 4, x + 4, 4, second);
+}
+
+#include "simd_deal.h"
 #include "simd_multiply.h"
 
 GR_TARGET GR_FN floats load_int8s(const int8_t *at) {

@@ -6,6 +6,8 @@
 #define GR_TABLE gr_scalar_kernels
 #define GR_FORM_OF(type) (GR_IS_FLOAT(type) ? GR_FORM_FLOATS : GR_FORM_WORDS)
 
+enum { VECTOR_ROWS = 1 };
+
 typedef float floats __attribute__((vector_size(16)));
 typedef float lanes[GR_LANES];
 
@@ -15,13 +17,20 @@ GR_FN floats load_halves(const uint16_t *at) {
 
 GR_FN floats load_int8s(const int8_t *at) { return (floats){at[0], at[1], at[2], at[3]}; }
 
+GR_FN void deal(gr_form form, const int8_t *codes, const gr_group_scale *scales, gr_code_step *step) {
+    for (int unit = 0; unit < GR_STEP; unit++) {
+        for (int j = 0; j < 8; j++) memcpy(&step->words[j][unit], codes + unit * GR_GROUP + 4 * j, 4);
+        step->scale[unit] = scales[unit].scale, step->minus_sum[unit] = -scales[unit].code_sum;
+    }
+}
+
 GR_FN void add_group(int type, const gr_product *product, const uint8_t *row, int unit, lanes *sums) {
     gr_group group = gr_unpack(type, row, unit);
     for (int i = 0, at = unit % GR_STEP; i < product->count; i++) {
         const gr_code_step *step = (const gr_code_step *)(product->inputs + i * product->input_bytes) + unit / GR_STEP;
         uint32_t codes[8];
         for (int j = 0; j < 8; j++) codes[j] = step->words[j][at];
-        sums[i][unit % GR_LANES] += gr_group_term(type, &group, codes, step->scale[at], step->sum[at]);
+        sums[i][unit % GR_LANES] += gr_group_term(type, &group, codes, step->scale[at], -step->minus_sum[at]);
     }
 }
 

@@ -1,4 +1,4 @@
-// Quantises and rearranges activations. Plain C that each kernels_*.c compiles for its own GR_TARGET.
+// Quantises and rearranges activations. The including file supplies `deal`, which makes VECTOR_ROWS steps out of codes.
 #pragma once
 #include "kernels.h"
 
@@ -13,38 +13,29 @@ GR_TARGET GR_FN gr_group_scale quantize_group(const float *restrict values, int8
     return (gr_group_scale){quantizer.scale, sum};
 }
 
-GR_TARGET GR_FN void rearrange_step(gr_form form, const int8_t *restrict codes, const gr_group_scale *restrict scales,
-                                    gr_code_step *restrict step) {
-    int8_t dealt[GR_STEP * GR_GROUP];
-    uint32_t words[GR_STEP][8];
-    if (form != GR_FORM_WORDS) {
-        int hands = form == GR_FORM_CRUMBS ? 4 : 2;
-        for (int first = 0; first < GR_STEP * GR_GROUP; first += 4 * hands)
-            for (int i = 0; i < 4 * hands; i++) dealt[first + i] = codes[first + i % 4 * hands + i / 4];
-    }
-    memcpy(words, form == GR_FORM_WORDS ? codes : dealt, sizeof words);
-    for (int j = 0; j < 8; j++)
-        for (int unit = 0; unit < GR_STEP; unit++) step->words[j][unit] = words[unit][j];
-    for (int unit = 0; unit < GR_STEP; unit++) {
-        int32_t first_sum = 0;
-        for (int j = 0; j < 4; j++) first_sum = gr_dot4(step->words[j][unit], 0x01010101, first_sum);
-        step->first_sum[unit] = first_sum;
-        step->sum[unit] = scales[unit].code_sum;
-        step->scale[unit] = scales[unit].scale;
-        step->scaled_sum[unit] = scales[unit].scale * (float)scales[unit].code_sum;
-    }
+// Activations come from other cores, or from the GPU: waiting for all their lines at once is quicker.
+GR_TARGET GR_FN void fetch(const void *memory, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)memory + at);
 }
 
-GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int row, gr_code_step *step) {
+// VECTOR_ROWS steps at a time. The last few come from a copy that is filled up with zeros.
+GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int row, gr_code_step *steps) {
+    enum { BATCH = VECTOR_ROWS * GR_STEP };
     size_t group = (size_t)row * source->columns / GR_GROUP;
-    for (int left = source->columns / GR_GROUP; left > 0; left -= GR_STEP, group += GR_STEP, step++) {
-        if (source->codes && left >= GR_STEP) {
-            rearrange_step(form, source->codes + group * GR_GROUP, source->scales + group, step);
+    if (source->codes) {
+        fetch(source->codes + group * GR_GROUP, source->columns);
+        fetch(source->scales + group, source->columns / GR_GROUP * sizeof *source->scales);
+    } else {
+        fetch(source->values + group * GR_GROUP, source->columns * sizeof(float));
+    }
+    for (int left = source->columns / GR_GROUP; left > 0; left -= BATCH, group += BATCH, steps += VECTOR_ROWS) {
+        if (source->codes && left >= BATCH) {
+            deal(form, source->codes + group * GR_GROUP, source->scales + group, steps);
             continue;
         }
-        int8_t codes[GR_STEP][GR_GROUP];
-        gr_group_scale scales[GR_STEP];
-        for (int unit = 0; unit < GR_STEP; unit++) {
+        int8_t codes[BATCH][GR_GROUP];
+        gr_group_scale scales[BATCH];
+        for (int unit = 0; unit < BATCH; unit++) {
             size_t at = (group + unit) * GR_GROUP;
             if (unit >= left) {
                 memset(codes[unit], 0, GR_GROUP);
@@ -56,7 +47,7 @@ GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int 
                 scales[unit] = quantize_group(source->values + at, codes[unit]);
             }
         }
-        rearrange_step(form, (const int8_t *)codes, scales, step);
+        deal(form, (const int8_t *)codes, scales, steps);
     }
 }
 
@@ -69,7 +60,5 @@ GR_TARGET GR_FN void rearrange_floats(const float *restrict values, int columns,
 GR_TARGET static void rearrange(gr_form form, const gr_source *source, int row, void *steps) {
     int columns = source->columns;
     if (form == GR_FORM_FLOATS) rearrange_floats(source->values + (size_t)row * columns, columns, steps);
-    else if (form == GR_FORM_WORDS) rearrange_codes(GR_FORM_WORDS, source, row, steps);
-    else if (form == GR_FORM_CRUMBS) rearrange_codes(GR_FORM_CRUMBS, source, row, steps);
-    else rearrange_codes(GR_FORM_NIBBLES, source, row, steps);
+    else rearrange_codes(form, source, row, steps);
 }

@@ -1,107 +1,142 @@
-// A step of IQ1, IQ2 or IQ3: native/quant/codebook_blocks.h, for four groups of each row at once.
+// A step of IQ1, IQ2 or IQ3: native/quant/codebook_blocks.h, for the 16 octets of each row at once.
+//
+// Entries are 16 bits here, so a lane holds those of two octets: half a group. IQ3 has two such vectors for each half.
+// Values 0 and 1 of an octet, and 4 and 5, come from the low byte of an entry, and the others from the high one.
 #pragma once
 #include "simd_lanes.h"
 
-// Like gr_octets.
-typedef struct {
-    words indices[8], flags;
-} octets;
+static codebook iq1, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s;
 
-SIMD void take_indices(const words *low, int count, words high, int bits, int pitch, octets *o) {
-    UNROLLED for (int i = 0; i < count; i++) {
-        int shift = i * pitch - 8;
-        words above = (shift < 0 ? high << -shift : high >> shift) & ((1 << bits) - 1) << 8;
-        o->indices[i] = (low[i / 4] >> i % 4 * 8 & 255) | above;
+GR_FN codebook *codebook_of(int type) {
+    switch (type) {
+        case GR_IQ2_XXS: return &iq2_xxs;
+        case GR_IQ2_XS: return &iq2_xs;
+        case GR_IQ2_S: return &iq2_s;
+        case GR_IQ3_XXS: return &iq3_xxs;
+        case GR_IQ3_S: return &iq3_s;
+        default: return &iq1;
     }
 }
 
-SIMD void take_xxs_word(words word, octets *o, unpacked *w) {
-    o->flags = GR_SEVENS_TO_BYTES(word);
-    GR_ADD_EIGHTH_SIGNS(o->flags);
-    w->scale *= as_floats(word >> 27 | 1);
+// How many bits an index has above its low byte.
+GR_FN int high_bits(int type) {
+    return GR_IS_IQ1(type) ? 3 : type == GR_IQ2_S ? 2 : type == GR_IQ2_XS || type == GR_IQ3_S;
 }
 
-SIMD void take_half_multipliers(words both, int bits, unpacked *w) {
-    w->has_half_scales = 1;
-    UNROLLED for (int half = 0; half < 2; half++)
-        w->half_scale[half] = (ints)(both >> half * bits & ((1 << bits) - 1)) * 2 + 1;
+// IQ3's entries keep their nibbles. The others get two bits a value, in the order 0 1 4 5 2 3 6 7.
+__attribute__((constructor)) static void narrow_codebooks(void) {
+    const int types[] = {GR_IQ1_S, GR_IQ2_XXS, GR_IQ2_XS, GR_IQ2_S, GR_IQ3_XXS, GR_IQ3_S};
+    for (const int *type = types; type < types + sizeof types / sizeof *types; type++) {
+        for (int index = 0; index < 256 << high_bits(*type); index++) {
+            uint32_t wide = gr_codebook(*type)[index], pairs = (wide | wide >> 2) & 0x0f0f0f0f;
+            set_entry(codebook_of(*type), index, (uint16_t)(GR_IS_IQ3(*type) ? wide : pairs | pairs >> 12));
+        }
+    }
 }
 
-// The first or the second half of a block.
-SIMD void unpack_octets(int type, const uint8_t *block, int second, size_t stride, octets *o, unpacked *w) {
-    words low[2], high, none = {0}, tail = type == GR_IQ1_M ? load_rows(block + 40, stride) : none;
-    words front = PICK(tail, tail, 2, 2, 2, 2), back = PICK(tail, tail, 3, 3, 3, 3);  // IQ1_M's multipliers
-    w->scale = type == GR_IQ1_M ? widen_low_halves(GR_IQ1_M_SCALE(front, back)) : load_scales(block, 0, stride);
-    w->scale *= gr_codebook_unit(type);
+// Each byte of a lane is an index. IQ3 has the four of each half in turn; the others need octets 0, 2, 1 and 3.
+SIMD words evens_first(words indices) { return in_each_word(indices, 0x03010200); }
+
+// Replaces the top bit of each byte by the one that makes its number of signs even.
+SIMD words with_eighth_signs(words sevens) {
+    words odd = EACH_ROW(0x00808000, 0x80000080, 0x80000080, 0x00808000);
+    return sevens ^ look_up(odd, (sevens ^ sevens >> 4) & 0x0f0f0f0f);
+}
+
+SIMD void take_xxs_word(words word, head *h) {
+    h->flags = with_eighth_signs(bytes_from(word, 7, 14));
+    h->by.scale *= as_floats(word >> 27 | 1);
+}
+
+// From two fields of so many bits, with zeros above them.
+SIMD void take_half_multipliers(words both, int bits, head *h) {
+    h->by.half_scales = ((both << 1 | both << (17 - bits)) & ((2 << bits) - 1) * 0x10001) | 0x10001;
+}
+
+SIMD floats codebook_scale(int type, const uint8_t *block, size_t stride) {
+    if (type != GR_IQ1_M) return load_half(block, stride) * gr_codebook_unit(type);
+    words front = load_word(block + 48, stride), back = load_word(block + 52, stride);
+    return widen_low_halves(GR_IQ1_M_SCALE(front, back)) * gr_codebook_unit(type);
+}
+
+// The first or the second half of a block, whose scale `h` has. Byte k of the flags belongs to octet k.
+SIMD void unpack_codebook_head(int type, const uint8_t *block, int second, size_t stride, head *h) {
+    words low[2], high = {0}, rest;
     switch (type) {
         case GR_IQ2_XXS:
             load_pairs(block + 2 + 32 * second, stride, low);
-            take_indices(low, 4, none, 0, 0, o);
-            take_xxs_word(low[1], o, w);
+            low[0] = evens_first(low[0]);
+            take_xxs_word(low[1], h);
             break;
         case GR_IQ2_XS:
             load_pairs(block + 2 + 32 * second, stride, low);
-            UNROLLED for (int k = 0; k < 4; k++) o->indices[k] = low[k / 2] >> k % 2 * 16 & 511;
-            o->flags = GR_TOP_SEVENS_TO_BYTES(low[0], low[1]);
-            GR_ADD_EIGHTH_SIGNS(o->flags);
-            take_half_multipliers(bytes_of(load_word_before(block + 70 + 4 * second, stride)), 4, w);
+            high = select_bits(0x00ff00ff, low[0] >> 8, low[1]);
+            low[0] = select_bits(0x00ff00ff, low[0], low[1] << 8);
+            h->flags = with_eighth_signs(evens_first(high) >> 1);
+            take_half_multipliers(widen_bytes(load_rows(block + 58, stride), 8 + 4 * second), 4, h);
             break;
         case GR_IQ2_S:
-            low[0] = load_rows(block + 2 + 16 * second, stride);
-            take_indices(low, 4, bytes_of(load_word_before(block + 70 + 4 * second, stride)), 2, 2, o);
-            o->flags = load_rows(block + 34 + 16 * second, stride);
-            take_half_multipliers(bytes_of(load_word_before(block + 78 + 4 * second, stride)), 4, w);
+            rest = load_rows(block + 66, stride);
+            low[0] = evens_first(load_rows(block + 2 + 16 * second, stride));
+            high = bytes_from(widen_bytes(rest, 4 * second), 4, 2);
+            h->flags = load_rows(block + 34 + 16 * second, stride);
+            take_half_multipliers(widen_bytes(rest, 8 + 4 * second), 4, h);
             break;
         case GR_IQ3_XXS:
             load_pairs(block + 2 + 32 * second, stride, low);
-            take_indices(low, 8, none, 0, 0, o);
-            take_xxs_word(load_rows(block + 66 + 16 * second, stride), o, w);
+            take_xxs_word(load_rows(block + 66 + 16 * second, stride), h);
             break;
         case GR_IQ3_S:
             load_pairs(block + 2 + 32 * second, stride, low);
-            take_indices(low, 8, bytes_of(load_word_before(block + 70 + 4 * second, stride)), 1, 1, o);
-            o->flags = load_rows(block + 74 + 16 * second, stride);
-            high = load_word_before(block + 110, stride) >> 16 * second >> (words)EACH_ROW(0, 4, 8, 12);
-            w->scale *= as_floats((high & 15) * 2 + 1);
+            high = bytes_from(widen_bytes(load_rows(block + 66, stride), 4 * second), 1, 2);
+            h->flags = load_rows(block + 74 + 16 * second, stride);
+            rest = load_word(block + 106, stride) >> ((words)EACH_ROW(0, 4, 8, 12) + 16 * second);
+            h->by.scale *= as_floats((rest << 1 & 30) | 1);
             break;
         case GR_IQ1_S:
-            low[0] = load_rows(block + 2 + 16 * second, stride);
-            high = halves_of(load_rows(block + 34, stride), second);
-            take_indices(low, 4, high, 3, 3, o);
-            o->flags = (words)((ints)(high << 16) >> 31);
-            w->scale *= as_floats((high >> 11 & 14) + 1);
+            rest = halves_of(load_rows(block + 34, stride), second);
+            low[0] = evens_first(load_rows(block + 2 + 16 * second, stride));
+            high = bytes_from(rest, 6, 3);
+            h->flags = (words)((ints)(rest << 16) >> 31);
+            h->by.scale *= as_floats((rest >> 11 & 14) | 1);
             break;
-        case GR_IQ1_M:
-            low[0] = load_rows(block + 16 * second, stride);
-            high = halves_of(load_rows(block + 32, stride), second);
-            take_indices(low, 4, high, 3, 4, o);
-            o->flags = (flags_to_masks(high, 0, 0x8008) & 0xffff) | flags_to_masks(high, 1, 0x80080000) >> 16 << 16;
-            take_half_multipliers((second ? back : front) >> (words)EACH_ROW(0, 6, 16, 22), 3, w);
-            break;
+        default:
+            rest = load_word(block + 48 + 4 * second, stride) >> (words)EACH_ROW(0, 6, 16, 22);
+            low[0] = evens_first(load_rows(block + 16 * second, stride));
+            high = bytes_from(halves_of(load_rows(block + 32, stride), second), 8, 4);
+            h->flags = (words)((bytes)(evens_first(high) & 0x08080808) == 8);
+            take_half_multipliers(rest & 63, 3, h);
     }
+    UNROLLED for (int i = 0; i <= GR_IS_IQ3(type); i++)
+        set_indices(&h->indices[i], high_bits(type), low[i], high >> 4 * i);
 }
 
-// Byte n is level n plus `bias`, and byte 15 - n the same of a flagged value.
-SIMD words biased_levels(int type, int bias) {
-    words plain = EACH_ROW(gr_levels(type, 0), gr_levels(type, 1), 0, 0);
-    words flagged = GR_IS_IQ1(type) ? (words)EACH_ROW(0, 0, 0, __builtin_bswap32(GR_IQ1_FLAGGED_LEVELS))
-                                    : (words)EACH_ROW(0, 0, __builtin_bswap32(gr_levels(type, 1)),
-                                                      __builtin_bswap32(gr_levels(type, 0)));
-    return (words)((bytes)plain + (GR_IS_IQ1(type) ? (bytes)flagged : -(bytes)flagged) + (uint8_t)bias);
+// Each level plus the bias, then the same for flagged values: four of each, or eight in IQ3.
+SIMD words biased_levels(int type) {
+    bytes plain = (bytes)(words)EACH_ROW(gr_levels(type, 0), gr_levels(type, 1), 0, 0);
+    words flagged = GR_IS_IQ1(type) ? (words){0} + GR_IQ1_FLAGGED_LEVELS : (words)-plain;
+    words both = GR_IS_IQ3(type) ? PICK(plain, flagged, 0, 1, 0, 1) : interleave_low((words)plain, flagged);
+    return (words)((bytes)both + (uint8_t)coding_of(type).bias);
 }
 
-SIMD void unpack_codebook(int type, const uint8_t *block, int second, size_t stride, unpacked *w) {
-    octets o;
-    unpack_octets(type, block, second, stride, &o, w);
-    w->bits = GR_IS_IQ1(type) || type == GR_IQ3_S ? 5 : 7, w->bias = 1 << (w->bits - 1);
-    const uint32_t *codebook = gr_codebook(type);
-    words levels = biased_levels(type, w->bias);
-    UNROLLED for (int k = 0; k < 4; k++) {
-        words entry = gather(codebook, o.indices[GR_IS_IQ3(type) ? 2 * k : k]);
-        if (GR_IS_IQ3(type)) entry |= gather(codebook, o.indices[2 * k + 1]) << 16;
-        UNROLLED for (int odd = 0; odd < 2; odd++) {
-            words flagged = flags_to_masks(o.flags, k, 0x40100401u << (GR_IS_IQ1(type) ? 0 : odd));
-            w->codes[2 * k + odd] = look_up(levels, (entry >> 4 * odd ^ flagged) & 0x0f0f0f0f);
+// look_up minds only bits 0 to 3 and 7 of a byte, so one nibble need not be cleared of the other.
+SIMD void unpack_codebook(int type, const head *h, words codes[8]) {
+    words levels = biased_levels(type), entries[2];
+    words by_half = look_up(h->flags, (words)EACH_ROW(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a));
+    words moved = GR_IS_IQ1(type) ? by_half : by_half >> 2;  // for an entry's high byte
+    UNROLLED for (int half = 0; half < 2; half++) {
+        words flags = type == GR_IQ1_S ? h->flags : interleave_bytes(by_half, moved, half);
+        if (GR_IS_IQ3(type) || !half) look_up_entries(codebook_of(type), high_bits(type), &h->indices[half], entries);
+        UNROLLED for (int n = 0; n < 4; n++) {
+            int odd = n % 2, upper = n / 2;
+            words picks;
+            if (GR_IS_IQ3(type)) {
+                picks = entries[upper] >> 4 * odd | (move_bit(flags, 4 * upper + odd, 3) & 0x08080808);
+            } else {
+                words flagged = GR_IS_IQ1(type) ? flags : move_bit(flags, odd, 2);
+                picks = ((entries[half] >> 2 * odd & 0x33333333) | (flagged & 0x44444444)) >> 4 * upper;
+            }
+            codes[4 * half + n] = look_up(levels, picks);
         }
     }
 }

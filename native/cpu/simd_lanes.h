@@ -3,40 +3,94 @@
 // Each 128 bits of a vector belong to one row of the matrix, and lane u of those to unit u of the step. So a unit's
 // sum builds up in a lane of its own, and nothing has to be added across lanes until a row ends.
 //
-// The including file supplies the types `bytes`, `words`, `ints` and `floats`, and these, all of which work row by row:
+// The including file supplies `bytes`, `shorts`, `words`, `ints` and `floats`, and these, which go row by row:
 //   load_rows(at, stride)       16 bytes of each row
+//   load_word(at, stride)       4 bytes of each row, in all four lanes
 //   load_shared(at)             the same 16 bytes for all rows
 //   PICK(a, b, i, j, k, l)      a[i], a[j], b[k], b[l]
 //   interleave_low, _high       a[0], b[0], a[1], b[1], and the same of 2 and 3
+//   interleave_bytes            the same of the low or the high 8 bytes
+//   select_bits(mask, a, b)     a's bits where the mask has ones, and b's elsewhere
+//   bytes_from(a, m, n)         each word's 8 bits from bit 0, m, n and m + n
 //   look_up(table, picks)       the table's byte for each byte
-//   gather(table, indices)      the table's word for each word
-//   widen_halves, _half_pairs   four halves, or two halves twice each, as floats
+//   look_up_entries             a `codebook`'s 16 bits for the even bytes of some `indices`, and for the odd ones
+//   set_entry, set_indices      fill those two types
+//   load_scales(at, pitch, ..)  the half at `at + u * pitch` in lane u, as a float
+//   load_q2_0                   a step of the commonest type: its codes, and its scales as the result
 //   widen_low_halves            the half in each word's low 16 bits, as a float
-//   dot_bytes                   the sum of code * x in each lane, for codes of so many bits
-//   store_rows                  each row's first lane
-// 8-bit codes are signed, plus SIGNED_BIAS; all others are unsigned. 2-bit codes are four times too large for odd j,
-// which saves shifts.
+//   dot_bytes                   a start plus the sum of code * x in each lane, for codes of so many bits
+//   dot_halves                  the same, with each half of a group times its 16 bits of the multipliers
+//   dot_shorts(a, b)            the sum of the products of each word's two int16
+//   store_row                   one row's 16 bytes
+//   store_firsts                each row's first lane
+// 8-bit codes are signed, plus SIGNED_BIAS; all others are unsigned.
 #pragma once
 #include "kernels.h"
 
-// Four groups of each row, like gr_group. `codes[j]` meets `words[j]` of a gr_code_step.
+// What the codes of four groups of each row are multiplied by, like gr_group's other fields.
+typedef struct {
+    floats scale, minimum;
+    words half_scales, half_minimums;  // two int16
+} factors;
+
+// `codes[j]` meets `words[j]` of a gr_code_step.
 typedef struct {
     words codes[8];
-    ints half_scale[2], half_minimum[2];
-    floats scale, minimum;
-    int bits, bias, has_half_scales;  // constants of the type
+    factors by;
 } unpacked;
 
-// out[j] has word j of the 16 bytes at `at + u * pitch` in lane u.
-SIMD void load_transposed(const uint8_t *at, size_t pitch, size_t stride, words out[4]) {
-    words a = load_rows(at, stride), b = load_rows(at + pitch, stride);
-    words c = load_rows(at + 2 * pitch, stride), d = load_rows(at + 3 * pitch, stride);
-    words low_ab = interleave_low(a, b), low_cd = interleave_low(c, d);
-    words high_ab = interleave_high(a, b), high_cd = interleave_high(c, d);
+// What is unpacked ahead of its step, in the types whose blocks are two steps long. The steps share some of this work,
+// and indices need time to get from a vector to the integer units.
+typedef struct {
+    factors by;
+    indices indices[2];
+    words flags;
+} head;
+
+// What a type's codes are like once unpacked: they have so many bits, and are `bias` too large.
+typedef struct {
+    int bits, bias, has_half_scales;
+} coding;
+
+GR_FN coding coding_of(int type) {
+    switch (type) {
+        case GR_Q2_0: return (coding){2, 1, 0};
+        case GR_Q2_K: return (coding){3, 0, 1};
+        case GR_Q3_K: return (coding){3, 4, 1};
+        case GR_Q4_0: return (coding){4, 8, 0};
+        case GR_Q4_1:
+        case GR_Q4_K: return (coding){4, 0, 0};
+        case GR_Q5_1:
+        case GR_Q5_K: return (coding){5, 0, 0};
+        case GR_MXFP4: return (coding){5, 12, 0};
+        case GR_Q5_0:
+        case GR_IQ1_S:
+        case GR_IQ3_S: return (coding){5, 16, 0};
+        case GR_IQ1_M: return (coding){5, 16, 1};
+        case GR_Q6_K: return (coding){6, 32, 1};
+        case GR_IQ2_XXS:
+        case GR_IQ3_XXS: return (coding){7, 64, 0};
+        case GR_IQ2_XS:
+        case GR_IQ2_S: return (coding){7, 64, 1};
+        default: return (coding){8, SIGNED_BIAS, 0};
+    }
+}
+
+// out[j] has word j of in[u] in lane u.
+SIMD void transpose(const words in[4], words out[4]) {
+    words low_ab = interleave_low(in[0], in[1]), low_cd = interleave_low(in[2], in[3]);
+    words high_ab = interleave_high(in[0], in[1]), high_cd = interleave_high(in[2], in[3]);
     out[0] = PICK(low_ab, low_cd, 0, 1, 0, 1);
     out[1] = PICK(low_ab, low_cd, 2, 3, 2, 3);
     out[2] = PICK(high_ab, high_cd, 0, 1, 0, 1);
     out[3] = PICK(high_ab, high_cd, 2, 3, 2, 3);
+}
+
+// out[j] has word j of the 16 bytes at `at + u * pitch` in lane u.
+SIMD void load_transposed(const uint8_t *at, size_t pitch, size_t stride, words out[4]) {
+    words loaded[4];
+    UNROLLED for (int u = 0; u < 4; u++) loaded[u] = load_rows(at + u * pitch, stride);
+    transpose(loaded, out);
 }
 
 // out[j] is a[j], a[j], b[j], b[j].
@@ -47,22 +101,23 @@ SIMD void spread(words a, words b, words out[4]) {
     out[3] = PICK(a, b, 3, 3, 3, 3);
 }
 
-// Lane u has the half at `at + u * pitch`. They are collected by the integer units, which have nothing else to do.
-SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
-    uint64_t rows[VECTOR_ROWS] = {0};
-    UNROLLED for (int i = 0; i < VECTOR_ROWS * GR_STEP; i++)
-        rows[i / GR_STEP] |= (uint64_t)gr_load_u16(at + i / GR_STEP * stride + i % GR_STEP * pitch) << i % GR_STEP * 16;
-    return widen_halves(rows);
+// Byte i of each word is the one of that word that byte i of `picks` names, or zero for 0x80.
+SIMD words in_each_word(words source, uint32_t picks) {
+    return look_up(source, (words)EACH_ROW(0, 0x04040404, 0x08080808, 0x0c0c0c0c) + picks);
 }
 
-// Lane u has byte u of the word that all four lanes hold.
-SIMD words bytes_of(words same) { return same >> (words)EACH_ROW(0, 8, 16, 24); }
-
-// The word that ends at `end` in all four lanes. The 12 bytes before it are read too.
-SIMD words load_word_before(const uint8_t *end, size_t stride) {
-    words loaded = load_rows(end - 16, stride);
-    return PICK(loaded, loaded, 3, 3, 3, 3);
+// Lane u has byte `first + u` of the 16, as an unsigned word.
+SIMD words widen_bytes(words source, int first) {
+    return look_up(source, (words)EACH_ROW(0, 1, 2, 3) + (0x80808000 + first));
 }
+
+// Lane u has bytes `first + 2u` and the next, as two unsigned halves.
+SIMD words widen_pairs(words source, int first) {
+    return look_up(source, (words)EACH_ROW(0, 0x20002, 0x40004, 0x60006) + (0x80018000 + first * 0x10001u));
+}
+
+// The half at `at`, in all four lanes. The two bytes after it are read too.
+SIMD floats load_half(const uint8_t *at, size_t stride) { return widen_low_halves(load_word(at, stride)); }
 
 // The low 16 bits of lane u have half u of the first or the second four in `all`.
 SIMD words halves_of(words all, int second) {
@@ -78,8 +133,9 @@ SIMD void load_pairs(const uint8_t *at, size_t stride, words out[2]) {
 
 // Byte i of a lane is all ones if byte `k` of its `flags` has the bit that byte i of `bits` has.
 SIMD words flags_to_masks(words flags, int k, uint32_t bits) {
-    words copies = look_up(flags, (words)EACH_ROW(0, 0x04040404, 0x08080808, 0x0c0c0c0c) + k * 0x01010101u);
+    words copies = in_each_word(flags, k * 0x01010101u);
     return (words)((bytes)(copies & bits) == (bytes)((words){0} + bits));
 }
 
+SIMD words move_bit(words bits, int from, int to) { return from < to ? bits << (to - from) : bits >> (from - to); }
 SIMD floats as_floats(words numbers) { return __builtin_convertvector((ints)numbers, floats); }

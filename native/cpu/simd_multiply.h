@@ -3,26 +3,26 @@
 #pragma once
 #include "simd_unpack.h"
 
-enum { STEPS_ROUND = GR_LANES / GR_STEP, LARGEST_STEP_BYTES = GR_STEP * 34 };
+enum { STEPS_ROUND = GR_LANES / GR_STEP, LARGEST_STEP_BYTES = GR_STEP * 34, HEADS = 4 };
 
 typedef floats lanes[STEPS_ROUND];
 
 // gr_group_term.
 SIMD floats code_terms(int type, const unpacked *w, const gr_code_step *x) {
-    ints sum = (ints)load_shared(x->sum), first_sum = (ints)load_shared(x->first_sum), dot;
-    if (w->has_half_scales) {
-        ints first = dot_bytes(w->bits, w->codes, x->words, 4) - first_sum * w->bias;
-        ints second = dot_bytes(w->bits, w->codes + 4, x->words + 4, 4) - (sum - first_sum) * w->bias;
-        dot = first * w->half_scale[0] + second * w->half_scale[1];
+    coding is = coding_of(type);
+    words half_sums = load_shared(x->half_sums);
+    ints dot;
+    if (is.has_half_scales) {
+        words biases = (words)((shorts)w->by.half_scales * (int16_t)-is.bias);
+        ints start = is.bias ? dot_shorts(biases, half_sums) : (ints){0};
+        dot = dot_halves(is.bits, w->codes, x->words, w->by.half_scales, start);
     } else {
-        dot = dot_bytes(w->bits, w->codes, x->words, 8) - sum * w->bias;
+        dot = dot_bytes(is.bits, w->codes, x->words, (ints)load_shared(x->minus_sum) * is.bias);
     }
-    floats scale = (floats)load_shared(x->scale), terms = as_floats((words)dot) * (w->scale * scale);
-    if (GR_HAS_HALF_MINIMUMS(type)) {
-        ints minimums = w->half_minimum[0] * first_sum + w->half_minimum[1] * (sum - first_sum);
-        return terms - w->minimum * (scale * as_floats((words)minimums));
-    }
-    return GR_HAS_MINIMUM(type) ? terms - w->minimum * (floats)load_shared(x->scaled_sum) : terms;
+    floats scale = (floats)load_shared(x->scale), terms = as_floats((words)dot) * (w->by.scale * scale);
+    if (GR_HAS_HALF_MINIMUMS(type))
+        return terms - w->by.minimum * (scale * as_floats((words)dot_shorts(w->by.half_minimums, half_sums)));
+    return GR_HAS_MINIMUM(type) ? terms - w->by.minimum * (floats)load_shared(x->scaled_sum) : terms;
 }
 
 // gr_run_term.
@@ -42,6 +42,9 @@ typedef struct {
     const uint8_t *rows, *ahead, *end;  // nothing may be read from `end` on
     size_t stride, steps;
     int spare_groups;  // after the whole steps
+    const uint8_t *following;  // the rows whose first heads are unpacked during these rows' last steps
+    head *heads;               // a ring of HEADS
+    unsigned turn;             // where in it the next step's is
 } block;
 
 SIMD int step_values(int type) { return GR_STEP * (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP); }
@@ -52,9 +55,13 @@ SIMD void prefetch_step(int type, const block *b, size_t step) {
     UNROLLED for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(b->ahead + step * bytes + at, 0, 2);
 }
 
-SIMD void take_step(int type, const block *b, size_t step, unpacked *w) {
+SIMD void take_step(int type, block *b, size_t step, unpacked *w) {
     prefetch_step(type, b, step);
-    unpack(type, b->rows, step, b->stride, w);
+    if (has_heads(type) && step % 2 == 0) {
+        const uint8_t *next = step + 2 < b->steps ? b->rows + (step + 2) * step_bytes(type) : b->following;
+        unpack_heads(type, next, b->stride, b->heads + (b->turn + 2) % HEADS);
+    }
+    unpack(type, b->rows, step, b->stride, b->heads + b->turn++ % HEADS, w);
 }
 
 // The lanes left over unpack the next row's bytes, and get a scale of zero. Adding zero changes no sum, as none is -0.
@@ -69,10 +76,10 @@ SIMD void take_spare_groups(int type, const block *b, unpacked *w) {
             memcpy(copies[row], at + row * stride, gr_row_bytes(type, b->spare_groups * GR_GROUP));
         at = copies[0], stride = sizeof copies[0];
     }
-    unpack(type, at, 0, stride, w);
+    unpack(type, at, 0, stride, NULL, w);
     ints live = (ints)EACH_ROW(0, 1, 2, 3) < b->spare_groups;
-    w->scale = (floats)((ints)w->scale & live);
-    if (GR_HAS_MINIMUM(type)) w->minimum = (floats)((ints)w->minimum & live);
+    w->by.scale = (floats)((ints)w->by.scale & live);
+    if (GR_HAS_MINIMUM(type)) w->by.minimum = (floats)((ints)w->by.minimum & live);
 }
 
 // Turning the four vectors round does not change the result.
@@ -83,7 +90,7 @@ SIMD floats fold(const lanes sums) {
 }
 
 SIMD void store(const block *b, const lanes sums, float *out) {
-    if (b->stride) store_rows(fold(sums), out);
+    if (b->stride) store_firsts(fold(sums), out);
     else *out = fold(sums)[0];
 }
 
@@ -92,7 +99,7 @@ SIMD void add_and_turn(lanes sums, floats terms) {
     sums[0] = sums[1], sums[1] = sums[2], sums[2] = sums[3], sums[3] = added;
 }
 
-SIMD void multiply_one(int type, const block *b, const uint8_t *input, float *out) {
+SIMD void multiply_one(int type, block *b, const uint8_t *input, float *out) {
     lanes sums = {0};
     unpacked w;
     for (size_t step = 0; step < b->steps; step++) {
@@ -114,7 +121,7 @@ SIMD void add_to_all(int type, const unpacked *w, const gr_product *product, siz
 }
 
 // Each step is unpacked once for all the activations.
-SIMD void multiply_many(int type, const block *b, const gr_product *product, int row) {
+SIMD void multiply_many(int type, block *b, const gr_product *product, int row) {
     lanes sums[GR_MAX_INPUTS];
     unpacked w;
     for (int i = 0; i < product->count; i++)
@@ -133,13 +140,17 @@ SIMD void multiply_many(int type, const block *b, const gr_product *product, int
 SIMD void multiply(int type, const gr_product *product) {
     size_t row_bytes = gr_row_bytes(type, product->columns);
     int has_small_blocks = !GR_IS_FLOAT(type) && gr_row_bytes(type, 64);
+    head heads[HEADS];
     block b = {.end = product->weights + product->rows * row_bytes,
+               .heads = heads,
                .steps = product->columns / step_values(type),
                .spare_groups = has_small_blocks ? product->columns % step_values(type) / GR_GROUP : 0};
     for (int row = 0; row < product->rows; row += b.stride ? VECTOR_ROWS : 1) {
         b.rows = product->weights + row * row_bytes;
         b.ahead = product->ahead + row * row_bytes;
         b.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
+        b.following = b.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
+        if (has_heads(type) && (!row || !b.stride)) unpack_heads(type, b.rows, b.stride, heads + b.turn % HEADS);
         if (product->count == 1) multiply_one(type, &b, product->inputs, product->out[0] + row);
         else multiply_many(type, &b, product, row);
     }

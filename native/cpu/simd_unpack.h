@@ -4,13 +4,12 @@
 
 #define GR_FORM_OF(type)                       \
     (GR_IS_FLOAT(type)       ? GR_FORM_FLOATS  \
-     : GR_HAS_CODEBOOK(type) ? GR_FORM_NIBBLES \
+     : GR_HAS_CODEBOOK(type) ? GR_FORM_ENTRIES \
      : (type) == GR_Q2_0     ? GR_FORM_CRUMBS  \
                              : GR_FORM_WORDS)
 
 SIMD void unpack_q8_0(const uint8_t *at, size_t stride, unpacked *w) {
-    w->bits = 8, w->bias = SIGNED_BIAS;
-    w->scale = load_scales(at, 34, stride);
+    w->by.scale = load_scales(at, 34, stride);
     load_transposed(at + 2, 34, stride, w->codes);
     load_transposed(at + 18, 34, stride, w->codes + 4);
     UNROLLED for (int j = 0; j < 8; j++) w->codes[j] ^= SIGNED_BIAS * 0x01010101u;
@@ -25,13 +24,12 @@ SIMD void unpack_nibbles(const uint8_t *at, size_t pitch, size_t stride, unpacke
 SIMD void unpack_q4_q5(int type, const uint8_t *at, size_t stride, unpacked *w) {
     int five_bits = type == GR_Q5_0 || type == GR_Q5_1, pitch = gr_row_bytes(type, GR_GROUP);
     words head[4];
-    w->bits = 4 + five_bits;
     if (GR_HAS_MINIMUM(type)) {
         load_transposed(at, pitch, stride, head);
-        w->scale = widen_low_halves(head[0]), w->minimum = -widen_low_halves(head[0] >> 16);
+        w->by.scale = widen_low_halves(head[0]), w->by.minimum = -widen_low_halves(head[0] >> 16);
     } else {
         load_transposed(at + 2, pitch, stride, head);
-        w->scale = load_scales(at, pitch, stride), w->bias = 8 << five_bits;
+        w->by.scale = load_scales(at, pitch, stride);
     }
     unpack_nibbles(at + pitch - 16, pitch, stride, w);
     UNROLLED for (int j = 0; j < 8 * five_bits; j++)
@@ -41,89 +39,80 @@ SIMD void unpack_q4_q5(int type, const uint8_t *at, size_t stride, unpacked *w) 
 SIMD void unpack_levels(int type, const uint8_t *at, size_t pitch, size_t stride, unpacked *w) {
     words levels = EACH_ROW(gr_nibble_levels(type, 0), gr_nibble_levels(type, 1), gr_nibble_levels(type, 2),
                             gr_nibble_levels(type, 3));
-    w->bits = type == GR_MXFP4 ? 5 : 8, w->bias = type == GR_MXFP4 ? 12 : SIGNED_BIAS;
+    levels = (words)((bytes)levels + (uint8_t)coding_of(type).bias);
     unpack_nibbles(at, pitch, stride, w);
-    UNROLLED for (int j = 0; j < 8; j++) w->codes[j] = look_up((words)((bytes)levels + (uint8_t)w->bias), w->codes[j]);
+    UNROLLED for (int j = 0; j < 8; j++) w->codes[j] = look_up(levels, w->codes[j]);
 }
 
 SIMD void unpack_iq4_nl(const uint8_t *at, size_t stride, unpacked *w) {
-    w->scale = load_scales(at, 18, stride);
+    w->by.scale = load_scales(at, 18, stride);
     unpack_levels(GR_IQ4_NL, at + 2, 18, stride, w);
-}
-
-SIMD void unpack_iq4_xs(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    words loaded = load_rows(block, stride), head[4];
-    spread(loaded, loaded, head);
-    words low = head[1] >> second * 16 >> (words)EACH_ROW(0, 4, 8, 12);
-    words high = head[0] >> second * 8 >> (words)EACH_ROW(12, 14, 16, 18);
-    w->scale = widen_low_halves(head[0]) * as_floats(((low & 15) | (high & 48)) - 32);
-    unpack_levels(GR_IQ4_XS, block + 8 + second * 64, 16, stride, w);
 }
 
 SIMD void unpack_mxfp4(const uint8_t *at, size_t stride, unpacked *w) {
     words head[4];
     load_transposed(at, 17, stride, head);
     words exponent = head[0] & 255, subnormal = (words)((ints)exponent < 2);
-    w->scale = (floats)((subnormal & (exponent + 1) << 21) | (~subnormal & (exponent - 1) << 23));
+    w->by.scale = (floats)((subnormal & (exponent + 1) << 21) | (~subnormal & (exponent - 1) << 23));
     unpack_levels(GR_MXFP4, at + 1, 17, stride, w);
 }
 
-SIMD void unpack_q2_0(const uint8_t *at, size_t stride, unpacked *w) {
-    uint32_t scales[VECTOR_ROWS];
-    UNROLLED for (int row = 0; row < VECTOR_ROWS; row++)
-        scales[row] = gr_load_u16(at + row * stride) | (uint32_t)gr_load_u16(at + row * stride + 18) << 16;
-    words first = load_rows(at + 2, stride), second = load_rows(at + 20, stride);
-    words packed[2] = {PICK(first, second, 0, 2, 0, 2), PICK(first, second, 1, 3, 1, 3)};
-    w->bits = 2, w->bias = 1;
-    w->scale = widen_half_pairs(scales);
-    UNROLLED for (int j = 0; j < 8; j++) w->codes[j] = packed[j / 4] >> j % 4 / 2 * 4 & 0x03030303 << j % 2 * 2;
+SIMD void unpack_iq4_xs_heads(const uint8_t *block, size_t stride, head heads[2]) {
+    words front = load_word(block, stride), lows = load_word(block + 4, stride);
+    UNROLLED for (int second = 0; second < 2; second++) {
+        words low = lows >> ((words)EACH_ROW(0, 4, 8, 12) + second * 16);
+        words high = front >> ((words)EACH_ROW(12, 14, 16, 18) + second * 8);
+        heads[second].by.scale = widen_low_halves(front) * as_floats(((low & 15) | (high & 48)) - 32);
+    }
 }
 
-// A step is the first or the second half of a block.
+// Q4_K and Q5_K.
+SIMD void unpack_k_heads(const uint8_t *block, size_t stride, head heads[2]) {
+    words loaded = load_rows(block, stride), lows = PICK(loaded, loaded, 3, 3, 3, 3) >> (words)EACH_ROW(0, 0, 4, 0);
+    words multipliers[2] = {loaded & 0x3f3f3f3f, (lows & 0x0f0f0f0f) | (loaded >> 2 & 0x30303030)};
+    floats both = widen_low_halves(look_up(loaded, (words)EACH_ROW(0x0100, 0x0302, 0, 0)));
+    UNROLLED for (int second = 0; second < 2; second++) {
+        factors *by = &heads[second].by;
+        by->scale = (floats)PICK(both, both, 0, 0, 0, 0) * as_floats(widen_bytes(multipliers[second], 4));
+        by->minimum = (floats)PICK(both, both, 1, 1, 1, 1) * as_floats(widen_bytes(multipliers[second], 8));
+    }
+}
+
 SIMD void unpack_k(const uint8_t *block, int second, int five_bits, size_t stride, unpacked *w) {
-    words loaded = load_rows(block, stride), head[4];
-    spread(loaded, loaded, head);
-    words scales = second ? (head[3] & 0x0f0f0f0f) | (head[1] >> 2 & 0x30303030) : head[1];
-    words minimums = second ? (head[3] >> 4 & 0x0f0f0f0f) | (head[2] >> 2 & 0x30303030) : head[2];
-    floats both = widen_low_halves(head[0] >> (words)EACH_ROW(0, 16, 0, 16));
-    w->bits = 4 + five_bits;
-    w->scale = (floats)PICK(both, both, 0, 0, 0, 0) * as_floats(bytes_of(scales) & 63);
-    w->minimum = (floats)PICK(both, both, 1, 1, 1, 1) * as_floats(bytes_of(minimums) & 63);
     const uint8_t *nibbles = block + (five_bits ? 48 : 16) + second * 64;
     UNROLLED for (int half = 0; half < 2; half++) {
         words *codes = w->codes + 4 * half, fifth[4];
         spread(load_rows(nibbles + 16 * half, stride), load_rows(nibbles + 32 + 16 * half, stride), codes);
         UNROLLED for (int j = 0; j < 4; j++) codes[j] = codes[j] >> (words)EACH_ROW(0, 4, 0, 4) & 0x0f0f0f0f;
         if (!five_bits) continue;
-        loaded = (load_rows(block + 16 + 16 * half, stride) >> second * 4) << 4;
+        words loaded = (load_rows(block + 16 + 16 * half, stride) >> second * 4) << 4;
         spread(loaded, loaded, fifth);
         UNROLLED for (int j = 0; j < 4; j++) codes[j] |= fifth[j] >> (words)EACH_ROW(0, 1, 2, 3) & 0x10101010;
     }
 }
 
+SIMD void unpack_q6_k_heads(const uint8_t *block, size_t stride, head heads[2]) {
+    words multipliers = load_rows(block + 192, stride);
+    floats scale = widen_low_halves(load_word(block + 206, stride) >> 16);
+    UNROLLED for (int second = 0; second < 2; second++) {
+        heads[second].by.scale = scale;
+        heads[second].by.half_scales = (words)((shorts)interleave_bytes(multipliers, multipliers, second) >> 8);
+    }
+}
+
 SIMD void unpack_q6_k(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    words tail = load_rows(block + 194, stride), all_scales = load_rows(block + 192, stride);
-    words pairs = second ? PICK(all_scales, all_scales, 2, 2, 3, 3) : PICK(all_scales, all_scales, 0, 0, 1, 1);
-    w->bits = 6, w->bias = 32, w->has_half_scales = 1;
-    w->scale = widen_low_halves(PICK(tail, tail, 3, 3, 3, 3) >> 16);
-    w->half_scale[0] = (ints)(pairs << (words)EACH_ROW(24, 8, 24, 8)) >> 24;
-    w->half_scale[1] = (ints)(pairs << (words)EACH_ROW(16, 0, 16, 0)) >> 24;
     UNROLLED for (int half = 0; half < 2; half++) {
         const uint8_t *nibbles = block + second * 64 + 16 * half;
-        words even = load_rows(nibbles, stride), odd = load_rows(nibbles + 32, stride);
-        words upper = load_rows(block + 128 + second * 32 + 16 * half, stride), high[4];
-        words front = interleave_low(even, odd), back = interleave_high(even, odd);
-        words low[4] = {PICK(front, front >> 4, 0, 1, 0, 1), PICK(front, front >> 4, 2, 3, 2, 3),
-                        PICK(back, back >> 4, 0, 1, 0, 1), PICK(back, back >> 4, 2, 3, 2, 3)};
-        spread(upper << 4, upper, high);
-        UNROLLED for (int j = 0; j < 4; j++)
-            w->codes[4 * half + j] = (low[j] & 0x0f0f0f0f) | (high[j] >> (words)EACH_ROW(0, 2, 0, 2) & 0x30303030);
+        words low[2] = {load_rows(nibbles, stride), load_rows(nibbles + 32, stride)}, groups[4];
+        words high = load_rows(block + 128 + second * 32 + 16 * half, stride);
+        UNROLLED for (int u = 0; u < 4; u++)
+            groups[u] = (low[u % 2] >> u / 2 * 4 & 0x0f0f0f0f) | (move_bit(high, 2 * u, 4) & 0x30303030);
+        transpose(groups, w->codes + 4 * half);
     }
 }
 
 // Q2_K's and Q3_K's 32 bytes.
 SIMD void unpack_crumbs(const uint8_t *at, size_t stride, unpacked *w) {
-    w->bits = 3, w->has_half_scales = 1;
     UNROLLED for (int half = 0; half < 2; half++) {
         words loaded = load_rows(at + 16 * half, stride);
         spread(loaded, loaded, w->codes + 4 * half);
@@ -131,27 +120,30 @@ SIMD void unpack_crumbs(const uint8_t *at, size_t stride, unpacked *w) {
     UNROLLED for (int j = 0; j < 8; j++) w->codes[j] = w->codes[j] >> (words)EACH_ROW(0, 2, 4, 6) & 0x03030303;
 }
 
-SIMD void unpack_q2_k(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    words multipliers = halves_of(load_rows(block, stride), second), both = load_word_before(block + 84, stride);
-    w->scale = widen_low_halves(both), w->minimum = widen_low_halves(both >> 16);
-    UNROLLED for (int half = 0; half < 2; half++) {
-        w->half_scale[half] = (ints)(multipliers >> 8 * half & 15);
-        w->half_minimum[half] = (ints)(multipliers >> (8 * half + 4) & 15);
+SIMD void unpack_q2_k_heads(const uint8_t *block, size_t stride, head heads[2]) {
+    words all = load_rows(block, stride), both = load_word(block + 80, stride);
+    UNROLLED for (int second = 0; second < 2; second++) {
+        factors *by = &heads[second].by;
+        words multipliers = widen_pairs(all, 8 * second);
+        by->scale = widen_low_halves(both), by->minimum = widen_low_halves(both >> 16);
+        by->half_scales = multipliers & 0x000f000f, by->half_minimums = multipliers >> 4 & 0x000f000f;
     }
-    unpack_crumbs(block + 16 + second * 32, stride, w);
+}
+
+SIMD void unpack_q3_k_heads(const uint8_t *block, size_t stride, head heads[2]) {
+    words tail = load_rows(block + 92, stride), low = widen_pairs(tail, 4);
+    words high = widen_pairs(PICK(tail, tail, 3, 3, 3, 3), 0) << (words)EACH_ROW(4, 4, 2, 2);
+    floats scale = widen_low_halves(load_word(block + 106, stride) >> 16);
+    UNROLLED for (int second = 0; second < 2; second++) {
+        words multipliers = (low >> 4 * second & 0x000f000f) | (high >> 4 * second & 0x00300030);
+        heads[second].by.scale = scale, heads[second].by.half_scales = (words)((shorts)multipliers - 32);
+    }
 }
 
 SIMD void unpack_q3_k(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    words tail = load_rows(block + 92, stride) >> second * 4, third[4];
-    words low = PICK(tail, tail, 1, 1, 2, 2) >> (words)EACH_ROW(0, 16, 0, 16);
-    words high = PICK(tail, tail, 3, 3, 3, 3) >> (words)EACH_ROW(0, 16, 2, 18);
-    words multipliers = (low & 0x0f0f) | (high & 0x0303) << 4;
-    w->bias = 4;
-    w->scale = widen_low_halves(load_word_before(block + 110, stride) >> 16);
-    w->half_scale[0] = (ints)(multipliers & 63) - 32, w->half_scale[1] = (ints)(multipliers >> 8) - 32;
     unpack_crumbs(block + 32 + second * 32, stride, w);
     UNROLLED for (int half = 0; half < 2; half++) {
-        words loaded = (load_rows(block + 16 * half, stride) >> second * 4) << 2;
+        words loaded = (load_rows(block + 16 * half, stride) >> second * 4) << 2, third[4];
         spread(loaded, loaded, third);
         UNROLLED for (int j = 0; j < 4; j++)
             w->codes[4 * half + j] |= third[j] >> (words)EACH_ROW(0, 1, 2, 3) & 0x04040404;
@@ -170,10 +162,33 @@ SIMD void unpack_floats(int type, const uint8_t *at, size_t stride, unpacked *w)
     }
 }
 
-// Step `step` of the rows that start at `row`, `stride` bytes apart.
-SIMD void unpack(int type, const uint8_t *row, size_t step, size_t stride, unpacked *w) {
+GR_FN int has_heads(int type) { return !gr_row_bytes(type, 128); }
+
+// The heads of both steps of a block.
+SIMD void unpack_heads(int type, const uint8_t *block, size_t stride, head *restrict heads) {
+    switch (type) {
+        case GR_Q2_K: unpack_q2_k_heads(block, stride, heads); break;
+        case GR_Q3_K: unpack_q3_k_heads(block, stride, heads); break;
+        case GR_Q4_K:
+        case GR_Q5_K: unpack_k_heads(block, stride, heads); break;
+        case GR_Q6_K: unpack_q6_k_heads(block, stride, heads); break;
+        case GR_IQ4_XS: unpack_iq4_xs_heads(block, stride, heads); break;
+        default:
+            heads[0].by.scale = heads[1].by.scale = codebook_scale(type, block, stride);
+            UNROLLED for (int second = 0; second < 2; second++)
+                unpack_codebook_head(type, block, second, stride, &heads[second]);
+    }
+}
+
+// Step `step` of the rows that start at `row`, `stride` bytes apart, with its head if the type has them.
+SIMD void unpack(int type, const uint8_t *row, size_t step, size_t stride, const head *h, unpacked *w) {
     const uint8_t *blocks = row + step * gr_row_bytes(type, 128), *large = row + step / 2 * gr_row_bytes(type, 256);
-    w->bias = w->has_half_scales = 0;
+    if (has_heads(type)) {
+        w->by.scale = h->by.scale;
+        if (GR_HAS_MINIMUM(type)) w->by.minimum = h->by.minimum;
+        if (coding_of(type).has_half_scales) w->by.half_scales = h->by.half_scales;
+        if (GR_HAS_HALF_MINIMUMS(type)) w->by.half_minimums = h->by.half_minimums;
+    }
     switch (type) {
         case GR_F32:
         case GR_F16:
@@ -183,15 +198,15 @@ SIMD void unpack(int type, const uint8_t *row, size_t step, size_t stride, unpac
         case GR_Q4_1:
         case GR_Q5_0:
         case GR_Q5_1: unpack_q4_q5(type, blocks, stride, w); break;
-        case GR_Q2_0: unpack_q2_0(blocks, stride, w); break;
+        case GR_Q2_0: w->by.scale = load_q2_0(blocks, stride, w->codes); break;
         case GR_MXFP4: unpack_mxfp4(blocks, stride, w); break;
-        case GR_Q2_K: unpack_q2_k(large, step % 2, stride, w); break;
+        case GR_Q2_K: unpack_crumbs(large + 16 + step % 2 * 32, stride, w); break;
         case GR_Q3_K: unpack_q3_k(large, step % 2, stride, w); break;
         case GR_Q4_K: unpack_k(large, step % 2, 0, stride, w); break;
         case GR_Q5_K: unpack_k(large, step % 2, 1, stride, w); break;
         case GR_Q6_K: unpack_q6_k(large, step % 2, stride, w); break;
         case GR_IQ4_NL: unpack_iq4_nl(blocks, stride, w); break;
-        case GR_IQ4_XS: unpack_iq4_xs(large, step % 2, stride, w); break;
-        default: unpack_codebook(type, large, step % 2, stride, w);
+        case GR_IQ4_XS: unpack_levels(type, large + 8 + step % 2 * 64, 16, stride, w); break;
+        default: unpack_codebook(type, h, w->codes);
     }
 }
