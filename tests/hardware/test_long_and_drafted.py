@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from greenroom.backends.cuda.footprint import fixed_vram_bytes, locked_ram_bytes
 from greenroom.errors import UserError
+from greenroom.experts.layout import cache_bytes, home_bytes
 from greenroom.hardware.description import load_hardware
 from greenroom.hardware.planner import plan
 from greenroom.models.blocks import DraftLayer
@@ -41,11 +43,21 @@ def wishes_in(remedy):
 def test_a_planned_prompt_cache_takes_nothing_from_the_weights(name, free_gib):
     hardware = machine(name, ram_total_bytes=64 * GIB, ram_free_bytes=free_gib * GIB)
     cached, bare = (plan(hardware, FLASH_NEXT, wishes) for wishes in ({}, {"prompt_cache": 0}))
-    assert replace(cached.settings, prompt_cache=0) == bare.settings
-    assert cached.disk_bytes == bare.disk_bytes
+    assert (cached.settings.ram_mode, cached.disk_bytes) == (bare.settings.ram_mode, bare.disk_bytes)
+    assert cached.settings.expert_cache >= bare.settings.expert_cache
     assert cached.ram_parts["prompt_cache"] == int(cached.settings.prompt_cache * GIB) > 0
     assert cached.ram_bytes <= max(free_gib - 2, free_gib * 7 / 8) * GIB
     assert cached.settings.prompt_cache >= 2 or free_gib < 60
+
+
+def test_a_longer_context_gives_way_to_the_checkpoints_that_follow_ups_need():
+    def planned(free_bytes, **wishes):
+        return plan(machine("4080-32gb-ram", ram_total_bytes=64 * GIB, ram_free_bytes=free_bytes), FLASH_NEXT, wishes)
+
+    large = planned(60 * GIB, max_context=32_768, prefill=2048, ram_mode="resident", prompt_cache=0)
+    bare, cached = (planned(large.ram_bytes + 2 * GIB + 1, **wishes) for wishes in ({"prompt_cache": 0}, {}))
+    assert bare.settings == large.settings and cached.settings.ram_mode == "resident"
+    assert cached.ram_parts["prompt_cache"] > 2 * cached.vram_parts["recurrent_state"] * 0.95
 
 
 @pytest.mark.parametrize("name", ["4090-48gb", "no-gpu-16gb"])
@@ -63,6 +75,7 @@ def test_a_prompt_cache_that_does_not_fit_is_refused_with_the_most_that_would(na
     [
         ("no-gpu-16gb", FLASH_NEXT, {"kv_resident": 8192}, "needs a card"),
         ("5070-12gb", FLASH_NEXT, {"kv_resident": 8192, "device": "cpu"}, "needs a card"),
+        ("5070-12gb", FLASH_NEXT, {"kv_resident": 8193}, "blocks of 4 tokens. Give 8196"),
         ("5070-12gb", DENSE_ATTENTION, {"kv_resident": 8192}, "needs sparse attention"),
         ("5070-12gb", FLASH_NEXT, {"backend": "reference", "prompt_cache": 1}, "no prompt cache"),
         ("5070-12gb", FLASH_NEXT, {"draft": "no/such.gguf"}, "no such file.*--draft off"),
@@ -112,3 +125,68 @@ def test_a_draft_layer_never_sends_the_weights_to_disk():
     roomy = planned(60 * GIB)
     tight = planned(roomy.ram_bytes + 19 * GIB // 10)
     assert roomy.settings.draft and (tight.settings.draft, tight.disk_bytes) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "wishes", "reason"),
+    [
+        ("4080-32gb-ram", {}, "may give"),
+        ("4090-48gb", {"expert_cache": 4900}, "may give"),
+        ("2060s-8gb-pcie3x8", {"vram_limit": 5.5}, "not fit"),
+        ("4090-48gb", {"vram_limit": 9, "pool_workers": 2, "ram_mode": "mmap"}, "do more for the weights"),
+    ],
+)
+def test_a_draft_layer_takes_its_vram_from_the_cache_only_where_it_pays(name, wishes, reason):
+    model, hardware = drafting(FLASH_NEXT), machine(name, ram_total_bytes=96 * GIB, ram_free_bytes=90 * GIB)
+    planned, without = (plan(hardware, model, wishes | wish) for wish in ({}, {"draft": "off"}))
+    chosen = planned.settings
+    assert planned.fits and reason in planned.reasons["draft"]
+    if reason != "may give":
+        assert chosen == without.settings
+        return
+    assert planned.vram_bytes == sum(fixed_vram_bytes(model, chosen).values()) + cache_bytes(model, chosen.expert_cache)
+    assert "expert_cache" in wishes or planned.vram_bytes < without.vram_bytes + cache_bytes(model, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "wishes", "resident"),
+    [
+        ("5070-12gb", FLASH_NEXT, LONGEST, 32_768),
+        ("4080-32gb-ram", FLASH_NEXT, LONGEST, 32_768),
+        ("4090-48gb", FLASH_NEXT, {"max_context": 65_537, "vram_limit": 20}, 32_768),
+        ("4090-48gb", FLASH_NEXT, {"max_context": 65_536, "vram_limit": 20}, None),
+        ("4090-48gb", FLASH_NEXT, LONGEST, None),  # every expert is cached
+        ("4080-32gb-ram", DENSE_ATTENTION, LONGEST, None),
+        ("no-gpu-16gb", FLASH_NEXT, LONGEST, None),
+    ],
+)
+def test_a_long_context_plans_and_is_streamed_where_experts_need_the_vram(name, model, wishes, resident):
+    hardware = machine(name, ram_total_bytes=96 * GIB, ram_free_bytes=90 * GIB)
+    planned = plan(hardware, model, wishes)
+    assert (planned.fits, planned.settings.kv_resident, planned.settings.kv) == (True, resident, "f16")
+    if resident:
+        assert planned.ram_parts["kv_and_state"] == locked_ram_bytes(model, planned.settings) > GIB
+
+
+@pytest.mark.parametrize(("ram_gib", "resident"), [(8, None), (60, None), (72, 32_768)])
+def test_streamed_keys_and_experts_together_stay_within_what_windows_locks(ram_gib, resident):
+    hardware = machine("4090-48gb", ram_total_bytes=ram_gib * GIB, ram_free_bytes=(ram_gib - 1) * GIB)
+    planned = plan(hardware, FLASH_NEXT, LONGEST | {"vram_limit": 16})
+    chosen = planned.settings
+    assert planned.fits and locked_ram_bytes(FLASH_NEXT, chosen) + home_bytes(FLASH_NEXT, chosen) < ram_gib * GIB / 2
+    assert chosen.kv_resident == resident
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "wishes", "named"),
+    [
+        ("5070-12gb", DENSE_ATTENTION, LONGEST | {"vram_limit": 7.5}, [{"kv": "int8"}]),
+        ("5070-12gb", FLASH_NEXT, {"max_context": 65_536, "vram_limit": 6}, [{"kv": "int8"}, {"kv_resident": 32_768}]),
+        ("5070-12gb", FLASH_NEXT, {"vram_limit": 2}, []),
+    ],
+)
+def test_a_refusal_names_the_kv_flags_that_would_be_enough(name, model, wishes, named):
+    problem = plan(machine(name), model, wishes).problem
+    remedies = [wishes_in(remedy) for remedy in re.findall(r"give --kv[^,.]*", problem)]
+    assert remedies == named
+    assert all(plan(machine(name), model, wishes | remedy).fits for remedy in remedies)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from greenroom.backends.cuda.footprint import fixed_vram_bytes
+from greenroom.backends.cuda.footprint import fixed_vram_bytes, locked_ram_bytes
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, can_fetch, home_bytes, most_foresight_slots
 from greenroom.experts.policy import Demand
@@ -382,6 +382,8 @@ def wishful(draw):
         "adapt_swaps": st.integers(0, 500),
         "ram_mode": st.sampled_from(["pinned", "resident", "mmap"]),
         "link_limit": st.floats(0.05, 100),
+        "kv": st.just("int8"),
+        "prompt_cache": st.floats(0, 40),
     }
     wishes = draw(st.fixed_dictionaries({}, optional=optional))
     if can_fetch(model, slots := wishes.get("expert_cache", 0)):
@@ -399,12 +401,13 @@ def vram_to_spare(gpu):
 def assert_within_free_memory(hardware, model, planned):
     """What the engine would allocate comes from the settings, and not from the plan's own sums."""
     chosen, on_gpu = planned.settings, planned.settings.device == "cuda"
-    vram, allocated = vram_used(model, chosen) * on_gpu, home_bytes(model, chosen)
+    vram, allocated = vram_used(model, chosen) * on_gpu, home_bytes(model, chosen) + int(chosen.prompt_cache * GIB)
     if on_gpu:
+        allocated += locked_ram_bytes(model, chosen)
         assert vram <= min(vram_to_spare(hardware.gpus[0]), (chosen.vram_limit or 1000) * GIB)
     else:
-        kv = sum(layer.mixer.key.rows + layer.mixer.value.rows for layer in model.layers) * 2 * chosen.max_context
-        allocated += kv + cache_bytes(model, chosen.expert_cache)
+        kv = sum(layer.mixer.key.rows + layer.mixer.value.rows for layer in model.layers) * chosen.max_context
+        allocated += kv * (2 if chosen.kv == "f16" else 1) + cache_bytes(model, chosen.expert_cache)
     assert vram == planned.vram_bytes
     assert allocated < planned.ram_bytes - planned.ram_parts.get("mapped_file", 0)
     assert planned.ram_bytes <= max(hardware.ram_free_bytes - 2 * GIB, hardware.ram_free_bytes * 7 / 8 + 1)

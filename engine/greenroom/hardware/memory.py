@@ -1,6 +1,6 @@
 """How much memory there is to plan with, and what a model needs of it."""
 
-from greenroom.backends.cuda.footprint import fixed_vram_bytes
+from greenroom.backends.cuda.footprint import fixed_vram_bytes, locked_ram_bytes
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.models.blocks import Attention, DeltaNet, Model
@@ -44,10 +44,14 @@ def _commit_budget(hardware: Hardware) -> int | None:
     return None if free is None else free - min(2 * GIB, free // 8)
 
 
-def lockable_bytes(hardware: Hardware) -> int:
-    """Windows locks about half of the RAM, the driver's part included. Elsewhere an eighth stays movable."""
+def lockable_bytes(hardware: Hardware, model: Model, settings: Settings) -> int:
+    """What a card's sequence leaves for experts, or less than 0 if it takes too much itself.
+
+    Windows locks about half of the RAM, the driver's part included. Elsewhere an eighth stays movable.
+    """
     total = hardware.ram_total_bytes
-    return max(0, total // 2 - GIB if hardware.os == "windows" else total - max(4 * GIB, total // 8))
+    most = total // 2 - GIB if hardware.os == "windows" else total - max(4 * GIB, total // 8)
+    return most - locked_ram_bytes(model, settings)
 
 
 def device_budget(hardware: Hardware, model: Model, settings: Settings) -> int:
@@ -93,6 +97,7 @@ def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
     if settings.device == "cuda":
         return cache | {
             "runtime": 2 * GIB + model.expert_bias_bytes,  # torch and the CUDA libraries
+            "kv_and_state": locked_ram_bytes(model, settings),
             "prompt_buffers": 4 * settings.prefill * model.hidden * 4,  # embeddings and n-gram rows, on their way
         }
     # The arrays that are alive at once are a few of the widest: the streams, a projection or the routed experts'.

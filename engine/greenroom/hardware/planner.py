@@ -9,7 +9,7 @@ from typing import Any, Literal
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, can_fetch, home_bytes, most_foresight_slots
 from greenroom.hardware import link, memory
-from greenroom.hardware.conversations import RESIDENT_TOKENS, WHOLE_TOKENS, is_sparse, prompt_cache_gib
+from greenroom.hardware.conversations import RESIDENT_TOKENS, WHOLE_TOKENS, follow_up_bytes, is_sparse, prompt_cache_gib
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.memory import amount
 from greenroom.hardware.shapes import LADDERS, MODEST, Outcome, Shape, choose_shape
@@ -151,18 +151,18 @@ def _plan_shapes(device: Device, why: str, hardware: Hardware, model: Model, giv
         if reason := _why_not_streamed(model, whole):
             return _explained(whole, "kv_resident", reason)
         streamed = sketch(shape).on_gpu(RESIDENT_TOKENS)
-        if not whole.fits:
+        gains = streamed.expected_decode_tok_s >= whole.expected_decode_tok_s and not _is_worse_housed(streamed, whole)
+        if (gains or not whole.fits) and memory.lockable_bytes(hardware, model, streamed.settings) >= 0:
             return streamed
-        if streamed.expected_decode_tok_s >= whole.expected_decode_tok_s and not _is_worse_housed(streamed, whole):
-            return streamed
-        return _explained(whole, "kv_resident", "Too little RAM can be page-locked to hold the context as well.")
+        return _explained(whole, "kv_resident", "Too little RAM can be spared and page-locked to hold the context too.")
 
     def outcome_of(shape: Shape) -> Outcome:
         with suppress(UserError):  # the cache that is left cannot hold a wish, though a smaller shape's may
             tried = planned(allowed(shape))
             slots, locked = tried.settings.expert_cache, tried.settings.ram_mode != "mmap"
             all_cached = device == "cuda" and slots == model.expert_count
-            return Outcome(tried.expected_decode_tok_s, slots, all_cached, locked, from_disk=tried.disk_bytes > 0)
+            forgetful = tried.ram_parts.get("prompt_cache", 0) < follow_up_bytes(model)
+            return Outcome(tried.expected_decode_tok_s, slots, all_cached, locked, tried.disk_bytes > 0, forgetful)
         return Outcome(0)
 
     return planned(allowed(choose_shape(device, outcome_of)))
@@ -262,7 +262,7 @@ class _Sketch:
             return
         limits = {
             "can be spared": memory.ram_budget(self.hardware) - ram_bytes,
-            "this system should lock": memory.lockable_bytes(self.hardware),
+            "this system should lock": memory.lockable_bytes(self.hardware, self.model, self.settings),
             "Windows will commit without a larger page file": (
                 memory.allocatable_bytes(self.hardware, vram_bytes) - ram_bytes
             ),
@@ -338,10 +338,7 @@ class _Sketch:
         self.choose_pace()
         self._explain_copies()
         self._explain_drafts()
-        kv = (
-            f"{amount(vram['kv_cache'])} of VRAM" if vram else f"{amount(memory.kv_bytes(model, self.settings))} of RAM"
-        )
-        self.choose("kv", Settings.kv, f"The more exact type. A full context takes {kv}.")
+        self._explain_kv(vram)
 
         cached = cache_bytes(model, self.settings.expert_cache)
         mapped = mapped_dense + (self.expert_bytes - cached if self.settings.ram_mode == "mmap" else 0)
@@ -365,6 +362,15 @@ class _Sketch:
         if "prompt_cache" not in self.given:
             ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
             ram["runtime"] -= max(0, ram["prompt_cache"] - spare)  # the least size is within that part's allowance
+
+    def _explain_kv(self, vram: Mapping[str, int]) -> None:
+        resident, context = self.settings.kv_resident, self.settings.max_context
+        sizes = [f"{amount(vram['kv_cache'])} of VRAM"] if vram else []
+        if not vram or (resident and resident < context):
+            sizes.append(f"{amount(memory.kv_bytes(self.model, self.settings))} of RAM")
+        self.choose("kv", Settings.kv, f"The more exact type. A full context takes about {' and '.join(sizes)}.")
+        if resident and resident >= context:
+            self.reasons["kv_resident"] = "As given, which holds the whole context."
 
     def _explain_drafts(self) -> None:
         if self.settings.draft and self.settings.spec != 1:

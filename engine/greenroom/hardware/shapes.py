@@ -42,6 +42,7 @@ class Outcome:
     all_cached: bool = False
     locked: bool = False  # the uncached experts are page-locked, so the card can fetch them
     from_disk: bool = False
+    forgetful: bool = False  # the RAM that is left is too little for a prompt cache to serve follow-ups
 
 
 def choose_shape(device: str, outcome_of: Callable[[Shape], Outcome]) -> Shape:
@@ -63,4 +64,6 @@ def _is_nearly_as_good(outcome: Outcome, least: Outcome) -> bool:
     loses_lock = (least.locked or least.all_cached) and not (outcome.locked or outcome.all_cached)
     starts_paging = outcome.from_disk and not least.from_disk
     starves_cache = outcome.slots < (1 - COMFORT_SLOTS) * least.slots
-    return not (loses_lock or starts_paging or starves_cache) and outcome.tok_s >= (1 - COMFORT_COST) * least.tok_s
+    forgets = outcome.forgetful and not least.forgetful
+    is_slower = outcome.tok_s < (1 - COMFORT_COST) * least.tok_s
+    return not (loses_lock or starts_paging or starves_cache or forgets or is_slower)

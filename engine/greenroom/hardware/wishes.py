@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from greenroom.backends.cuda.footprint import kv_resident_multiple
 from greenroom.errors import UserError
 from greenroom.experts.layout import can_fetch, most_foresight_slots
 from greenroom.hardware.conversations import is_sparse
@@ -100,6 +101,9 @@ def _check_streaming(hardware: Hardware, model: Model, settings: Settings, on_cp
             "--kv-resident needs sparse attention, and this model reads its whole context for every token. "
             "Leave it out. --kv int8 also saves VRAM."
         )
+    tokens, block = settings.kv_resident or 0, kv_resident_multiple(model)
+    if tokens % block:
+        raise UserError(f"--kv-resident counts whole blocks of {block} tokens. Give {tokens + -tokens % block}.")
 
 
 def _check_reference(settings: Settings) -> None:
