@@ -212,7 +212,7 @@ class _Sketch:
     def choose_shape(self, shape: Shape, best: Shape) -> None:
         """`best` is the most comfortable that the model and the wishes allow."""
         context, prefill = shape
-        tight = f"More would take too much {'VRAM' if self.settings.device == 'cuda' else 'RAM'} from the weights."
+        tight = "More would take too much memory from the weights or the prompt cache."
         whole = "The model's own limit." if context == self.model.context else "Room for a long conversation."
         batch = "A long prompt reads each expert once a chunk, so large chunks are faster."
         self.choose("max_context", context, whole if context == best[0] else tight)
