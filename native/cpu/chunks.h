@@ -6,6 +6,7 @@
 enum {
     GR_CHUNK_BYTES = 6144,  // half a microsecond of one core's bandwidth, and several times what it can have in flight
     GR_MAX_CHUNK_ROWS = 64,
+    GR_LONG_JOB_BYTES = 400000,  // for each thread. Chunks twice as large then save more than their uneven ends cost
 };
 
 typedef struct {
@@ -17,9 +18,9 @@ static inline gr_chunks gr_chunks_sized(int type, int rows, int columns, int chu
     return (gr_chunks){rows, chunk_rows, gr_parts(rows, chunk_rows), gr_row_bytes(type, columns)};
 }
 
-static inline gr_chunks gr_chunks_of(int type, int rows, int columns) {
-    int chunk_rows = GR_ROW_BLOCK;
-    while (chunk_rows < GR_MAX_CHUNK_ROWS && 2 * chunk_rows * gr_row_bytes(type, columns) <= GR_CHUNK_BYTES * 3 / 2)
+static inline gr_chunks gr_chunks_of(int type, int rows, int columns, size_t bytes_each_thread) {
+    int chunk_rows = GR_ROW_BLOCK, bytes = bytes_each_thread < GR_LONG_JOB_BYTES ? GR_CHUNK_BYTES : 2 * GR_CHUNK_BYTES;
+    while (chunk_rows < GR_MAX_CHUNK_ROWS && 2 * chunk_rows * gr_row_bytes(type, columns) <= bytes * 3 / 2)
         chunk_rows *= 2;
     return gr_chunks_sized(type, rows, columns, chunk_rows);
 }
@@ -36,6 +37,13 @@ static inline int gr_chunk_rows(const gr_chunks *chunks, int chunk) {
 static inline void gr_chunk_add_bias(const gr_chunks *chunks, const float *bias, int chunk, const gr_product *product) {
     for (int i = 0; bias && i < product->count; i++)
         for (int row = 0; row < product->rows; row++) product->out[i][row] += bias[chunk * chunks->chunk_rows + row];
+}
+
+// Another core has usually read these lines since they were last written.
+static inline void gr_chunk_claim_outputs(const gr_product *product) {
+    for (int i = 0; i < product->count; i++)
+        for (int row = 0; row < product->rows; row += GR_LINE / sizeof(float))
+            gr_prefetch_to_write(product->out[i] + row);
 }
 
 // For a chunk that nothing has prefetched: asks for its lines all at once, rather than as the kernel reaches them.

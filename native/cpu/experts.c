@@ -35,6 +35,7 @@ static void activate_chunk(void *argument, gr_worker *worker, int item) {
         product.out[i] = activated[i];
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, job->gate_kernel->form, &job->x, rows, &product);
+    gr_chunk_claim_outputs(&product);
     job->gate_kernel->multiply(&product);
     gr_chunk_add_bias(&job->gate, pass->gate_bias, chunk, &product);
 
@@ -62,6 +63,7 @@ static void down_chunk(void *argument, gr_worker *worker, int item) {
         product.out[i] = job->out + (size_t)job->pairs[rows[i]] * job->down.rows + chunk * job->down.chunk_rows;
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, job->down_kernel->form, &job->inner, rows, &product);
+    gr_chunk_claim_outputs(&product);
     job->down_kernel->multiply(&product);
     gr_chunk_add_bias(&job->down, pass->down_bias, chunk, &product);
 }
@@ -111,9 +113,20 @@ static const float *bias_of(const gr_experts *experts, int expert, int matrix) {
     return experts->biases[matrix] ? experts->biases[matrix] + expert * rows : NULL;
 }
 
-static void expect_from_file(gr_expert_job *job, const gr_pass *pass) {
-    size_t gate = job->gate.rows * job->gate.row_bytes, up = job->up.rows * job->up.row_bytes;
-    size_t down = job->down.rows * job->down.row_bytes;
+static size_t matrix_bytes(const gr_experts *experts, int matrix) {
+    return gr_row_bytes(experts->types[matrix], (int64_t)experts->hidden * experts->width);
+}
+
+static void cut_into_chunks(gr_expert_job *job, const gr_experts *experts) {
+    size_t bytes = matrix_bytes(experts, 0) + matrix_bytes(experts, 1) + matrix_bytes(experts, 2);
+    size_t each = job->pass_count * bytes / gr_pool_workers(job->pool);
+    job->gate = gr_chunks_of(experts->types[0], experts->width, experts->hidden, each);
+    job->up = gr_chunks_sized(experts->types[1], experts->width, experts->hidden, job->gate.chunk_rows);
+    job->down = gr_chunks_of(experts->types[2], experts->hidden, experts->width, each);
+}
+
+static void expect_from_file(gr_expert_job *job, const gr_experts *experts, const gr_pass *pass) {
+    size_t gate = matrix_bytes(experts, 0), up = matrix_bytes(experts, 1), down = matrix_bytes(experts, 2);
     gr_read_ahead *read_ahead = gr_pool_read_ahead(job->pool);
     if (!job->file_bytes) job->began = gr_nanoseconds();
     job->file_bytes += gate + up + down;
@@ -129,9 +142,6 @@ bool gr_expert_job_plan(gr_expert_job *job, const gr_experts *experts, const int
     job->gate_kernel = &job->kernels->types[experts->types[0]];
     job->up_kernel = &job->kernels->types[experts->types[1]];
     job->down_kernel = &job->kernels->types[experts->types[2]];
-    job->gate = gr_chunks_of(experts->types[0], experts->width, experts->hidden);
-    job->up = gr_chunks_sized(experts->types[1], experts->width, experts->hidden, job->gate.chunk_rows);
-    job->down = gr_chunks_of(experts->types[2], experts->hidden, experts->width);
     job->inner = (gr_source){.values = job->activated, .columns = experts->width};
     job->clamped = experts->clamped;
     job->pass_count = 0;
@@ -155,8 +165,9 @@ bool gr_expert_job_plan(gr_expert_job *job, const gr_experts *experts, const int
             job->pending[pair] = -1;
         }
         int64_t gate = (intptr_t)pass->gate;
-        if (gate >= experts->file_start && gate < experts->file_end) expect_from_file(job, pass);
+        if (gate >= experts->file_start && gate < experts->file_end) expect_from_file(job, experts, pass);
     }
+    cut_into_chunks(job, experts);
     return true;
 }
 

@@ -171,19 +171,20 @@ SIMD void store_firsts(floats values, float *out) {
 
 SIMD ints dot_shorts(words a, words b) { return (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
-SIMD ints dot_words(const words *codes, const uint32_t (*x)[GR_STEP], int count, ints start) {
-    UNROLLED for (int j = 0; j < count; j++)
+SIMD ints dot_four(const words *codes, const uint32_t (*x)[GR_STEP], ints start) {
+    UNROLLED for (int j = 0; j < 4; j++)
         start = (ints)_mm512_dpbusd_epi32((__m512i)start, (__m512i)codes[j], (__m512i)load_shared(x[j]));
     return start;
 }
 
+// One chain of eight would fill the scheduler with instructions that wait.
 SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], ints start) {
-    return dot_words(codes, x, 8, start);
+    return dot_four(codes, x, start) + dot_four(codes + 4, x + 4, (ints){0});
 }
 
 SIMD ints dot_halves(int bits, const words *codes, const uint32_t (*x)[GR_STEP], words multipliers, ints start) {
     ints first = (ints)(multipliers << 16) >> 16, second = (ints)multipliers >> 16;
-    return start + dot_words(codes, x, 4, (ints){0}) * first + dot_words(codes + 4, x + 4, 4, (ints){0}) * second;
+    return start + dot_four(codes, x, (ints){0}) * first + dot_four(codes + 4, x + 4, (ints){0}) * second;
 }
 
 #include "simd_deal.h"

@@ -107,6 +107,8 @@ void gr_pool_start(gr_pool *pool, gr_phase phase) {
         finish_phase(pool, phase);
         return;
     }
+    for (int i = 0; i < pool->workers; i++) gr_prefetch_to_write(&pool->shares[i]);
+    gr_prefetch_to_write(&pool->unfinished);
     pool->phase = phase;
     pool->phase_serial++;
     atomic_store_explicit(&pool->unfinished, phase.items, memory_order_relaxed);
@@ -138,26 +140,41 @@ static void prefetch_until_news(const member *self) {
         __builtin_prefetch(self->worker.upcoming + at, 0, 2);
 }
 
+// Returns how many items it got.
+static int work_off(member *self, share *from, bool own) {
+    gr_pool *pool = self->pool;
+    int finished = 0, item, next;
+    for (; claim(from, own, &item, &next); finished++) {
+        if (self->phase_serial != pool->phase_serial) {
+            self->phase_serial = pool->phase_serial;
+            gr_inputs_forget(&self->worker.held);
+        }
+        self->worker.cold = !finished || item != self->worker.next;
+        self->worker.next = next;
+        pool->phase.run(pool->phase.job, &self->worker, item);
+    }
+    return finished;
+}
+
 // Works until there is nothing left to claim. Returns whether there was anything.
 static bool work(member *self) {
     gr_pool *pool = self->pool;
-    int finished = 0, item, next;
-    for (int i = 0; i < pool->workers; i++) {
-        share *from = &pool->shares[(self->worker.share + i) % pool->workers];
-        for (; claim(from, i == 0, &item, &next); finished++) {
-            if (self->phase_serial != pool->phase_serial) {
-                self->phase_serial = pool->phase_serial;
-                gr_inputs_forget(&self->worker.held);
-            }
-            self->worker.cold = !finished || item != self->worker.next;
-            self->worker.next = next;
-            pool->phase.run(pool->phase.job, &self->worker, item);
-        }
-    }
-    if (finished && atomic_fetch_sub(&pool->unfinished, finished) == finished) finish_phase(pool, pool->phase);
-    else if (self->worker.upcoming) prefetch_until_news(self);
+    bool any = false;
+    gr_prefetch_to_write(&pool->shares[self->worker.share]);
+    __builtin_prefetch(&pool->phase);
     self->worker.upcoming = NULL;
-    return finished;
+    for (int i = 0; i < pool->workers; i++) {
+        int finished = work_off(self, &pool->shares[(self->worker.share + i) % pool->workers], i == 0);
+        any |= finished > 0;
+        // Counted before looking at the other shares, each of which is a cache miss.
+        if (finished && atomic_fetch_sub(&pool->unfinished, finished) == finished) {
+            finish_phase(pool, pool->phase);
+            return true;
+        }
+        if (atomic_load(&pool->news) != self->seen) return any;  // the next phase: its own share comes first
+    }
+    if (self->worker.upcoming) prefetch_until_news(self);
+    return any;
 }
 
 static bool rung(const gr_doorbell *doorbell) { return atomic_load(doorbell->bell) != atomic_load(doorbell->done); }

@@ -44,6 +44,7 @@ static void project_chunk(void *argument, gr_worker *worker, int item) {
         product.out[i] = out + (size_t)rows[i] * found->chunks.rows;
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, kernel->form, &job->x, rows, &product);
+    gr_chunk_claim_outputs(&product);
     kernel->multiply(&product);
     gr_chunk_add_bias(&found->chunks, found->projection.bias, chunk, &product);
 }
@@ -56,8 +57,12 @@ gr_status gr_project(gr_pool *pool, const gr_projection *projections, int count,
     if (status != GR_OK) return status;
     projecting *job = memory;
     *job = (projecting){.kernels = gr_pool_kernels(pool), .x = {.values = x, .columns = columns}, .rows = rows};
+    size_t each = 0;
+    for (int i = 0; i < count; i++)
+        each += projections[i].rows * gr_row_bytes(projections[i].type, columns) / gr_pool_workers(pool);
     for (int i = 0; i < count; i++) {
-        job->matrices[i] = (matrix){projections[i], gr_chunks_of(projections[i].type, projections[i].rows, columns)};
+        const gr_projection *one = &projections[i];
+        job->matrices[i] = (matrix){*one, gr_chunks_of(one->type, one->rows, columns, each)};
         job->chunks += job->matrices[i].chunks.count;
     }
     return gr_pool_run(pool, (gr_phase){job, gr_parts(rows, GR_MAX_INPUTS) * job->chunks, project_chunk, NULL});

@@ -29,6 +29,8 @@ static void answer(void *argument) {
     gr_service *service = argument;
     gr_expert_job *job = &service->job;
     const gr_mailbox *mailbox = service->mailbox;
+    __builtin_prefetch(&mailbox->layer), __builtin_prefetch(mailbox->experts);  // all these misses at once
+    gr_prefetch_to_write(&job->pass_count), gr_prefetch_to_write(job->passes), gr_prefetch_to_write(job->pairs);
     service->began = gr_nanoseconds();
     service->bell = atomic_load(service->doorbell.bell);
     int layer = mailbox->layer, rows = mailbox->rows;

@@ -52,7 +52,7 @@ SIMD size_t step_bytes(int type) { return gr_row_bytes(type, 256) * step_values(
 
 SIMD void prefetch_step(int type, const block *b, size_t step) {
     size_t bytes = VECTOR_ROWS * step_bytes(type);
-    UNROLLED for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(b->ahead + step * bytes + at, 0, 2);
+    UNROLLED for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(b->ahead + step * bytes + at);
 }
 
 SIMD void take_step(int type, block *b, size_t step, unpacked *w) {

@@ -55,6 +55,15 @@ static inline void gr_pause(void) {
 #endif
 }
 
+// Asks for a line that is about to be written, so that the next locked instruction need not wait for it.
+static inline void gr_prefetch_to_write(const void *at) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(at));  // the builtin needs a compiler flag; older processors ignore it
+#else
+    __builtin_prefetch(at, 1);
+#endif
+}
+
 static inline size_t gr_round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 static inline int gr_min(int a, int b) { return a < b ? a : b; }
 static inline int gr_max(int a, int b) { return a > b ? a : b; }
