@@ -1,15 +1,18 @@
 """How fast the CPU pool answers the doorbell for cold experts of Flash-Next's size, beside the RAM's own speed.
 
-    python -m tests.bench.cpu_experts [--threads 1 6 16] [--types Q2_0 Q4_K] [--experts 1 4] [--rows 4]
+    python -m tests.bench.cpu_experts [--threads 1 6 16] [--types Q2_0 IQ3_S/Q2_0] [--experts 1 4] [--rows 4]
 
-Each cell is the median time from bell to done, and the weights' bytes over that time. The column for 0 experts is the
-cost of the doorbell and of this script's polling, which takes a core of its own and is not subtracted.
+A type after a slash is that of down, which is Q8_0 where a block does not fit its rows. Each cell is the median time
+from bell to done, and the weights' bytes over that time as a share of the RAM's speed. The column for 0 experts is the
+cost of the doorbell and of this script's polling, which takes a core of its own and is not subtracted. The cells of a
+line take turns with each other and with the RAM's timing.
 """
 
 import argparse
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -23,20 +26,20 @@ HIDDEN, WIDTH, USED = 2560, 640, 10
 
 
 def ram_speed(memory, threads):
-    """GB/s of numpy's vectorised maximum, each thread over its own part: the best of three."""
-    parts, best = np.array_split(memory.view(np.uint32), threads), 0
+    """GB/s of numpy's vectorised maximum, each thread over its own part. The first pass starts the threads."""
+    parts = np.array_split(memory.view(np.uint32), threads)
     with ThreadPoolExecutor(threads) as readers:
-        for _ in range(3):
-            started = time.perf_counter()
-            list(readers.map(np.max, parts))
-            best = max(best, memory.nbytes / (time.perf_counter() - started) / 1e9)
-    return best
+        list(readers.map(np.max, parts))
+        started = time.perf_counter()
+        list(readers.map(np.max, parts))
+        return memory.nbytes / (time.perf_counter() - started) / 1e9
 
 
 def spread_over(memory, name):
     """Fills the memory with copies of one expert: the expert, and the copies' (1, copies, 3) addresses."""
-    down = name if WIDTH % TYPES[name].block_values == 0 else "Q8_0"
-    expert = random_experts((name, name, down), 1, HIDDEN, WIDTH, np.random.default_rng(0))
+    gate, _, down = name.partition("/")
+    down = down or (gate if WIDTH % TYPES[gate].block_values == 0 else "Q8_0")
+    expert = random_experts((gate, gate, down), 1, HIDDEN, WIDTH, np.random.default_rng(0))
     layout = ExpertLayout.of(expert)
     homes = memory[: len(memory) // layout.nbytes * layout.nbytes].reshape(-1, layout.nbytes)
     homes[:] = np.concatenate([matrix.data for matrix in expert.matrices])
@@ -72,21 +75,22 @@ def median_request(service, mailbox, order, experts, rows, seconds):
 def report(options):
     memory = np.ones(options.mib * 2**20 + 4096, np.uint8)  # numpy asks for huge pages, as pinned homes do
     memory = memory[-memory.ctypes.data % 4096 :][: options.mib * 2**20]
-    ram = {threads: ram_speed(memory, threads) for threads in options.threads}
     mailbox = Mailbox(HIDDEN, USED)
-    print(f"{'type':7}{'isa':7}threads  RAM GB/s" + "".join(f"{f'{count} experts':>22}" for count in options.experts))
+    print(f"{'type':13}{'isa':7}threads  RAM GB/s" + "".join(f"{f'{count} experts':>16}" for count in options.experts))
     for name in options.types:
         expert, homes = spread_over(memory, name)
         size = sum(matrix.nbytes for matrix in expert.matrices)
         order = cycle(np.random.default_rng(0).permutation(homes.shape[1]).tolist())
         for isa in options.isas:
             for threads in options.threads:
-                line = f"{name:7}{isa:7}{threads:7}{ram[threads]:10.1f}"
                 with native.Pool(threads, isa) as pool:
                     service = native.ExpertService(pool, model_of([expert], USED), homes, mailbox.address)
-                    for count in options.experts:
-                        seconds = median_request(service, mailbox, order, count, options.rows, options.seconds)
-                        line += f"{seconds * 1e6:8.1f} us{count * size / seconds / 1e9:6.1f} GB/s"
+                    timed = partial(median_request, service, mailbox, order, rows=options.rows, seconds=options.seconds)
+                    turns = [[*map(timed, options.experts), ram_speed(memory, threads)] for _ in range(options.turns)]
+                *times, ram = np.median(turns, 0)
+                line = f"{name:13}{isa:7}{threads:7}{ram:10.1f}"
+                for count, seconds in zip(options.experts, times, strict=True):
+                    line += f"{seconds * 1e6:8.1f} us{count * size / seconds / 1e9 / ram:5.0%}"
                 print(line, flush=True)
 
 
@@ -94,13 +98,14 @@ def main():
     spare_cores = max(1, (os.cpu_count() or 1) - 1)
     isas = native.supported_isas()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--types", nargs="+", choices=TYPES, default=["Q2_0", "Q4_K", "Q8_0"])
+    parser.add_argument("--types", nargs="+", default=["Q2_0", "Q4_K", "Q8_0"])
     parser.add_argument("--isas", nargs="+", choices=isas, default=isas[1:] or isas)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({min(n, spare_cores) for n in (1, 6, 12)}))
-    parser.add_argument("--experts", nargs="+", type=int, choices=range(USED + 1), default=[0, 1, 2, 4, 10])
+    parser.add_argument("--experts", nargs="+", type=int, choices=range(USED + 1), default=[0, 1, 2, 3, 10])
     parser.add_argument("--rows", type=int, choices=range(1, 9), default=1, help="tokens that share each expert")
     parser.add_argument("--mib", type=int, default=1024, help="memory to cycle through: well over the CPU's caches")
-    parser.add_argument("--seconds", type=float, default=0.08, help="for each cell")
+    parser.add_argument("--seconds", type=float, default=0.03, help="for each turn of a cell")
+    parser.add_argument("--turns", type=int, default=5)
     report(parser.parse_args())
 
 
