@@ -91,7 +91,9 @@ struct Units {
     uint4 *low, *high;
 
     GR_FN Units from(int index) const { return {low + index / (2 * HALF), high + index / (2 * HALF)}; }
-    GR_FN Value &operator[](uint32_t index) const { return ((Value *)((index & HALF ? high : low) + index / (2 * HALF)))[index % HALF]; }
+    GR_FN Value &operator[](uint32_t index) const {
+        return ((Value *)((index & HALF ? high : low) + index / (2 * HALF)))[index % HALF];
+    }
 };
 
 // A (rows, width) input to a matrix, in the forms that its readers want; the others are null. A batch's matrices read
@@ -104,7 +106,8 @@ struct Activation {
     gr_group_scale *scales;
 
     GR_FN Activation from(int index) const {
-        return {values + index, halves + index, runs.from(index), codes.from(index), woven.from(index), scales + index / GR_GROUP};
+        return {values + index,    halves + index,    runs.from(index),
+                codes.from(index), woven.from(index), scales + index / GR_GROUP};
     }
 };
 

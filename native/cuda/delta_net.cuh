@@ -10,14 +10,17 @@ enum { QUERY, KEY, VALUE };
 
 template <int KEY_HEADS_, int VALUE_HEADS_, int SIZE_, int TAPS_, int SILU_GATE_>
 struct DeltaNet {
-    static constexpr int KEY_HEADS = KEY_HEADS_, VALUE_HEADS = VALUE_HEADS_, SIZE = SIZE_, TAPS = TAPS_, SILU_GATE = SILU_GATE_;
+    static constexpr int KEY_HEADS = KEY_HEADS_, VALUE_HEADS = VALUE_HEADS_, SIZE = SIZE_;
+    static constexpr int TAPS = TAPS_, SILU_GATE = SILU_GATE_;
     static constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, RING = TAPS - 1 + GR_WINDOW_ROWS;
     static constexpr int THREADS = SIZE * SIZE / 32;  // of a head: each has 16 keys of 2 value columns
     static constexpr int LANES = SIZE / 16;           // that share those columns
     static constexpr int EACH = SIZE / 32;            // values of a lane, where a warp holds a head's vector
     static constexpr int ENTRY = 2 * SIZE + 4;        // of the journal: a key, each column's change, and the decay
 
-    static GR_FN int first_channel(int part, int head) { return (part * KEY_HEADS + (part == VALUE ? head : head % KEY_HEADS)) * SIZE; }
+    static GR_FN int first_channel(int part, int head) {
+        return (part * KEY_HEADS + (part == VALUE ? head : head % KEY_HEADS)) * SIZE;
+    }
 };
 
 struct DeltaNetInputs {
@@ -63,8 +66,8 @@ struct Memory {
     }
 
     // One token. Gives the two columns' changes and outputs.
-    GR_FN void advance(const float *queries, const float *keys, const float *two_values, float2 rates, float (&changes)[2],
-                       float (&outputs)[2]) {
+    GR_FN void advance(const float *queries, const float *keys, const float *two_values, float2 rates,
+                       float (&changes)[2], float (&outputs)[2]) {
         float4 key[4], query[4];
         load_vector(keys, key), load_vector(queries, query);
         GR_UNROLL for (int c = 0; c < 2; c++) changes[c] = rates.y * (two_values[c] - rates.x * recall(c, key));
@@ -76,7 +79,8 @@ struct Memory {
         GR_UNROLL for (int i = 0; i < 4; i++) mine[i] = ((const float4 *)vector)[i * D::LANES + lane()];
     }
     GR_FN float recall(int c, const float4 (&by)[4]) const {
-        return fold<D::LANES>((dot(cells[c][0], by[0]) + dot(cells[c][1], by[1])) + (dot(cells[c][2], by[2]) + dot(cells[c][3], by[3])));
+        float first = dot(cells[c][0], by[0]) + dot(cells[c][1], by[1]);
+        return fold<D::LANES>(first + (dot(cells[c][2], by[2]) + dot(cells[c][3], by[3])));
     }
     GR_FN void learn(int c, float decay, const float4 (&key)[4], float change) {
         GR_UNROLL for (int i = 0; i < 4; i++) cells[c][i] = add_scaled(scaled(cells[c][i], decay), key[i], change);
@@ -94,12 +98,14 @@ GR_FN float2 rates_of(const DeltaNetInputs &in, const DeltaNetWeights &weights, 
 // A warp convolves and normalises one head's q, k or v of one row, whose channels start at `first`. If it `keeps`, the
 // row joins the history.
 template <class D>
-GR_FN void convolve_head(const float *qkv, const float *conv, float *history, bool keeps, int start, int row, int first, float *out) {
+GR_FN void convolve_head(const float *qkv, const float *conv, float *history, bool keeps, int start, int row, int first,
+                         float *out) {
     int lane = threadIdx.x % 32, part = min(first / (D::KEY_HEADS * D::SIZE), (int)VALUE);
     float values[D::EACH] = {}, latest[D::EACH], squares = 0.0f;
     GR_UNROLL for (int tap = 0; tap < D::TAPS; tap++) {
         int at = row - (D::TAPS - 1) + tap;
-        const float *inputs = at >= 0 ? qkv + (int64_t)at * D::CHANNELS : history + (start + at + D::RING) % D::RING * D::CHANNELS;
+        const float *inputs =
+            at >= 0 ? qkv + (int64_t)at * D::CHANNELS : history + (start + at + D::RING) % D::RING * D::CHANNELS;
         GR_UNROLL for (int j = 0; j < D::EACH; j++) {
             int channel = first + 32 * j + lane;
             latest[j] = inputs[channel];
@@ -109,7 +115,9 @@ GR_FN void convolve_head(const float *qkv, const float *conv, float *history, bo
     GR_UNROLL for (int j = 0; j < D::EACH; j++) {
         if (keeps) history[(start + row) % D::RING * D::CHANNELS + first + 32 * j + lane] = latest[j];
     }
-    GR_UNROLL for (int j = 0; j < D::EACH; j++) values[j] = silu(values[j]), squares = fmaf(values[j], values[j], squares);
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) {
+        values[j] = silu(values[j]), squares = fmaf(values[j], values[j], squares);
+    }
     float inverse_length = rsqrtf((fold<32>(squares) + 1e-6f) * (part == QUERY ? D::SIZE : 1));
     float scale = part == VALUE ? 1.0f : inverse_length;
     GR_UNROLL for (int j = 0; j < D::EACH; j++) out[32 * j + lane] = values[j] * scale;
@@ -122,35 +130,47 @@ GR_FN void keep_history(const float *qkv, float *history, int start, int rows) {
     int thread = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x, first = max(rows - D::RING, 0);
     for (int i = thread; i < (rows - first) * QUADS; i += gridDim.x * gridDim.y * blockDim.x) {
         int row = first + i / QUADS;
-        ((float4 *)history)[(start + row) % D::RING * QUADS + i % QUADS] = ((const float4 *)qkv)[(int64_t)row * QUADS + i % QUADS];
+        ((float4 *)history)[(start + row) % D::RING * QUADS + i % QUADS] =
+            ((const float4 *)qkv)[(int64_t)row * QUADS + i % QUADS];
     }
 }
 
 template <class D>
-GR_FN float gate_of(float logit, float norm_weight) { return norm_weight * (D::SILU_GATE ? silu(logit) : sigmoid(logit)); }
+GR_FN float gate_of(float logit, float norm_weight) {
+    return norm_weight * (D::SILU_GATE ? silu(logit) : sigmoid(logit));
+}
 
 // A warp works out 1 / rms of a head's outputs.
 template <class D>
 GR_FN float head_scale(const float *outputs, float epsilon) {
     float squares = 0.0f;
-    GR_UNROLL for (int j = 0; j < D::EACH; j++) squares = fmaf(outputs[32 * j + threadIdx.x % 32], outputs[32 * j + threadIdx.x % 32], squares);
+    outputs += threadIdx.x % 32;
+    GR_UNROLL for (int j = 0; j < D::EACH; j++) squares = fmaf(outputs[32 * j], outputs[32 * j], squares);
     return inverse_rms(fold<32>(squares), D::SIZE, epsilon);
 }
 
-// A block a value head.
+// A head's small arrays, which the other layers have pushed out of L2 since the last window.
 template <class D>
-__global__ void __launch_bounds__(D::THREADS, 1) delta_net(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state,
-                                                        const Place *given, int rows, float epsilon, Activation out) {
+GR_FN void prefetch_head(const DeltaNetWeights &weights, const DeltaNetState &state, int head) {
+    int me = threadIdx.x, first = D::first_channel(me % 3, head), journal = GR_WINDOW_ROWS * D::ENTRY;
+    if (me < 3) prefetch(weights.conv + first * D::TAPS, D::SIZE * D::TAPS * 4);
+    if (me == 3) prefetch(weights.norm, D::SIZE * 4), prefetch(state.journal + head * journal, journal * 4);
+    if (me == 4) prefetch(weights.time_bias + head, 4), prefetch(weights.decay_rate + head, 4);
+    if (me < 3 * D::RING) prefetch(state.history + me / 3 * D::CHANNELS + first, D::SIZE * 4);
+}
+
+// A block a value head. It brings the state up to date while the projections are still running.
+template <class D>
+__global__ void __launch_bounds__(D::THREADS, 1)
+    delta_net(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state, const Place *given, int rows,
+              float epsilon, Activation out) {
     constexpr int SIZE = D::SIZE, WARPS = D::THREADS / 32;
     __shared__ float4 mixed[GR_WINDOW_ROWS][3][SIZE / 4];
     __shared__ float outputs[GR_WINDOW_ROWS][SIZE], gates[GR_WINDOW_ROWS][SIZE];
     __shared__ float2 rates[GR_WINDOW_ROWS];
     int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (threadIdx.x < 3) prefetch(weights.conv + D::first_channel(threadIdx.x, head) * D::TAPS, SIZE * D::TAPS * 4);
-    if (threadIdx.x == 3) prefetch(weights.norm, SIZE * 4), prefetch(weights.time_bias + head, 4), prefetch(weights.decay_rate + head, 4);
-    if (threadIdx.x == 4) prefetch(state.journal + head * GR_WINDOW_ROWS * D::ENTRY, GR_WINDOW_ROWS * D::ENTRY * 4);
+    prefetch_head<D>(weights, state, head);
     Place place = *given;
-    if (threadIdx.x < 3 * D::RING) prefetch(state.history + threadIdx.x / 3 * D::CHANNELS + D::first_channel(threadIdx.x % 3, head), SIZE * 4);
     Memory<D> memory(state, place, head, threadIdx.x);
     memory.store(state);
     await_inputs();
@@ -162,10 +182,13 @@ __global__ void __launch_bounds__(D::THREADS, 1) delta_net(DeltaNetInputs in, De
             float2 mine = rates_of<D>(in, weights, row, head);
             if (lane == 0) rates[row] = mine;
             const float *logits = in.gate + (row * D::VALUE_HEADS + head) * SIZE;
-            GR_UNROLL for (int j = 0; j < D::EACH; j++) gates[row][32 * j + lane] = gate_of<D>(logits[32 * j + lane], weights.norm[32 * j + lane]);
+            GR_UNROLL for (int j = 0; j < D::EACH; j++) {
+                gates[row][32 * j + lane] = gate_of<D>(logits[32 * j + lane], weights.norm[32 * j + lane]);
+            }
         } else {
             bool keeps = part == VALUE || head < D::KEY_HEADS;  // in other places of the ring than any block reads
-            convolve_head<D>(in.qkv, weights.conv, state.history, keeps, place.position, row, D::first_channel(part, head), (float *)mixed[row][part]);
+            convolve_head<D>(in.qkv, weights.conv, state.history, keeps, place.position, row,
+                             D::first_channel(part, head), (float *)mixed[row][part]);
         }
     }
     __syncthreads();
@@ -177,7 +200,9 @@ __global__ void __launch_bounds__(D::THREADS, 1) delta_net(DeltaNetInputs in, De
         memory.advance((const float *)mixed[row][QUERY], keys, values + memory.column(), rates[row], changes, results);
         if (threadIdx.x < SIZE) entry[threadIdx.x] = keys[threadIdx.x], entry[2 * SIZE] = rates[row].x;
         GR_UNROLL for (int c = 0; c < 2; c++) {
-            if (memory.lane() == 0) entry[SIZE + memory.column() + c] = changes[c], outputs[row][memory.column() + c] = results[c];
+            if (memory.lane() == 0) {
+                entry[SIZE + memory.column() + c] = changes[c], outputs[row][memory.column() + c] = results[c];
+            }
         }
     }
     __syncthreads();
@@ -234,7 +259,8 @@ __global__ void __launch_bounds__(D::SIZE) recur_batch(DeltaNetInputs in, DeltaN
 #pragma unroll 2
         for (int token = 0; token < min(RECUR_TILE, rows - first); token++) {
             const float *query = (const float *)(tile + token * QUADS), *key = query + D::SIZE, *value = key + D::SIZE;
-            float changes[2], outputs[2], *out = mixed + (int64_t)(first + token) * D::CHANNELS + D::first_channel(VALUE, head);
+            float changes[2], outputs[2];
+            float *out = mixed + (int64_t)(first + token) * D::CHANNELS + D::first_channel(VALUE, head);
             memory.advance(query, key, value + memory.column() - first_column, rates[token], changes, outputs);
             if (memory.lane() == 0) *(float2 *)(out + memory.column()) = {outputs[0], outputs[1]};
         }

@@ -31,7 +31,9 @@ struct Orders {
 // The block puts `count` activations back in their plain order.
 template <class Value>
 GR_FN void join_units(Value *target, const Units<Value> &source, int count) {
-    for (int i = threadIdx.x; i < count / source.HALF; i += DISPATCH_THREADS) ((uint4 *)target)[i] = (i % 2 ? source.high : source.low)[i / 2];
+    for (int i = threadIdx.x; i < count / source.HALF; i += DISPATCH_THREADS) {
+        ((uint4 *)target)[i] = (i % 2 ? source.high : source.low)[i / 2];
+    }
 }
 
 // The whole block calls this once `mailbox->experts` is written. `x` has only the forms that the experts read.
@@ -43,7 +45,9 @@ GR_FN void ring_for_pool(const Activation &x, int layer, int rows, uint32_t numb
     if (x.runs.low) join_units(arrays.values, x.runs, rows * HIDDEN);
     if (x.scales) {
         join_units(arrays.codes, x.codes, rows * HIDDEN);
-        for (int i = threadIdx.x; i < rows * HIDDEN / GR_GROUP; i += DISPATCH_THREADS) ((uint2 *)arrays.scales)[i] = ((const uint2 *)x.scales)[i];
+        for (int i = threadIdx.x; i < rows * HIDDEN / GR_GROUP; i += DISPATCH_THREADS) {
+            ((uint2 *)arrays.scales)[i] = ((const uint2 *)x.scales)[i];
+        }
     }
     __threadfence_system();
     __syncthreads();
@@ -64,13 +68,16 @@ GR_FN Standing stand_in_line(int pair, int pairs, int missing, bool has_source) 
     int half = threadIdx.x / ROUTE_THREADS, first = pair;
     if (pair >= 0) lacking[half][pair] = missing;
     __syncthreads();
-    for (int other = pair - 1; other >= 0 && missing >= 0; other--) first = lacking[half][other] == missing ? other : first;
+    for (int other = pair - 1; other >= 0 && missing >= 0; other--) {
+        first = lacking[half][other] == missing ? other : first;
+    }
     Standing standing = {missing >= 0 && first == pair, 0, 0, 0};
     if (pair >= 0) kinds[half][pair] = standing.is_first ? 1 + 2 * has_source : 0;
     __syncthreads();
     for (int other = 0; other < pairs && pair >= 0; other++) {
         int kind = kinds[half][other];
-        standing.distinct += kind & 1, standing.with_source += kind >> 1, standing.rank += other < first ? kind >> 1 : 0;
+        standing.distinct += kind & 1, standing.with_source += kind >> 1,
+            standing.rank += other < first ? kind >> 1 : 0;
     }
     return standing;
 }

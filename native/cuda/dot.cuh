@@ -59,7 +59,8 @@ struct WeightUnit<GR_Q2_0> {
         int64_t codes = (int64_t)block + (2 + unit % 2 * 8);
         const uint32_t *words = (const uint32_t *)(codes & ~3LL) + moved / 4;
         uint32_t middle = __ldg(words + 1), shift = (uint32_t)codes * 8;
-        packed[0] = __funnelshift_r(__ldg(words), middle, shift), packed[1] = __funnelshift_r(middle, __ldg(words + 2), shift);
+        packed[0] = __funnelshift_r(__ldg(words), middle, shift),
+        packed[1] = __funnelshift_r(middle, __ldg(words + 2), shift);
         scale = gr_load_u16(block + moved);
     }
 };
@@ -84,9 +85,11 @@ struct InputUnit<GR_Q2_0> {
     }
 };
 
-__host__ __device__ constexpr int units_in(int type, int columns) { return columns / (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP); }
+__host__ __device__ constexpr int units_in(int type, int columns) {
+    return columns / (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP);
+}
 
-// One lane's part of OUTPUTS rows of weights that are `stride` bytes apart. It loads as many of its units at once as fit
+// One lane's part of OUTPUTS rows of weights that are `stride` bytes apart. At once it loads as many units as fit
 // in HOLD registers, which a kernel does before its inputs are there. Lanes past the last of the UNITS redo it and drop
 // the term: with no branch in the way, all of a lane's loads are in flight together.
 template <int TYPE, int COLUMNS, int LANES, int OUTPUTS, int HOLD = 0, int UNITS = units_in(TYPE, COLUMNS)>
@@ -105,11 +108,14 @@ class LaneWeights {
         // Where a step is whole blocks, moving the row instead of the unit leaves a lane one set of shifts to work out.
         constexpr bool EVEN = UNITS % LANES == 0 && LANES % 16 == 0;
         int moved = EVEN ? step * (int)gr_row_bytes(TYPE, LANES * (COLUMNS / units_in(TYPE, COLUMNS))) : 0;
-        GR_UNROLL for (int i = 0; i < OUTPUTS; i++) units[i] = {rows + i * stride, (uint32_t)(EVEN ? lane : unit_of(step)), moved};
+        GR_UNROLL for (int i = 0; i < OUTPUTS; i++) {
+            units[i] = {rows + i * stride, (uint32_t)(EVEN ? lane : unit_of(step)), moved};
+        }
     }
 
     template <bool EXACT, int COUNT>
-    GR_FN void add_step(int step, const WeightUnit<TYPE> (&units)[OUTPUTS], const Activation &x, float (&sums)[COUNT]) const {
+    GR_FN void add_step(int step, const WeightUnit<TYPE> (&units)[OUTPUTS], const Activation &x,
+                        float (&sums)[COUNT]) const {
         constexpr int ROWS = COUNT / OUTPUTS;
         GR_UNROLL for (int row = 0; row < ROWS; row++) {
             InputUnit<TYPE> input(x, row * units_in(TYPE, COLUMNS) + unit_of(step));

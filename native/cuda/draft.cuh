@@ -10,7 +10,9 @@ template <int WIDTH>
 __global__ void keep_states(const float *states, const Place *place, int first_row, float *kept) {
     await_inputs();
     int channel = blockIdx.x * blockDim.x + threadIdx.x, row = first_row + blockIdx.y;
-    if (channel < WIDTH) kept[(place->position + row) % KEPT_STATES * WIDTH + channel] = states[(int64_t)row * WIDTH + channel];
+    if (channel < WIDTH) {
+        kept[(place->position + row) % KEPT_STATES * WIDTH + channel] = states[(int64_t)row * WIDTH + channel];
+    }
 }
 
 // out (rows, STREAMS, 2 * HIDDEN): a token's embedding beside each stream of the state before it, both normalised.
@@ -31,7 +33,9 @@ __global__ void __launch_bounds__(THREADS)
         token_squares = fmaf(embedding[channel], embedding[channel], token_squares);
         of_token[i] = embedding[channel] * embedding_norm[channel];
         of_state[i] = state[blockIdx.x * HIDDEN + channel] * state_norm[blockIdx.x * HIDDEN + channel];
-        GR_UNROLL for (int at = channel; at < channel + WIDTH; at += HIDDEN) state_squares = fmaf(state[at], state[at], state_squares);
+        GR_UNROLL for (int at = channel; at < channel + WIDTH; at += HIDDEN) {
+            state_squares = fmaf(state[at], state[at], state_squares);
+        }
     }
     float token_scale = inverse_rms(block_sum<THREADS>(token_squares), HIDDEN, epsilon);
     float state_scale = inverse_rms(block_sum<THREADS>(state_squares), WIDTH, epsilon);

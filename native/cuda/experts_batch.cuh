@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(BATCH_THREADS, 2)
     expand_batch(ExpertWork work, int up_offset, const uint4 *x, uint16_t *hidden, ExpertBiases biases) {
     const uint8_t *slot = (const uint8_t *)work.slots[work.first_expert + blockIdx.y];
     int channel = (blockIdx.x * BATCH_THREADS + threadIdx.x) / 4, row = min(channel, WIDTH - 1);
-    const uint8_t *gate = slot + row * gr_row_bytes(GATE, HIDDEN), *up = slot + up_offset + row * gr_row_bytes(UP, HIDDEN);
+    const uint8_t *gate = slot + row * gr_row_bytes(GATE, HIDDEN),
+                  *up = slot + up_offset + row * gr_row_bytes(UP, HIDDEN);
     multiply_expert<GATE, UP, HIDDEN, USED>(work, gate, up, x, [&](int64_t pair, float gated, float linear) {
         if constexpr (BIASED) {
             int64_t at = (work.first_expert + blockIdx.y) * WIDTH + row;

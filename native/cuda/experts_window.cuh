@@ -10,7 +10,15 @@ struct Expert {
     static constexpr int GATE = GATE_, UP = UP_, DOWN = DOWN_, WIDTH = WIDTH_, BIASED = BIASED_, CLAMPED = CLAMPED_;
 };
 
-constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256, CONTRACT_ROWS_EACH = 4, EXPAND_HOLD = 40, CONTRACT_HOLD = 40;
+constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256, CONTRACT_ROWS_EACH = 4;
+constexpr int CONTRACT_HOLD = 40;  // registers
+
+// Asks for the block's COUNT of a matrix's ROWS.
+template <int TYPE, int COLUMNS, int ROWS, int COUNT>
+GR_FN void prefetch_rows(const uint8_t *matrix) {
+    int first = blockIdx.x * COUNT, row_bytes = gr_row_bytes(TYPE, COLUMNS);
+    if (threadIdx.x == 0 && first < ROWS) prefetch(matrix + first * row_bytes, min(COUNT, ROWS - first) * row_bytes);
+}
 
 // One group of the hidden activation.
 template <class E, int HIDDEN>
@@ -22,9 +30,7 @@ GR_FN void expand_group(const uint8_t *gate, const uint8_t *up, const Activation
     gate += channel * gr_row_bytes(E::GATE, HIDDEN), up += channel * gr_row_bytes(E::UP, HIDDEN);
     float sums[2] = {};
     if constexpr (E::GATE == E::UP) {
-        LaneWeights<E::GATE, HIDDEN, GR_LANES, 2, EXPAND_HOLD> both(gate, up - gate, lane);
-        finish_loading();
-        both.template add_terms<true>(x, sums);
+        LaneWeights<E::GATE, HIDDEN, GR_LANES, 2>(gate, up - gate, lane).template add_terms<true>(x, sums);
     } else {
         float gated[1] = {}, linear[1] = {};
         LaneWeights<E::GATE, HIDDEN, GR_LANES, 1>(gate, 0, lane).template add_terms<true>(x, gated);
@@ -57,12 +63,17 @@ __global__ void __launch_bounds__(EXPAND_THREADS, 2)
     expand_experts(const int64_t *slots, int up_offset, const uint8_t *shared_gate, const uint8_t *shared_up,
                    Activation x, Activation hidden, const int *experts, ExpertBiases biases) {
     int row = blockIdx.z, job = my_job(), start = hidden_start<Routed, Shared>();
-    await_inputs();
     if (job < USED) {
+        await_inputs();
         const uint8_t *slot = (const uint8_t *)slots[row * USED + job];
         int expert = Routed::BIASED ? experts[row * USED + job] : 0;
-        if (slot) expand_group<Routed, HIDDEN>(slot, slot + up_offset, x.from(row * HIDDEN), hidden, start, biases, expert);
+        if (slot) {
+            expand_group<Routed, HIDDEN>(slot, slot + up_offset, x.from(row * HIDDEN), hidden, start, biases, expert);
+        }
     } else if constexpr (Shared::WIDTH > 0) {
+        if (row == 0) prefetch_rows<Shared::GATE, HIDDEN, Shared::WIDTH, GR_GROUP>(shared_gate);
+        if (row == 0) prefetch_rows<Shared::UP, HIDDEN, Shared::WIDTH, GR_GROUP>(shared_up);
+        await_inputs();
         expand_group<Shared, HIDDEN>(shared_gate, shared_up, x.from(row * HIDDEN), hidden, start, biases, 0);
     }
 }
@@ -77,7 +88,8 @@ GR_FN void contract_rows(const uint8_t *down, const Activation &hidden, const fl
     int first = (blockIdx.x * CONTRACT_THREADS + threadIdx.x) / GR_LANES * EACH;
     if (first >= HIDDEN) return;
     uint32_t last_unit = UNITS - LAST + lane % max(LAST, 1);
-    LaneWeights<E::DOWN, E::WIDTH, GR_LANES, EACH, CONTRACT_HOLD, UNITS - LAST> rows(down + first * row_bytes, row_bytes, lane);
+    LaneWeights<E::DOWN, E::WIDTH, GR_LANES, EACH, CONTRACT_HOLD, UNITS - LAST> rows(down + first * row_bytes,
+                                                                                     row_bytes, lane);
     WeightUnit<E::DOWN> last;
     if constexpr (LAST > 0) last = {down + (first + lane / LAST) * row_bytes, last_unit};
     finish_loading();
@@ -94,28 +106,22 @@ GR_FN void contract_rows(const uint8_t *down, const Activation &hidden, const fl
     fold_each<GR_LANES>(sums, [&](int i, float sum) { out[first + i] = E::BIASED ? sum + bias[first + i] : sum; });
 }
 
-template <class E, int HIDDEN>
-GR_FN void prefetch_rows(const uint8_t *down) {
-    constexpr int OF_BLOCK = CONTRACT_THREADS / GR_LANES * CONTRACT_ROWS_EACH;
-    int first = blockIdx.x * OF_BLOCK, row_bytes = gr_row_bytes(E::DOWN, E::WIDTH);
-    if (threadIdx.x == 0) prefetch(down + first * row_bytes, min(OF_BLOCK, HIDDEN - first) * row_bytes);
-}
-
 template <int HIDDEN, int USED, class Routed, class Shared>
 __global__ void __launch_bounds__(CONTRACT_THREADS, 4)
     contract_experts(const int64_t *slots, int down_offset, const uint8_t *shared_down, Activation hidden,
                      float *outputs, float *shared_output, const int *experts, ExpertBiases biases) {
+    constexpr int OUTPUTS = CONTRACT_THREADS / GR_LANES * CONTRACT_ROWS_EACH;
     int row = blockIdx.z, job = my_job();
     Activation mine = hidden.from(hidden_start<Routed, Shared>());
     if (job < USED) {
         // The slots were chosen before expand_experts got going. This load passes by any older copy in L1.
         const uint8_t *slot = (const uint8_t *)__ldcv(slots + row * USED + job);
-        if (slot) prefetch_rows<Routed, HIDDEN>(slot + down_offset);
+        if (slot) prefetch_rows<Routed::DOWN, Routed::WIDTH, HIDDEN, OUTPUTS>(slot + down_offset);
         await_inputs();
         const float *bias = Routed::BIASED ? biases.down + experts[row * USED + job] * HIDDEN : nullptr;
         if (slot) contract_rows<Routed, HIDDEN>(slot + down_offset, mine, bias, outputs + (row * USED + job) * HIDDEN);
     } else if constexpr (Shared::WIDTH > 0) {
-        prefetch_rows<Shared, HIDDEN>(shared_down);
+        prefetch_rows<Shared::DOWN, Shared::WIDTH, HIDDEN, OUTPUTS>(shared_down);
         await_inputs();
         contract_rows<Shared, HIDDEN>(shared_down, mine, nullptr, shared_output + row * HIDDEN);
     }

@@ -40,7 +40,8 @@ __global__ void pace_link(Link link, int64_t bytes) {
 
 // A few blocks are enough to fill the link, and leave the card to the kernels that run beside a look-ahead.
 // `stamps` gets the times of the beginning and of the end.
-__global__ void __launch_bounds__(FETCH_THREADS, 2) fetch_experts(const CopyList *list, int quads, Link link, int64_t *stamps) {
+__global__ void __launch_bounds__(FETCH_THREADS, 2)
+    fetch_experts(const CopyList *list, int quads, Link link, int64_t *stamps) {
     await_inputs();
     int total = list->count * quads, stride = gridDim.x * FETCH_THREADS;
     if (total == 0) return;

@@ -44,10 +44,12 @@ GR_FN void pool_block_key(const float *raw, const HeadWeights &weights, const Kv
         float values[SIZE / 32] = {};
         GR_UNROLL for (int token = 0; token < TOKENS; token++) {
             int position = block * TOKENS + token;
-            const float *key = position >= start ? raw + (position - start) * SIZE : cache.raw_keys + position % RING * SIZE;
+            const float *key =
+                position >= start ? raw + (position - start) * SIZE : cache.raw_keys + position % RING * SIZE;
             GR_UNROLL for (int j = 0; j < SIZE / 32; j++) values[j] += key[32 * j + lane] / TOKENS;
         }
-        normalize_and_rotate<H, SIZE>(values, weights.index_key_norm, epsilon, weights.frequencies, block * TOKENS, head);
+        normalize_and_rotate<H, SIZE>(values, weights.index_key_norm, epsilon, weights.frequencies, block * TOKENS,
+                                      head);
         for (int i = lane; i < SIZE; i += 32) cache.block_keys[(int64_t)block * SIZE + i] = to_half(head[i]);
     }
     if (row > 0) return;
@@ -60,8 +62,9 @@ GR_FN void pool_block_key(const float *raw, const HeadWeights &weights, const Kv
 
 // A warp a head. Grid: (query heads, KV heads, and with an indexer its query heads and one for its key; rows).
 template <class H>
-__global__ void __launch_bounds__(32) prepare_heads(HeadInputs in, HeadWeights weights, KvCache cache, const Place *place,
-                                                    float epsilon, uint16_t *queries, uint16_t *index_queries) {
+__global__ void __launch_bounds__(32)
+    prepare_heads(HeadInputs in, HeadWeights weights, KvCache cache, const Place *place, float epsilon,
+                  uint16_t *queries, uint16_t *index_queries) {
     constexpr int SIZE = H::SIZE;
     __shared__ float head[SIZE > H::INDEX_SIZE ? SIZE : H::INDEX_SIZE];
     await_inputs();
@@ -97,7 +100,10 @@ __global__ void __launch_bounds__(32) prepare_heads(HeadInputs in, HeadWeights w
         int64_t at = (row * H::INDEX_HEADS + task) * H::INDEX_SIZE + lane;
         float values[H::INDEX_SIZE / 32];
         GR_UNROLL for (int j = 0; j < H::INDEX_SIZE / 32; j++) values[j] = in.index_query[at + 32 * j];
-        normalize_and_rotate<H, H::INDEX_SIZE>(values, weights.index_query_norm, epsilon, weights.frequencies, position, head);
-        GR_UNROLL for (int j = 0; j < H::INDEX_SIZE / 32; j++) index_queries[at + 32 * j] = to_half(head[32 * j + lane]);
+        normalize_and_rotate<H, H::INDEX_SIZE>(values, weights.index_query_norm, epsilon, weights.frequencies, position,
+                                               head);
+        GR_UNROLL for (int j = 0; j < H::INDEX_SIZE / 32; j++) {
+            index_queries[at + 32 * j] = to_half(head[32 * j + lane]);
+        }
     }
 }

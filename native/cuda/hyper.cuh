@@ -6,7 +6,7 @@
 #include "residual.cuh"
 
 constexpr int LOWER_OUTPUTS = 10;  // of a block: its weights fill a thread's registers
-constexpr int MIX_HOLD = 80;
+constexpr int MIX_HOLD = 80;       // registers
 
 // INJECT is the type of the inject matrix, or -1 for none.
 template <int HIDDEN_, int STREAMS_, int RANK_, int DOWN_, int INJECT_, int UP_>
@@ -60,22 +60,26 @@ __global__ void __launch_bounds__(M::THREADS, 1)
         }
     }
     load_run<GR_F32>(norm, in_row, scales);
-    GR_UNROLL for (int i = 0; i < OUTPUTS * GR_RUN; i++) weights[i / GR_RUN][i % GR_RUN] *= live ? scales[i % GR_RUN] : 0.0f;
+    GR_UNROLL for (int i = 0; i < OUTPUTS * GR_RUN; i++) {
+        weights[i / GR_RUN][i % GR_RUN] *= live ? scales[i % GR_RUN] : 0.0f;
+    }
     await_inputs();
 
     constexpr int AHEAD = 3;  // rows whose loads are in flight
     float4 before[ROWS][2], added[ROWS][2];
+    const float4 *earlier = (const float4 *)write.streams, *block_output = (const float4 *)write.output;
     auto load_row = [&](int row) {
         GR_UNROLL for (int half = 0; half < 2; half++) {
-            before[row][half] = write.streams ? ((const float4 *)write.streams)[row * (COLUMNS / 4) + 2 * in_row + half] : float4{};
-            added[row][half] = write.output ? ((const float4 *)write.output)[2 * (row * M::RUNS + run) + half] : float4{};
+            before[row][half] = earlier ? earlier[row * (COLUMNS / 4) + 2 * in_row + half] : float4{};
+            added[row][half] = block_output ? block_output[2 * (row * M::RUNS + run) + half] : float4{};
         }
     };
     GR_UNROLL for (int row = 0; row < AHEAD && row < ROWS; row++) load_row(row);
     float share_of_lane = write.share<M::STREAMS>(threadIdx.x % ROWS, stream);
     GR_UNROLL for (int row = 0; row < ROWS; row++) {
         float share = ROWS > 1 ? __shfl_sync(WHOLE_WARP, share_of_lane, row) : share_of_lane, sums[SUMS] = {};
-        float4 low = add_scaled(before[row][0], added[row][0], share), high = add_scaled(before[row][1], added[row][1], share);
+        float4 low = add_scaled(before[row][0], added[row][0], share);
+        float4 high = add_scaled(before[row][1], added[row][1], share);
         if (row + AHEAD < ROWS) load_row(row + AHEAD);
         if (blockIdx.x == 0 && live) {
             streams[row * (COLUMNS / 4) + 2 * in_row] = low, streams[row * (COLUMNS / 4) + 2 * in_row + 1] = high;
@@ -93,7 +97,9 @@ __global__ void __launch_bounds__(M::THREADS, 1)
     for (int i = threadIdx.x; i < ROWS * OUTPUTS; i += M::THREADS) {
         int row = i / OUTPUTS, output = first + i % OUTPUTS;
         float sum = 0.0f, squares = 0.0f, *mine = shares + (row * M::STREAMS + stream) * M::SHARES;
-        GR_UNROLL for (int w = 0; w < WARPS; w++) sum += of_warp[w][row][i % OUTPUTS], squares += of_warp[w][row][OUTPUTS];
+        GR_UNROLL for (int w = 0; w < WARPS; w++) {
+            sum += of_warp[w][row][i % OUTPUTS], squares += of_warp[w][row][OUTPUTS];
+        }
         float scale = inverse_rms(squares, M::HIDDEN, epsilon);
         if (output < (lowers ? M::RANK : M::INVERSE_RMS)) mine[output] = sum * scale;
         if (output == 0) mine[M::INVERSE_RMS] = scale;
@@ -103,22 +109,28 @@ __global__ void __launch_bounds__(M::THREADS, 1)
 // Silu, the up matrix, the gates and the mean over streams. A block makes one group of 32 channels, so that it can
 // quantise it, and LANES threads share a channel's gates. Grid: HIDDEN / 32, and one more to finish the inject logits.
 template <class M, int LANES, int ROWS>
-__global__ void __launch_bounds__(32 * LANES, 1) mix_streams(const float *shares, const float *streams, const float *norm,
-                                                             const uint8_t *up, float *inject, Activation out) {
-    constexpr int THREADS = 32 * LANES, STREAMS = M::STREAMS, RANK = M::RANK, HIDDEN = M::HIDDEN, GATES = STREAMS * ROWS;
+__global__ void __launch_bounds__(32 * LANES, 1)
+    mix_streams(const float *shares, const float *streams, const float *norm, const uint8_t *up, float *inject,
+                Activation out) {
+    constexpr int THREADS = 32 * LANES, STREAMS = M::STREAMS, RANK = M::RANK, HIDDEN = M::HIDDEN,
+                  GATES = STREAMS * ROWS;
     __shared__ uint4 runs[2][ROWS * RANK / GR_RUN], codes[4][ROWS * RANK / GR_GROUP];
     __shared__ uint2 scales[ROWS * RANK / GR_GROUP];
     __shared__ float gated[GATES][33];  // by stream and then row; the odd length spreads the banks
     Activation low = {nullptr, nullptr, {runs[0], runs[1]}, {codes[0], codes[1]}, {codes[2], codes[3]},
                       GR_IS_FLOAT(M::UP) ? nullptr : (gr_group_scale *)scales};
-    int row_bytes = gr_row_bytes(M::UP, RANK), first = min((int)blockIdx.x * 32, HIDDEN - 32), channel = threadIdx.x / LANES;
+    int row_bytes = gr_row_bytes(M::UP, RANK), first = min((int)blockIdx.x * 32, HIDDEN - 32);
+    int channel = threadIdx.x / LANES, lane = threadIdx.x % LANES;
     if (threadIdx.x < STREAMS) prefetch(norm + threadIdx.x * HIDDEN + first, 128);
-    LaneWeights<M::UP, RANK, LANES, STREAMS, MIX_HOLD> weights(up + (first + channel) * row_bytes, HIDDEN * row_bytes, threadIdx.x % LANES);
+    LaneWeights<M::UP, RANK, LANES, STREAMS, MIX_HOLD> weights(up + (first + channel) * row_bytes, HIDDEN * row_bytes,
+                                                               lane);
     await_inputs();
 
     auto total = [&](int row, int output) {
         float sum = 0.0f;
-        GR_UNROLL for (int stream = 0; stream < STREAMS; stream++) sum += shares[(row * STREAMS + stream) * M::SHARES + output];
+        GR_UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+            sum += shares[(row * STREAMS + stream) * M::SHARES + output];
+        }
         return sum;
     };
     if (blockIdx.x == HIDDEN / 32) {
@@ -132,9 +144,10 @@ __global__ void __launch_bounds__(32 * LANES, 1) mix_streams(const float *shares
         logits[i] = total(at / RANK, at % RANK);
     }
     GR_UNROLL for (int i = 0; i < ceil_div(GATES, LANES); i++) {
-        int gate = min(i * LANES + (int)threadIdx.x / 32, GATES - 1), stream = gate / ROWS, of_row = gate % ROWS * STREAMS + stream;
-        int element = first + threadIdx.x % 32;
-        inputs[i] = streams[of_row * HIDDEN + element] * shares[of_row * M::SHARES + M::INVERSE_RMS] * norm[stream * HIDDEN + element];
+        int gate = min(i * LANES + (int)threadIdx.x / 32, GATES - 1), stream = gate / ROWS;
+        int of_row = gate % ROWS * STREAMS + stream, element = first + threadIdx.x % 32;
+        float scale = shares[of_row * M::SHARES + M::INVERSE_RMS];
+        inputs[i] = streams[of_row * HIDDEN + element] * scale * norm[stream * HIDDEN + element];
     }
     GR_UNROLL for (int i = 0; i < ceil_div(ROWS * RANK, THREADS); i++) {
         int at = i * THREADS + threadIdx.x;

@@ -8,8 +8,9 @@ constexpr int SCORE_THREADS = 128, SCORE_ROWS = 8, SELECT_THREADS = 1024, DIGIT_
 // upper 30 bits of its magnitude, which sort as it does. Only the order matters, so it is not divided by anything.
 // Grid: (any, enough for the rows from `first_row` to `end_row`); `scores` has `stride` words for each of those.
 template <class H>
-__global__ void __launch_bounds__(SCORE_THREADS) score_blocks(const uint4 *queries, const uint4 *block_keys, const Place *place,
-                                                              int first_row, int end_row, uint32_t *scores, int stride) {
+__global__ void __launch_bounds__(SCORE_THREADS)
+    score_blocks(const uint4 *queries, const uint4 *block_keys, const Place *place, int first_row, int end_row,
+                 uint32_t *scores, int stride) {
     constexpr int QUADS = H::INDEX_SIZE / 8, STEPS = QUADS / 4;
     await_inputs();
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = first_row + blockIdx.y * SCORE_ROWS;
@@ -38,7 +39,9 @@ __global__ void __launch_bounds__(SCORE_THREADS) score_blocks(const uint4 *queri
         }
         GR_UNROLL for (int i = 0; i < 4; i++) {
             int block = first + g + i / 2 * 8, mine = row + 2 * t + i % 2;
-            if (block < blocks && mine < end_row) scores[(mine - first_row) * stride + block] = gr_magnitude(score[i]) >> 1;
+            if (block < blocks && mine < end_row) {
+                scores[(mine - first_row) * stride + block] = gr_magnitude(score[i]) >> 1;
+            }
         }
     }
 }
@@ -63,7 +66,9 @@ GR_FN void visit_scores(const uint4 *scores, int blocks, Visit visit) {
     constexpr int AT_ONCE = 4;
     for (int first = threadIdx.x; 4 * first < blocks; first += AT_ONCE * SELECT_THREADS) {
         uint4 loaded[AT_ONCE];
-        GR_UNROLL for (int i = 0; i < AT_ONCE; i++) loaded[i] = scores[min(first + i * SELECT_THREADS, (blocks - 1) / 4)];
+        GR_UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            loaded[i] = scores[min(first + i * SELECT_THREADS, (blocks - 1) / 4)];
+        }
         GR_UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int block = 4 * (first + i * SELECT_THREADS);
             if (block >= blocks) break;

@@ -18,7 +18,8 @@ GR_FN int64_t nanoseconds() {
 }
 
 // Every kernel of a graph calls this in every block. From sm_90 on, a kernel starts as soon as the one before it has
-// got here, and waits here for it to end. Until then it may only touch what no other kernel of its layer does.
+// got here, and waits here for it to end. Until then it may only touch weights, its own state, and what was
+// complete before that kernel began.
 GR_FN void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     // The condition always holds. Without it, the assembler moves the wait ahead of the loads that come before it.
@@ -28,7 +29,9 @@ GR_FN void await_inputs() {
 }
 
 // Keeps the assembler from moving later arithmetic between earlier loads, where each would wait for memory in turn.
-GR_FN void finish_loading() { asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p trap;}" ::"r"(gridDim.z) : "memory"); }
+GR_FN void finish_loading() {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p trap;}" ::"r"(gridDim.z) : "memory");
+}
 
 // One thread starts these bytes on their way to L2. It only pays in a kernel that starts early.
 GR_FN void prefetch(const void *start, int bytes) {

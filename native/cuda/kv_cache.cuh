@@ -60,7 +60,9 @@ GR_FN void store_in_record(uint8_t *record, int index, float value) {
     if constexpr (H::INT8) {
         gr_quantizer quantizer = gr_quantizer_for(warp_max(gr_magnitude(value)));
         record[index] = gr_quantize(value, quantizer.inverse);
-        if (index % GR_GROUP == 0) ((uint16_t *)(record + H::RECORD_VALUES))[index / GR_GROUP] = to_half(quantizer.scale);
+        if (index % GR_GROUP == 0) {
+            ((uint16_t *)(record + H::RECORD_VALUES))[index / GR_GROUP] = to_half(quantizer.scale);
+        }
     } else {
         ((uint16_t *)record)[index] = to_half(value);
     }
@@ -72,7 +74,9 @@ GR_FN uint4 load_halves(const uint8_t *record, int octet) {
     if constexpr (H::INT8) {
         uint2 codes = __ldg((const uint2 *)record + octet);
         float scale = gr_half(__ldg((const uint16_t *)(record + H::RECORD_VALUES) + octet / 4));
-        auto pair = [&](uint32_t two) { return to_halves((float)(int8_t)two * scale, (float)(int8_t)(two >> 8) * scale); };
+        auto pair = [&](uint32_t two) {
+            return to_halves((float)(int8_t)two * scale, (float)(int8_t)(two >> 8) * scale);
+        };
         return {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
     } else {
         return __ldg((const uint4 *)record + octet);

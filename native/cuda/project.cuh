@@ -2,7 +2,8 @@
 #pragma once
 #include "dot.cuh"
 
-constexpr int PROJECT_THREADS = 256, PROJECT_HOLD = 50;
+constexpr int PROJECT_THREADS = 256;
+constexpr int PROJECT_HOLD = 50;  // registers
 
 // One matrix of the launch. LANES threads share EACH rows: enough that each has only a few units to load.
 template <int TYPE_, int OUTPUTS_, int LANES_, int EACH_ = 1, int BIASED_ = 0>
@@ -54,7 +55,8 @@ GR_FN void project_block(int block, const Projection &matrix, const Activation &
 template <int COLUMNS, int ROWS, class First, class... Rest>
 GR_FN void project_parts(int block, const Projection *matrices, const Activation &x) {
     if (block < First::BLOCKS) project_block<COLUMNS, ROWS, First>(block, *matrices, x);
-    else if constexpr (sizeof...(Rest) > 0) project_parts<COLUMNS, ROWS, Rest...>(block - First::BLOCKS, matrices + 1, x);
+    else if constexpr (sizeof...(Rest) > 0)
+        project_parts<COLUMNS, ROWS, Rest...>(block - First::BLOCKS, matrices + 1, x);
 }
 
 // Grid: (the parts' blocks, one part after another; sets of ROWS rows). A set is computed whole, whatever its last rows

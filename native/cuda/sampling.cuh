@@ -23,7 +23,9 @@ struct Stretches {
 
     // A warp loads one. Past the vocabulary's end there is the lowest float.
     static GR_FN void load(const float *logits, int stretch, float (&values)[EACH]) {
-        GR_UNROLL for (int i = 0; i < EACH; i++) values[i] = token(stretch, i) < VOCAB ? logits[token(stretch, i)] : -3.4028235e38f;
+        GR_UNROLL for (int i = 0; i < EACH; i++) {
+            values[i] = token(stretch, i) < VOCAB ? logits[token(stretch, i)] : -3.4028235e38f;
+        }
     }
     static GR_FN int token(int stretch, int i) { return (stretch * EACH + i) * 32 + threadIdx.x % 32; }
 };
@@ -59,7 +61,8 @@ GR_FN int draw_among(const float *weights, int count, const Draws &draws, float 
 
 // A block a row.
 template <int VOCAB>
-__global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(const float *logits, const float2 *surveys, const Draws *given, Drawn *drawn) {
+__global__ void __launch_bounds__(DRAW_THREADS)
+    draw_tokens(const float *logits, const float2 *surveys, const Draws *given, Drawn *drawn) {
     using S = Stretches<VOCAB>;
     __shared__ int stretches[DRAW_THREADS], tokens[DRAW_THREADS], counts[2];
     __shared__ float values[DRAW_THREADS], weights[DRAW_THREADS];
@@ -77,7 +80,9 @@ __global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(const float *logits,
     float total = block_sum<DRAW_THREADS>(me < S::COUNT ? survey.y * expf(survey.x - of_rank(best)) : 0.0f);
 
     uint32_t floor = top_k == 1 ? best : 0;
-    for (uint32_t bit = 1u << 31; bit && top_k > 1; bit >>= 1) floor |= __syncthreads_count(rank >= (floor | bit)) >= top_k ? bit : 0;
+    for (uint32_t bit = 1u << 31; bit && top_k > 1; bit >>= 1) {
+        floor |= __syncthreads_count(rank >= (floor | bit)) >= top_k ? bit : 0;
+    }
     if (me < S::COUNT && rank >= floor) stretches[atomicAdd(&counts[0], 1)] = me;
     __syncthreads();
     for (int at = me / 32; at < counts[0]; at += DRAW_THREADS / 32) {
@@ -102,7 +107,12 @@ __global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(const float *logits,
         higher += values[other] > values[me];
         ahead += values[other] > values[me] || (values[other] == values[me] && tokens[other] < tokens[me]);
     }
-    if (me < count) in_order[ahead] = tokens[me], weights[ahead] = expf((values[me] - of_rank(best)) * (1.0f / draws.temperature));
+    if (me < count) {
+        in_order[ahead] = tokens[me];
+        weights[ahead] = expf((values[me] - of_rank(best)) * (1.0f / draws.temperature));
+    }
     count = __syncthreads_count(me < count && higher < top_k);
-    if (me == 0) drawn[row] = {in_order[draws.temperature > 0.0f ? draw_among(weights, count, draws, draws.uniforms[row]) : 0], 1.0f / total};
+    if (me > 0) return;
+    int chosen = draws.temperature > 0.0f ? draw_among(weights, count, draws, draws.uniforms[row]) : 0;
+    drawn[row] = {in_order[chosen], 1.0f / total};
 }

@@ -1,4 +1,4 @@
-"""Drafts, the prompt cache and cancelling, on the CPU backend: every logit is a plain, fresh read's."""
+"""Drafts, the prompt cache and cancelling, on real backends: every logit is a plain, fresh read's."""
 
 from dataclasses import replace
 from random import Random
@@ -41,11 +41,12 @@ def test_granite_says_the_same_with_lookup(granite):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
 @pytest.mark.parametrize("spec", [3, 8, None])
-def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sampling, spec):
-    prompt, rng = list(range(40, 70)), Random(0)
-    with Engine(GgufFile(tiny_qwen), PLAIN) as plain:
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sampling, spec, device):
+    prompt, rng, settings = list(range(40, 70)), Random(0), replace(PLAIN, device=device)
+    with Engine(GgufFile(tiny_qwen), settings) as plain:
         expected = reply(plain, prompt, 48, sampling)
-    with Engine(GgufFile(tiny_qwen), replace(PLAIN, draft=draft, spec=spec)) as engine:
+    with Engine(GgufFile(tiny_qwen), replace(settings, draft=draft, spec=spec)) as engine:
         text, guess = prompt + ids(expected), engine._backend.draft
 
         def prompted(step):
@@ -59,12 +60,20 @@ def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sam
 
 
 @pytest.mark.parametrize("family", ["qwen4exp", "granitemoe", "gpt-oss"])
-def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(tmp_path, family, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "short_read", "cache"),
+    # On a card a batch rounds otherwise than a window, so the bits are a fresh read's only without one or the other.
+    [("cpu", 12, 0.01), *(pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in [(600, 0.01), (12, 0)])],
+)
+def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
+    tmp_path, family, device, short_read, cache, monkeypatch
+):
     sizes = SMALL | {"attention_interval": 2}
     file = GgufFile(write_tiny(tmp_path / "model.gguf", family, **sizes))
     layer = str(write_tiny_draft(tmp_path / "draft.gguf", **sizes)) if family == "qwen4exp" else None
-    settings = replace(PLAIN, draft=layer, spec=4, prompt_cache=0.01, **SLOTS)
-    with Engine(file, PLAIN) as fresh, Engine(file, settings) as engine:
+    plain = replace(PLAIN, device=device, short_read=short_read)
+    settings = replace(plain, draft=layer, spec=4, prompt_cache=cache, **SLOTS)
+    with Engine(file, plain) as fresh, Engine(file, settings) as engine:
         backend, left = engine._backend, [None]
 
         def failing(method):
@@ -85,8 +94,11 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(tmp
             counted = engine.counters
             ran = counted.cache_hits + counted.foresight_hits + counted.pcie_fetches + counted.cpu_experts
             assert ran == counted.expert_lookups and counted.verified_bad == 0
-            assert_all_is_as_named(engine.model, backend._tier)
+            assert backend.describe()["tier"]["slots"]["borrowed"] == 0
+            if device == "cpu":  # a card's slots are read back by --verify
+                assert_all_is_as_named(engine.model, backend._tier)
 
         converse(Random(1), engine, fresh, 40, 400, 4, lambda steps: left.__setitem__(0, steps), whole)
         counters = engine.counters
-        assert counters.prompt_tokens_reused > 1000 and counters.drafts_offered and counters.verified_ok
+        assert (counters.prompt_tokens_reused > 1000) == (cache > 0)
+        assert counters.drafts_offered and counters.verified_ok

@@ -1,6 +1,7 @@
 """The GGUF tensor types that the engine computes with, and a tensor as it lies in the mapped file."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -95,6 +96,6 @@ class Tensor:
     def nbytes(self) -> int:
         return self.type.bytes_for(prod(self.shape))
 
-    @property
+    @cached_property
     def address(self) -> int:
         return self.data.ctypes.data

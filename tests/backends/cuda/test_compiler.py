@@ -42,10 +42,9 @@ class ListingGpu(EmulatedGpu):
 
 
 def launched_by(model, **chosen):
-    """Of kernels that differ only in their number of rows, those for 1 and for 8."""
     gpu, settings = ListingGpu(), Settings(device="cuda", expert_cache=8, ram_mode="pinned", pcie_frac=0.5, **chosen)
     with closing(CudaBackend(model, settings, gpu)):
-        return {k for k in gpu.kernels if not re.search(r"^project<\d+, [2-7],|_streams<Hyper.*, [2-7]>$", k.name)}
+        return gpu.kernels
 
 
 @pytest.fixture(scope="module")

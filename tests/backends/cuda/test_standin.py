@@ -66,6 +66,14 @@ def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
     assert min(resident.foresight_hits, resident.pcie_fetches, resident.verified_ok, governed.foresight_copies) > 0
 
 
+def test_no_size_of_window_and_no_streaming_changes_a_bit(standin):
+    with on_the_card(standin, 32, spec=None) as backend:
+        results = [read_and_decode(backend, standin, rows).tobytes() for rows in range(1, 9)]
+    with on_the_card(standin, 32, kv_resident=1024) as backend:
+        results += [read_and_decode(backend, standin, rows).tobytes() for rows in (1, 8)]
+    assert [result == results[0] for result in results] == [True] * 10
+
+
 def test_logits_match_the_reference(standin):
     threads = torch.get_num_threads()
     torch.set_num_threads(8)

@@ -19,6 +19,7 @@ _PROJECT_THREADS, _DISPATCH_THREADS, _EXPAND_THREADS, _CONTRACT_THREADS = 256, 5
 _FETCH_BLOCKS, _FETCH_THREADS = 12, 512
 _CONTRACT_OUTPUTS = 64  # of a block
 _UNITS_A_LANE = 6
+_DRAFTING_ROWS = (1, 2, 3, 4, 6, 8)  # that dense kernels are compiled for. A window in between computes idle rows
 _LOWER_OUTPUTS = 10  # of a block
 
 
@@ -48,7 +49,8 @@ class WindowOps(CudaOps):
         super().__init__(loaded, rows, self.embeddings, self.ngram_rows)
         self.launches: list[Launch] = []
         self._scratch, self._links, self._looks_ahead = scratch, links, looks_ahead
-        self._computed_rows = 1 << (rows - 1).bit_length()  # what the dense kernels are compiled for
+        compiled = (1, WINDOW_ROWS) if loaded.settings.spec == 1 else _DRAFTING_ROWS
+        self._computed_rows = next(count for count in compiled if count >= rows)
 
     def submit(self, launch: Launch) -> None:
         self.launches.append(launch)
