@@ -4,6 +4,7 @@ import threading
 import numpy as np
 import pytest
 
+from greenroom.backends.cpu.decisions import decide
 from greenroom.errors import EngineFault
 from greenroom.experts import copies, homes
 from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_size
@@ -39,6 +40,25 @@ def test_a_full_cache_keeps_no_slot_for_foresight_or_fetches(mixed):
     wander(tier, mixed, 3)
     assert tier.table.all() and tier.counters.cache_hits == tier.counters.expert_lookups
     assert not len(tier.homes.starts)
+
+
+@pytest.mark.parametrize(("kept", "joined"), [(1, [14, 15]), (2, [12, 13, 14, 15])])
+def test_rejected_rows_bring_no_expert_into_the_cache(mixed, kept, joined):
+    tier = tier_for(mixed, expert_cache=18)
+    with tier.window(2, tentative=True) as window:
+        for layer in range(LAYERS):
+            decide(window, layer, np.int32([LAST, [12, 13]]), None)
+    assert (tier.counters.expert_lookups, tier.counters.swaps) == (2 * LAYERS * USED, 0)
+    tier.conclude(kept)
+    tier.settle()
+    assert [np.flatnonzero(row[12:]).tolist() for row in tier.table] == [[e - 12 for e in joined]] * LAYERS
+
+
+def test_while_windows_fetch_most_misses_a_single_use_earns_no_copy(mixed):
+    tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1)
+    first, second, third = (ask(tier, mixed, LAST) for _ in range(3))
+    assert (first == Ran.HOME).any() and (second[first == Ran.HOME] != Ran.TABLE).all()
+    assert (second[first == Ran.FETCH] == Ran.TABLE).all() and (third == Ran.TABLE).all()
 
 
 @pytest.mark.parametrize("lag", [1, 2, 4])

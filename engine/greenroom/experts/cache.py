@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from greenroom.experts.homes import NONE
 from greenroom.experts.ledger import Lease, Ledger, Role
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import USED_AGAIN, Demand
 
 Integers = NDArray[np.int64]
 
@@ -56,12 +56,18 @@ class SizeClass:
             self._needing_homes, self._sparing_homes = needing[worthwhile], sparing[worthwhile]
         self._cold = members[demand.coldest(members, count)]
 
-    def trade(self, limit: int, reserve: int) -> int:
-        """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined."""
+    def trade(self, limit: int, reserve: int, sparing: bool = False) -> int:
+        """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
+
+        A `sparing` round copies no expert that was used only once of late: should it return, a window will fetch it.
+        """
         ledger = self._ledger
         self._evict_coldest(self._members - (len(self.slots) - reserve))
         vacancies, cold = max(0, len(self.slots) - reserve - self._members), self._victims()
         victims, newcomers = self._demand.trades(cold, self.fits & ~ledger.is_member, limit, vacancies)
+        if sparing:
+            newcomers = newcomers[(ledger.slot_of[newcomers] != NONE) | (self._demand.counts[newcomers] > USED_AGAIN)]
+            victims = victims[: max(0, len(newcomers) - vacancies)]
         self._evict(cold[victims])
         before, is_here = self._members, ledger.slot_of[newcomers] != NONE
         ledger.promote(newcomers[is_here])

@@ -13,6 +13,9 @@ RATIO, MARGIN = 1.25, 0.5
 """A newcomer's count must exceed its victim's times the ratio, plus the margin. Near-equals would only trade places
 for ever: the ratio parts those used often, whose counts are noisy, and the margin those hardly used."""
 
+USED_AGAIN = 3.0
+"""Between the count that one use leaves and that of two."""
+
 # A count is the sum of three, each with its weight and with a power of `decay` as its own decay. The fast one follows
 # the last few tokens, the main one the passage, and the slow one orders the experts that the others have forgotten.
 _FAST, _MAIN, _SLOW = range(3)
