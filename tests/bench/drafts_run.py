@@ -15,20 +15,23 @@ from standard_run import STRETCHES, WARM_UP, digest, measure
 from greenroom.weights.gguf import GgufFile
 
 
+def spread(values, digits):
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
 def compare(engines):
     """The first is the one that the others are compared with."""
     runs = {name: [] for name in engines}
     for first in WARM_UP, *STRETCHES, 19000, 23000:
         for name, engine in engines.items():
             runs[name].append(measure(engine, first))
-    print("draft | tok/s | ratio | drafts accepted, offered | hit rate | counted right | logits")
+    print("draft | prompt tok/s | tok/s | ratio | drafts accepted, offered | hit rate | counted right | logits")
     for name, (_, *timed) in runs.items():
-        rates = [run["decode_tok_s"] for run in timed]
+        prompts, rates = ([run[f"{what}_tok_s"] for run in timed] for what in ("prompt", "decode"))
         ratios = [rate / run["decode_tok_s"] for rate, run in zip(rates, next(iter(runs.values()))[1:], strict=True)]
         accepted, offered = (sum(run[f"drafts_{what}"] for run in timed) for what in ("accepted", "offered"))
         print(
-            f"{name} | {median(rates)} ({min(rates)} to {max(rates)}) | "
-            f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f}) | {accepted}, {offered} | "
+            f"{name} | {spread(prompts, 0)} | {spread(rates, 1)} | {spread(ratios, 3)} | {accepted}, {offered} | "
             f"{median(run['hit_rate'] for run in timed)} | {all(run['counted_right'] for run in timed)} | "
             f"{digest(engines[name])}",
             flush=True,

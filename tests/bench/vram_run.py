@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pynvml
 import torch
+from engines import side_by_side
 
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
@@ -26,8 +27,9 @@ def lowest_free(card, stop, seen):
         seen.append(pynvml.nvmlDeviceGetMemoryInfo(card).free)
 
 
-def measure(file, hardware, limit, card, free_before):
-    chosen = plan(hardware, load_model(file), {"vram_limit": limit, "spec": 1})
+def measure(file, hardware, limit, draft, card, free_before):
+    model = load_model(file, GgufFile(draft) if draft else None)
+    chosen = plan(hardware, model, {"vram_limit": limit})
     settings, stop, seen = chosen.settings, threading.Event(), []
     watch = threading.Thread(target=lowest_free, args=(card, stop, seen), daemon=True)
     watch.start()
@@ -40,6 +42,7 @@ def measure(file, hardware, limit, card, free_before):
         "limit_gib": limit,
         "peak_gib": round((free_before - min(seen)) / GIB, 2),
         **{name: getattr(settings, name) for name in ("expert_cache", "max_context", "prefill", "pool_workers")},
+        "drafts": bool(settings.draft),
         "prompt_tok_s": round(engine.prompt_tok_s),
         "decode_tok_s": round(engine.decode_tok_s, 1),
         "expected_tok_s": chosen.expected_decode_tok_s,
@@ -60,15 +63,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("limits", nargs="+", type=float, help="GiB")
+    parser.add_argument("--draft", type=Path, help="a draft layer for the planner to take or leave")
     args = parser.parse_args()
     file, hardware = GgufFile(args.model), probe(measure=True)
     print(json.dumps(hardware.to_json()), flush=True)
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
     free_before = pynvml.nvmlDeviceGetMemoryInfo(card).free
-    for limit in args.limits:
-        print(json.dumps(measure(file, hardware, limit, card, free_before)), flush=True)
-        forget()
+    with side_by_side():
+        for limit in args.limits:
+            print(json.dumps(measure(file, hardware, limit, args.draft, card, free_before)), flush=True)
+            forget()
 
 
 if __name__ == "__main__":
