@@ -195,8 +195,11 @@ class ExpertTier:
         }
 
     def close(self) -> None:
-        self._copies.close()
-        self._save_profile()
+        try:
+            self.conclude()  # so that `--verify` sees the last window's copies too
+        finally:
+            self._copies.close()
+            self._save_profile()
 
     def _save_profile(self) -> None:
         if self._adapts and self._windows:

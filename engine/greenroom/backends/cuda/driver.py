@@ -1,6 +1,7 @@
 """An NVIDIA card, through torch for memory, streams and graphs, and through the driver for kernels and copies."""
 
 import ctypes
+import gc
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ class CudaGpu:
             raise UserError(
                 "torch cannot use an NVIDIA card here. Run `greenroom probe` to see why, or use --device cpu."
             )
+        gc.collect()  # an earlier engine's page-locked RAM must not be freed in the middle of a graph's capture
         self.device = torch.device("cuda", 0)
         self._name = torch.cuda.get_device_name(self.device)
         major, minor = torch.cuda.get_device_capability(self.device)
