@@ -56,18 +56,21 @@ class SizeClass:
             self._needing_homes, self._sparing_homes = needing[worthwhile], sparing[worthwhile]
         self._cold = members[demand.coldest(members, count)]
 
-    def trade(self, limit: int, reserve: int, sparing: bool = False) -> int:
+    def trade(self, limit: int, reserve: int, used: Integers | None = None) -> int:
         """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
 
-        A `sparing` round copies no expert that was used only once of late: should it return, a window will fetch it.
+        Given the non-members that a window has just `used`, it spares the link. Only those may join, and none is copied for
+        a single use: should it return, a window will fetch it.
         """
-        ledger = self._ledger
+        ledger, demand = self._ledger, self._demand
         self._evict_coldest(self._members - (len(self.slots) - reserve))
         vacancies, cold = max(0, len(self.slots) - reserve - self._members), self._victims()
-        victims, newcomers = self._demand.trades(cold, self.fits & ~ledger.is_member, limit, vacancies)
-        if sparing:
-            newcomers = newcomers[(ledger.slot_of[newcomers] != NONE) | (self._demand.counts[newcomers] > USED_AGAIN)]
-            victims = victims[: max(0, len(newcomers) - vacancies)]
+        if used is None:
+            victims, newcomers = demand.trades(cold, self.fits & ~ledger.is_member, limit, vacancies)
+        else:
+            earned = (ledger.slot_of[used] != NONE) | (demand.counts[used] > USED_AGAIN)
+            contenders = np.array(sorted(set(used[earned & self.fits[used]].tolist())), np.int64)
+            victims, newcomers = demand.trades_among(cold, contenders, limit, vacancies)
         self._evict(cold[victims])
         before, is_here = self._members, ledger.slot_of[newcomers] != NONE
         ledger.promote(newcomers[is_here])

@@ -96,16 +96,19 @@ class Demand:
         The first `vacancies` newcomers need no victim, only to have been asked for recently. Each of the others
         replaces the next victim. `residents` need hold only the coldest.
         """
+        if min(vacancies, limit):
+            wanted = self._parts[_MAIN] + self._fresh > _RECENT
+        else:
+            wanted = self.counts > self.counts[residents].min(initial=np.inf) * RATIO + MARGIN
+        return self.trades_among(residents, np.flatnonzero(wanted & absent), limit, vacancies)
+
+    def trades_among(
+        self, residents: Integers, contenders: Integers, limit: int, vacancies: int
+    ) -> tuple[Integers, Integers]:
+        """The same for a few distinct absent experts, all asked for recently."""
         vacancies = min(vacancies, limit)
         victims = self.coldest(residents, limit - vacancies)
-        bars = self.counts[residents[victims]] * RATIO + MARGIN
-        if vacancies:
-            bars = np.concatenate((np.zeros(vacancies, np.float32), bars))
-            contenders = np.flatnonzero((self._parts[_MAIN] + self._fresh > _RECENT) & absent)
-        elif len(victims):
-            contenders = np.flatnonzero((self.counts > bars[0]) & absent)
-        else:
-            return victims, victims
+        bars = np.concatenate((np.zeros(vacancies, np.float32), self.counts[residents[victims]] * RATIO + MARGIN))
         newcomers = contenders[self.hottest(contenders, len(bars))]
         wins = int(np.count_nonzero(self.counts[newcomers] > bars[: len(newcomers)]))
         return victims[: max(0, wins - vacancies)], newcomers[:wins]

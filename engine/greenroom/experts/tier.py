@@ -298,7 +298,8 @@ class ExpertTier:
         if self._adapts:
             self._demand.note(experts)
             if (self._windows - 1) % self._settings.adapt_every == 0:
-                self._trade(sparing=self.fetches and self._governor.share >= 0.5)  # the link is busy
+                is_link_busy = self.fetches and self._governor.share >= 0.5 and self._settings.adapt_every == 1
+                self._trade(experts[~ledger.is_member[experts]] if is_link_busy else None)
         if len(visitors):
             ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
         invited = self._invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
@@ -306,14 +307,14 @@ class ExpertTier:
         if self.fetches or self._foresees:
             self._to_measure = self._measurement(foreseen, foretold, misses, invited)
 
-    def _trade(self, sparing: bool = False) -> None:
+    def _trade(self, used: Integers | None = None) -> None:
         # Under `nowait` a slow link must not pile up swaps, each of which keeps a slot empty.
         limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self._windows))
         # The sizes take turns at going first; what one leaves of its share goes to the next.
         sizes = deque(self._classes)
         sizes.rotate(self._windows // self._settings.adapt_every)
         for turn, size in enumerate(sizes):
-            joined = self._classes[size].trade(-(-limit // (len(sizes) - turn)), self._reserves[size], sparing)
+            joined = self._classes[size].trade(-(-limit // (len(sizes) - turn)), self._reserves[size], used)
             self._classes[size].exchange_homes()
             self.counters.swaps += joined
             limit -= joined
