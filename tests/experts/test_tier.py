@@ -61,6 +61,15 @@ def test_while_windows_fetch_most_misses_a_single_use_earns_no_copy(mixed):
     assert (second[first == Ran.FETCH] == Ran.TABLE).all() and (third == Ran.TABLE).all()
 
 
+def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
+    tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1, adapt_swaps=2)
+    tier.note_prompt(np.broadcast_to(LAST, (LAYERS, 20, USED)))
+    tier.end_read()
+    for _ in range(4):
+        ask(tier, mixed, [0, 1])
+    assert tier.table[:, LAST].all()
+
+
 @pytest.mark.parametrize("lag", [1, 2, 4])
 def test_a_swap_counts_from_the_window_that_the_lag_names(mixed, lag):
     tier = tier_for(mixed, executor=LateCopies(), expert_cache=6, adapt_lag=lag)

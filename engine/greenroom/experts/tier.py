@@ -93,6 +93,7 @@ class ExpertTier:
         self.orders.terms[Term.BALANCED] = settings.pcie_frac is None
         self.orders.terms[Term.REUSE] = not settings.verify  # a copy that is overwritten could not be checked
         self._has_guests = False
+        self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
         self._foresees = self.has_misses and settings.foresight_slots > 0
         self._offers = Offers(self.ledger, {size: c.slots for size, c in self._classes.items()}, self._layer_sizes)
         self._offers.plan(self._governor.landing, self._governor.ahead_offers(0))
@@ -299,7 +300,7 @@ class ExpertTier:
             self._demand.note(experts)
             if (self._windows - 1) % self._settings.adapt_every == 0:
                 is_link_busy = self.fetches and self._governor.share >= 0.5 and self._settings.adapt_every == 1
-                self._trade(experts[~ledger.is_member[experts]] if is_link_busy else None)
+                self._trade(experts[~ledger.is_member[experts]] if is_link_busy and not self._is_behind else None)
         if len(visitors):
             ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
         invited = self._invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
@@ -318,6 +319,7 @@ class ExpertTier:
             self._classes[size].exchange_homes()
             self.counters.swaps += joined
             limit -= joined
+        self._is_behind = used is None and limit == 0
 
     def _invite(self, misses: Integers, budget: int) -> int:
         governor, invited = self._governor, 0
