@@ -42,18 +42,15 @@ class SequenceMemory:
         self._memory, self._settle = memory, settle
         self._staging: Bytes = memory.shared((self.checkpoint_bytes,), np.uint8)
         self._copier = ThreadPoolExecutor(1, "checkpoints")
-        self._latest: Future[Bytes] | None = None
 
     def checkpoint(self) -> Future[Bytes]:
         """The running state. After `restore`, a step may start wherever it could now, given the pages up to there.
 
         Fresh RAM is slow to touch, so the caller waits only for a copy to a buffer that is used again and again.
         """
-        if self._latest:
-            self._latest.result()
+        self._copier.submit(lambda: None).result()  # the last checkpoint must have left the buffer
         self._copy(self._running, 0, self._staging, to_device=False)
-        self._latest = self._copier.submit(self._staging.copy)
-        return self._latest
+        return self._copier.submit(self._staging.copy)
 
     def restore(self, checkpoint: Future[Bytes]) -> None:
         self._copy(self._running, 0, checkpoint.result(), to_device=True)
