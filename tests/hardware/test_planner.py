@@ -43,7 +43,8 @@ def header_only(layers, experts, expert_types=("Q2_0",), context=262_144):
 LARGE = header_only(48, 512)
 MIXED = header_only(7, 64, ("Q2_0", "Q8_0", "Q4_0"))
 SMALL = header_only(2, 16, context=1000)
-H200 = Hardware("linux", (Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800),), 128 * GIB, 120 * GIB, 60, 16, 16)
+H200_CARD = Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800, compute_capability="9.0")
+H200 = Hardware("linux", (H200_CARD,), 128 * GIB, 120 * GIB, 60, 16, 16)
 A_FIFTH = {"expert_cache": 4900, "pool_workers": 6}
 SWAPS_ALONE = {"pcie_frac": 0, "foresight_slots": 0}
 SLOW_LINK = {"link_limit": 6, "adapt_swaps": 13}

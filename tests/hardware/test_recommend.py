@@ -103,9 +103,10 @@ def test_an_outline_has_the_bytes_of_its_file(entry):
     assert 4 < 8 * model.head.nbytes / prod(model.head.shape) < 10, "the shape does not suit the size"
 
 
-def test_the_starters_outline_is_planned_like_its_file(granite):
+@pytest.mark.parametrize("limit", [2.5, 2.8, 3.2, 4])  # at 3 GiB, one slot decides whether every expert fits
+def test_the_starters_outline_is_planned_like_its_file(granite, limit):
     hardware = machine("2060s-8gb-pcie3x8")
-    sketched, real = (plan(hardware, model, {"vram_limit": 3}) for model in (outline(STARTER), load(granite)))
+    sketched, real = (plan(hardware, model, {"vram_limit": limit}) for model in (outline(STARTER), load(granite)))
     assert replace(sketched.settings, expert_cache=0) == replace(real.settings, expert_cache=0)
     assert sketched.vram_parts == pytest.approx(real.vram_parts, rel=0.02)
 

@@ -18,14 +18,16 @@ STATIC_HITS = (0, 0.06, 0.13, 0.29, 1), (0, 0.17, 0.30, 0.52, 1)
 # Swaps for each lookup, and the share of those hit rates that is left. From the same replays.
 FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 
-# These five are fitted to the Flash-Next stand-in on an H200, whose VRAM is rated at 4,800 GB/s.
+# These are fitted to the Flash-Next stand-in on an H200, whose VRAM is rated at 4,800 GB/s.
 VRAM_EFFICIENCY = 0.7  # of the rated peak
-GPU_LAYER_SECONDS = 50e-6  # a layer's chain of small kernels
-GPU_WINDOW_SECONDS = 0.65e-3  # the host's work between two graphs
+GPU_LAYER_SECONDS = 43e-6  # a layer's chain of small kernels
+EARLY_LAYER_SECONDS = 30e-6  # the same from compute capability 9 on, where each kernel starts before the last has ended
+GPU_WINDOW_SECONDS = 0.15e-3  # the host's work between two graphs
+TIER_SECONDS = 0.6e-3  # and the tier's, if every layer has misses
 MISS_SECONDS = 20e-6  # what a layer with misses waits beyond their bytes: the doorbell, and the pool's start
 WORKER_GB_S = 9.0  # packed weights that one thread multiplies
 
-CODEBOOK_WORKER_GB_S = 3.0  # the same for IQ1, IQ2 and IQ3, as measured with AVX2 on Zen 3
+CODEBOOK_WORKER_GB_S = 4.3  # the same for IQ1, IQ2 and IQ3, as measured with AVX2 on Zen 3
 WINDOWS_LAUNCH_SECONDS = 0.35e-3  # what others report for the launch of a graph there
 CPU_LAYER_SECONDS = 100e-6  # a layer's calls from Python
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
@@ -130,7 +132,10 @@ def _window_s(hardware: Hardware, model: Model, settings: Settings, hits: float,
     missed_s = routed * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
     experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # side by side
     host_s = GPU_WINDOW_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
-    return dense / gpu_rate + experts + (layers + drafts) * GPU_LAYER_SECONDS + (1 + drafts) * host_s
+    tier_s = TIER_SECONDS * layers_with_misses / layers
+    generation = (hardware.gpus[0].compute_capability or "").partition(".")[0]
+    layer_s = EARLY_LAYER_SECONDS if generation.isdecimal() and float(generation) >= 9 else GPU_LAYER_SECONDS
+    return dense / gpu_rate + experts + (layers + drafts) * layer_s + (1 + drafts) * host_s + tier_s
 
 
 def _miss_gb_s(hardware: Hardware, settings: Settings, pool_gb_s: float) -> float:
