@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(M::THREADS, 1)
         }
     };
     GR_UNROLL for (int row = 0; row < AHEAD && row < ROWS; row++) load_row(row);
-    float share_of_lane = write.share<M::STREAMS>(threadIdx.x % ROWS, stream);
+    float share_of_lane = write.share<M::STREAMS>(threadIdx.x % 32 % ROWS, stream);
     GR_UNROLL for (int row = 0; row < ROWS; row++) {
         float share = ROWS > 1 ? __shfl_sync(WHOLE_WARP, share_of_lane, row) : share_of_lane, sums[SUMS] = {};
         float4 low = add_scaled(before[row][0], added[row][0], share);

@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from greenroom.errors import EngineFault
+from greenroom.generation.drafting.drafter import Drafter
 from greenroom.generation.engine import Engine
 from greenroom.generation.opening import open_model
 from greenroom.generation.sampling import GREEDY, Sampling
@@ -89,6 +90,9 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
 
         for name in "read", "window", "draft":
             monkeypatch.setattr(backend, name, failing(getattr(backend, name)))
+
+        found = Drafter.drafts  # lookup finds little in a random model's replies
+        monkeypatch.setattr(Drafter, "drafts", lambda self, most: found(self, most) or [0, 1][:most])
 
         def whole():
             counted = engine.counters

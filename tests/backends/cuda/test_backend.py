@@ -75,7 +75,7 @@ def test_placement_changes_no_bit(open_cuda, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_the_number_of_rows_changes_no_bit(open_cuda, tmp_path, family):
-    model = small(tmp_path, family, "Q8_0")
+    model = small(tmp_path, family, "Q8_0", hidden=288)  # more than one warp's share of a stream
     tokens = some_tokens(model, 17)
     with open_cuda(model, expert_cache=9, spec=None) as backend:
         single, *others = (in_windows(backend, model, tokens, rows).tobytes() for rows in (1, 3, 8))
