@@ -15,6 +15,7 @@ from greenroom.settings import SPECS
 from greenroom_app.engine import access
 from greenroom_app.engine.flags import to_flags, to_wishes
 from greenroom_app.engine.supervisor import Phase
+from greenroom_app.models.choice import Choice
 from greenroom_app.theme import DARK, LIGHT, colours
 from tests.support.shell import call, shown
 
@@ -81,6 +82,25 @@ def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window,
     assert row.editor.text() == str(path)
     user.session.close()
     assert open_window("demo").session.flags == ["--draft", str(path)]
+
+
+def test_a_draft_file_stays_with_the_model_it_was_chosen_for(open_window, talker, tmp_path):
+    user = open_window(talker, *CPU)
+    user.go("Settings")
+    box, path = user.settings.engine.rows["draft"].editor, str(tmp_path / "mtp.gguf")
+    user.fill(box, path)
+    user.session.open(Choice("demo"))
+    user.wait_until_ready()
+    assert (user.session.started_with, box.text()) == (list(CPU), "")
+    user.fill(box, "off")
+    user.press("Set everything to Auto")
+    user.session.close()
+
+    user = open_window(talker)
+    user.go("Settings")
+    assert (user.session.flags, user.settings.engine.rows["draft"].editor.text()) == (["--draft", path], path)
+    user.press("Set everything to Auto")
+    assert user.session.flags == []
 
 
 def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_window, talker):

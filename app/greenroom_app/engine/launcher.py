@@ -5,6 +5,7 @@ from functools import partial
 
 from PySide6.QtCore import QObject, Signal
 
+from greenroom.settings import OFF
 from greenroom_app.background import run_in_background
 from greenroom_app.engine.access import Access
 from greenroom_app.engine.api import Json
@@ -60,7 +61,7 @@ class Launcher(QObject):
     @property
     def wishes(self) -> dict[str, object]:
         """The settings that are not left to the planner."""
-        return {**self.tuned, **self.store.get("engine", {}), **self.typed}
+        return {**self.tuned, **self.chosen_for(self.choice), **self.typed}
 
     @property
     def flags(self) -> list[str]:
@@ -81,6 +82,11 @@ class Launcher(QObject):
         if self.plan and self.plan["fits"]:
             return bool(self.plan["settings"]["device"] == "cuda")
         return bool(self.hardware and self.hardware["gpus"])
+
+    def chosen_for(self, choice: Choice) -> dict[str, object]:
+        """The user's stored settings: those for every model, and the draft file, which fits only one."""
+        draft = self.store.get("draft_files", {}).get(choice.name)
+        return {**self.store.get("engine", {}), **({"draft": draft} if draft else {})}
 
     def begin(self) -> None:
         self.probe()
@@ -104,14 +110,23 @@ class Launcher(QObject):
     def wish(self, name: str, value: object) -> None:
         """Choose a setting for the next engine. None leaves it to the planner."""
         self.typed.pop(name, None)
-        wishes = {**self.store.get("engine", {}), name: value}
-        self.store.set("engine", {name: value for name, value in wishes.items() if value is not None})
+        is_draft_file = name == "draft" and value not in (None, OFF)
+        if name == "draft":
+            self._store_for(self.choice, "draft_files", value if is_draft_file else None)
+        if not is_draft_file:
+            wishes = {**self.store.get("engine", {}), name: value}
+            self.store.set("engine", {name: value for name, value in wishes.items() if value is not None})
         self.changed.emit()
 
     def clear_wishes(self) -> None:
+        self.clear_wishes_for(self.choice)
+
+    def clear_wishes_for(self, choice: Choice) -> None:
+        """Other models keep their tuning and their draft files."""
         self.typed, self.tuning_summary = {}, ""
         self.store.set("engine", {})
-        self._store_tuned({})
+        self._store_for(choice, "tuned", None)
+        self._store_for(choice, "draft_files", None)
         self.changed.emit()
 
     def drop_flags(self) -> None:
@@ -123,7 +138,7 @@ class Launcher(QObject):
         """Time the alternatives in place of the engine, which then starts again. The user's settings are held."""
         self._attempt += 1
         self.tuning_summary = ""
-        self.engine.tune(self.choice.name, to_flags({**self.store.get("engine", {}), **self.typed}))
+        self.engine.tune(self.choice.name, to_flags({**self.chosen_for(self.choice), **self.typed}))
 
     def restart(self) -> None:
         self._attempt += 1
@@ -176,14 +191,14 @@ class Launcher(QObject):
 
     def _take_tuning(self, result: Json | Failure) -> None:
         if not isinstance(result, Failure):
-            self._store_tuned(result["settings"])
+            self._store_for(self.choice, "tuned", result["settings"])
         self.tuning_summary = tuning_summary(result)
         self.log.add(self.tuning_summary)
         self.restart()
 
-    def _store_tuned(self, settings: Json) -> None:
-        tuned = {**self.store.get("tuned", {}), self.choice.name: settings}
-        self.store.set("tuned", {model: each for model, each in tuned.items() if each} or None)
+    def _store_for(self, choice: Choice, key: str, value: object) -> None:
+        by_model = {**self.store.get(key, {}), choice.name: value}
+        self.store.set(key, {model: each for model, each in by_model.items() if each} or None)
 
     def _take_engine_plan(self, stats: Json) -> None:
         if stats["plan"] != self.plan:

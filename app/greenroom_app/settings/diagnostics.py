@@ -10,7 +10,7 @@ from greenroom_app.engine.launcher import Launcher
 
 FORMAT = 1
 # Named one by one, since other pages store prompts and drafts beside them.
-SHARED_KEYS = ("model", "models_folder", "engine", "tuned", "theme", "port", "wizard_done")
+SHARED_KEYS = ("model", "models_folder", "engine", "tuned", "draft_files", "theme", "port", "wizard_done")
 PACKAGES = ("greenroom", "torch", "numpy", "PySide6-Essentials", "cuda-core", "nvidia-ml-py")
 
 

@@ -26,6 +26,7 @@ CHECKS: Mapping[str, Callable[[Any], bool]] = {
     "models_folder": lambda value: isinstance(value, str) and "\0" not in value,
     "engine": lambda value: isinstance(value, dict),
     "tuned": lambda value: isinstance(value, dict) and all(map(_are_settings, value.values())),
+    "draft_files": lambda value: isinstance(value, dict) and all(_is_setting("draft", each) for each in value.values()),
     "wizard_done": lambda value: isinstance(value, bool),
     "strip": lambda value: isinstance(value, bool),
     "window": lambda value: isinstance(value, str) and value.isascii(),

@@ -58,7 +58,7 @@ class Outlook(QObject):
         session, plan = self._session, self.plan
         if name in session.typed:
             return Standing(session.typed[name], reason="Given on the command line, for this run only.")
-        if name in (stored := session.store.get("engine", {})):
+        if name in (stored := session.chosen_for(session.choice)):
             return Standing(stored[name])
         if name in session.tuned:
             return Standing(None, setting_value(name, session.tuned[name]), "Measured to be faster on this PC.")

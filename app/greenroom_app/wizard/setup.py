@@ -68,8 +68,8 @@ class Setup(QObject):
     @property
     def wishes(self) -> dict[str, object]:
         """The settings that the chosen model would not leave to the planner."""
-        store = self.session.store
-        return {**store.get("tuned", {}).get(self.choice.name, {}), **store.get("engine", {}), **self.session.typed}
+        tuned = self.session.store.get("tuned", {}).get(self.choice.name, {})
+        return {**tuned, **self.session.chosen_for(self.choice), **self.session.typed}
 
     def pick(self, choice: Choice) -> None:
         self._picked = choice
@@ -114,9 +114,7 @@ class Setup(QObject):
             self.fetch()
 
     def plan_without_wishes(self) -> None:
-        self.session.clear_wishes()
-        tuned = self.session.store.get("tuned", {})
-        self.session.store.set("tuned", {name: tuned[name] for name in tuned if name != self.choice.name} or None)
+        self.session.clear_wishes_for(self.choice)
         self._make_plan()
 
     def load(self) -> None:
