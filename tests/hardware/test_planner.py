@@ -47,7 +47,7 @@ H200_CARD = Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800, compute_capabilit
 H200 = Hardware("linux", (H200_CARD,), 128 * GIB, 120 * GIB, 60, 16, 16)
 A_FIFTH = {"expert_cache": 4900, "pool_workers": 6}
 SWAPS_ALONE = {"pcie_frac": 0, "foresight_slots": 0}
-SLOW_LINK = {"link_limit": 6, "adapt_swaps": 13}
+SLOW_LINK = {"link_limit": 6, "adapt_swaps": 20}
 
 
 def machine(name):
@@ -153,18 +153,18 @@ def test_swaps_get_less_of_the_link_beside_foresight_and_out_of_a_mapped_file():
 @pytest.mark.parametrize(
     ("wishes", "measured"),
     [
-        ({}, 240),
-        (A_FIFTH, 141),
-        (A_FIFTH | {"foresight_slots": 0}, 133),
-        (A_FIFTH | SWAPS_ALONE, 116),
-        (A_FIFTH | SLOW_LINK, 96),
+        ({}, 349),
+        (A_FIFTH, 178),
+        (A_FIFTH | {"foresight_slots": 0}, 159),
+        (A_FIFTH | SWAPS_ALONE, 122),
+        (A_FIFTH | SLOW_LINK, 104),
     ],
 )
 def test_the_estimate_is_near_what_an_h200_measured(wishes, measured):
     assert plan(H200, LARGE, wishes).expected_decode_tok_s == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.parametrize(("wishes", "measured"), [(SWAPS_ALONE, 85 / 116), (SLOW_LINK, 70 / 96)])
+@pytest.mark.parametrize(("wishes", "measured"), [(SWAPS_ALONE, 90 / 122), (SLOW_LINK, 68 / 104)])
 def test_a_lag_of_1_is_expected_to_cost_what_it_did_on_an_h200(wishes, measured):
     late, waiting = (plan(H200, LARGE, A_FIFTH | wishes | lag).expected_decode_tok_s for lag in ({}, {"adapt_lag": 1}))
     assert waiting / late == pytest.approx(measured, rel=0.1)

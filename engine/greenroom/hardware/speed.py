@@ -22,10 +22,11 @@ FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 VRAM_EFFICIENCY = 0.7  # of the rated peak
 GPU_LAYER_SECONDS = 43e-6  # a layer's chain of small kernels
 EARLY_LAYER_SECONDS = 30e-6  # the same from compute capability 9 on, where each kernel starts before the last has ended
+ROW_LAYER_SECONDS = 10e-6  # what each further row adds to it
 GPU_WINDOW_SECONDS = 0.15e-3  # the host's work between two graphs
 TIER_SECONDS = 0.6e-3  # and the tier's, if every layer has misses
-MISS_SECONDS = 20e-6  # what a layer with misses waits beyond their bytes: the doorbell, and the pool's start
-WORKER_GB_S = 9.0  # packed weights that one thread multiplies
+MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and the pool's start
+WORKER_GB_S = 6.7  # packed weights that one thread multiplies
 
 CODEBOOK_WORKER_GB_S = 4.3  # the same for IQ1, IQ2 and IQ3, as measured with AVX2 on Zen 3
 WINDOWS_LAUNCH_SECONDS = 0.35e-3  # what others report for the launch of a graph there
@@ -129,13 +130,15 @@ def _window_s(hardware: Hardware, model: Model, settings: Settings, hits: float,
 
     gpu_rate = VRAM_EFFICIENCY * _vram_gb_s(hardware.gpus[0]) * 1e9
     layers_with_misses = layers * (1 - hits**lookups)
-    missed_s = routed * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
+    # The rows of a window come too soon after each other for the cache to learn from one what the next needs.
+    missed_s = _routed_bytes(model) * (1 + drafts) * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
     experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # side by side
     host_s = GPU_WINDOW_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
     tier_s = TIER_SECONDS * layers_with_misses / layers
     generation = (hardware.gpus[0].compute_capability or "").partition(".")[0]
     layer_s = EARLY_LAYER_SECONDS if generation.isdecimal() and float(generation) >= 9 else GPU_LAYER_SECONDS
-    return dense / gpu_rate + experts + (layers + drafts) * layer_s + (1 + drafts) * host_s + tier_s
+    kernels_s = (layers + drafts) * layer_s + layers * drafts * ROW_LAYER_SECONDS
+    return dense / gpu_rate + experts + kernels_s + (1 + drafts) * host_s + tier_s
 
 
 def _miss_gb_s(hardware: Hardware, settings: Settings, pool_gb_s: float) -> float:
