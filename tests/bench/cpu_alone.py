@@ -26,6 +26,7 @@ class Peer:
             raise SystemExit(f"llama.cpp cannot load {path}")
         setup = llama.llama_context_default_params()
         setup.n_ctx, setup.n_threads, setup.n_threads_batch = context, threads, threads
+        setup.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED  # its CPU decodes faster without
         self._context = llama.llama_init_from_model(self._model, setup)
 
     def tokenize(self, text, count):
