@@ -111,8 +111,8 @@ class ExpertTier:
         """Leases the table, the homes and some empty slots to one window, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish` instead, and the host prepares the next
-        round between the two. `finish` waits for the device, and is called whatever went wrong. The
-        round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
+        round between the two. `finish` waits for the device, and is called whatever went wrong.
+        The round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
         """
         self.conclude()
         self._copies.land(self._windows)
