@@ -59,8 +59,8 @@ class SizeClass:
     def trade(self, limit: int, reserve: int, used: Integers | None = None) -> int:
         """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
 
-        Given the non-members that a window has just `used`, it spares the link. Only those may join, and none is copied for
-        a single use: should it return, a window will fetch it.
+        Given the non-members that a window has just `used`, it spares the link. Only those may join, and none is
+        copied for a single use: should it return, a window will fetch it.
         """
         ledger, demand = self._ledger, self._demand
         self._evict_coldest(self._members - (len(self.slots) - reserve))
