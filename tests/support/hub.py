@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 REPOSITORY, COMMIT = "someone/tiny-granite", "c0" * 20
 
 
@@ -89,3 +91,15 @@ def environment(hub_socket, folder, home="home"):
         "GREENROOM_HOME": str(folder / home),
         "no_proxy": "*",
     }
+
+
+def use_hub(hub_socket, folder, monkeypatch):
+    """Make this process know only this hub and keep its files in `folder`; returns the same for a child process."""
+    variables = environment(hub_socket, folder) | {"HOME": str(folder), "USERPROFILE": str(folder)}
+    for name in "GREENROOM_HOME", "HF_HOME", "HOME", "USERPROFILE", "no_proxy":
+        monkeypatch.setenv(name, variables[name])
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, variables["HF_ENDPOINT"])
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", variables["HF_ENDPOINT"])
+    return variables

@@ -1,7 +1,6 @@
 """A model's draft file: pulled with it from a local hub, added later, or found on this PC."""
 
 import pytest
-from huggingface_hub import constants
 
 from greenroom.progress import silent
 from greenroom.weights import catalogue, transfer
@@ -10,7 +9,7 @@ from greenroom.weights.drafts import load_with_draft
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.pull import obtain_model, pull_model
 from tests.support.drafted import DRAFT, MODEL, drafted_entry, drafted_files
-from tests.support.hub import environment, local_hub
+from tests.support.hub import local_hub, use_hub
 from tests.support.tiny import write_tiny
 
 
@@ -24,13 +23,7 @@ def hub(files, tiny_qwen, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "ENTRIES", (drafted_entry(tiny_qwen, files),))
     monkeypatch.setattr(transfer, "RETRY_SECONDS", (0, 0))
     with local_hub(dict(files)) as server:
-        variables = environment(server.socket, tmp_path) | {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
-        for name in "GREENROOM_HOME", "HF_HOME", "HOME", "USERPROFILE", "no_proxy":
-            monkeypatch.setenv(name, variables[name])
-        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, variables["HF_ENDPOINT"])
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", variables["HF_ENDPOINT"])
+        use_hub(server.socket, tmp_path, monkeypatch)
         yield server
 
 

@@ -23,7 +23,7 @@ from greenroom.weights.resolve import is_ready, resolve_model
 from greenroom.weights.writer import TensorSource, write_gguf
 from tests.support.commands import wait_until
 from tests.support.feeding import load
-from tests.support.hub import REPOSITORY, environment, local_hub
+from tests.support.hub import REPOSITORY, local_hub, use_hub
 
 FIRST, SECOND = NAMES = "tiny-00001-of-00002.gguf", "tiny-00002-of-00002.gguf"
 WHOLE = None, None
@@ -64,14 +64,7 @@ def hub(files, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "FIRST_HEADER_BYTES", 1024)
     monkeypatch.setattr(transfer, "RETRY_SECONDS", (0, 0))
     with local_hub(files) as server:
-        variables = environment(server.socket, tmp_path) | {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
-        for name in "GREENROOM_HOME", "HF_HOME", "HOME", "USERPROFILE", "no_proxy":
-            monkeypatch.setenv(name, variables[name])
-        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, variables["HF_ENDPOINT"])
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", variables["HF_ENDPOINT"])
-        server.entry, server.variables = entry, variables
+        server.entry, server.variables = entry, use_hub(server.socket, tmp_path, monkeypatch)
         yield server
 
 
