@@ -10,6 +10,9 @@ from greenroom.errors import UserError
 WINDOW_ROWS = 8
 """The most tokens in one decode window."""
 
+RING_ROWS = 2 * WINDOW_ROWS
+"""The most positions that may yet be rejected: a window, and a chain of drafts after it."""
+
 AUTO = "auto"
 """What `--device` takes to leave the choice to the planner."""
 

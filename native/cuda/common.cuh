@@ -70,6 +70,8 @@ GR_FN float silu(float x) { return x * sigmoid(x); }
 GR_FN uint32_t rank_of(float value) { return gr_bits(value) >> 31 ? ~gr_bits(value) : gr_bits(value) | 0x80000000; }
 GR_FN float of_rank(uint32_t rank) { return gr_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
 
+constexpr int RING_ROWS = 2 * GR_WINDOW_ROWS;  // as in settings.py
+
 // Where a step stands. It is in VRAM, so that one graph serves every position.
 struct Place {
     int position;  // of the first row

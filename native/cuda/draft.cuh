@@ -3,15 +3,13 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int KEPT_STATES = 2 * GR_WINDOW_ROWS;  // a window, and the drafts after it
-
 // Grid: (enough for WIDTH, the step's last rows from `first_row` on).
 template <int WIDTH>
 __global__ void keep_states(const float *states, const Place *place, int first_row, float *kept) {
     await_inputs();
     int channel = blockIdx.x * blockDim.x + threadIdx.x, row = first_row + blockIdx.y;
     if (channel < WIDTH) {
-        kept[(place->position + row) % KEPT_STATES * WIDTH + channel] = states[(int64_t)row * WIDTH + channel];
+        kept[(place->position + row) % RING_ROWS * WIDTH + channel] = states[(int64_t)row * WIDTH + channel];
     }
 }
 
@@ -26,7 +24,7 @@ __global__ void __launch_bounds__(THREADS)
     await_inputs();
     int64_t row = blockIdx.y, token = row + (place->position == 0), start = (row * STREAMS + blockIdx.x) * 2 * HIDDEN;
     const float *embedding = embeddings + min(token, (int64_t)gridDim.y - 1) * HIDDEN;
-    const float *state = token ? states + (token - 1) * WIDTH : kept + (place->position - 1) % KEPT_STATES * WIDTH;
+    const float *state = token ? states + (token - 1) * WIDTH : kept + (place->position - 1) % RING_ROWS * WIDTH;
     float of_token[EACH], of_state[EACH], token_squares = 0.0f, state_squares = 0.0f;
     GR_UNROLL for (int i = 0; i < EACH; i++) {
         int channel = i * THREADS + threadIdx.x;

@@ -16,7 +16,7 @@ struct Heads {
     static constexpr int WINDOW = WINDOW_, SINKS = SINKS_, INT8 = INT8_, STREAMED = STREAMED_;
     static constexpr int QUERY_STRIDE = GATED ? 2 * SIZE : SIZE, RECORD_VALUES = 2 * KV_HEADS * SIZE;
     static constexpr int RECORD_BYTES = INT8 ? ceil_div(RECORD_VALUES * 17 / 16, 16) * 16 : 2 * RECORD_VALUES;
-    static constexpr int RAW_KEYS = BLOCK_TOKENS + 2 * GR_WINDOW_ROWS;  // a block, a window, and the drafts after it
+    static constexpr int RAW_KEYS = BLOCK_TOKENS + RING_ROWS;
 };
 
 // If STREAMED, every record is at `home` in RAM, and `records` has copies of some blocks. A block has one spot there.

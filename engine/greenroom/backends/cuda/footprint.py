@@ -4,7 +4,7 @@ from math import lcm
 
 from greenroom.experts.layout import ExpertLayout, layouts
 from greenroom.models.blocks import GROUP, Attention, DeltaNet, Layer, Model
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import RING_ROWS, WINDOW_ROWS, Settings
 
 RUNTIME_BYTES = 1184 * 2**20
 """The CUDA context, cuBLAS and its workspace, the kernels, the graphs and the windows' buffers. On an H200 this leaves
@@ -78,11 +78,11 @@ def running_parts(model: Model) -> dict[object, tuple[int, ...]]:
             history = (block.conv.columns - 1 + WINDOW_ROWS) * block.conv.rows
             floats[block] = heads * size * size, heads * WINDOW_ROWS * (2 * size + 4), history
         elif block.indexer:
-            floats[block] = ((block.indexer.block_tokens + 2 * WINDOW_ROWS) * block.indexer.head_size,)
+            floats[block] = ((block.indexer.block_tokens + RING_ROWS) * block.indexer.head_size,)
     if ngram := model.ngram:
         floats[ngram] = (((ngram.conv.columns - 1) * ngram.dilation + WINDOW_ROWS) * ngram.conv.rows,)
     if model.draft:
-        floats[model.draft] = (2 * WINDOW_ROWS * model.streams * model.hidden,)
+        floats[model.draft] = (RING_ROWS * model.streams * model.hidden,)
     return {block: tuple(4 * count for count in counts) for block, counts in floats.items()}
 
 
