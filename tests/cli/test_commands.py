@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.cli.bench import run_lengths, stretch
 from greenroom.cli.display import explain_qt_failure
 from greenroom.generation.opening import open_model, plan_for_prompt
 from greenroom.hardware.description import load_hardware
@@ -17,7 +16,6 @@ from greenroom.settings import SPECS
 from greenroom.weights import demo
 from greenroom.weights.synthetic import TURN_END
 from tests.support.commands import greenroom, headless
-from tests.support.feeding import load
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny import write_tiny, write_tiny_draft
 
@@ -74,26 +72,6 @@ def test_the_context_grows_to_hold_the_prompt(tmp_path):
     model = open_model(str(write_tiny(tmp_path / "long.gguf", "granitemoe", context=80_000)), silent).model
     contexts = [plan_for_prompt(model, {"device": "cpu"}, [1] * 70_000, n).settings.max_context for n in (9, 10**6)]
     assert contexts == [70_009, 80_000]
-
-
-def test_the_standard_run_and_how_it_shrinks():
-    assert run_lengths(32768, None, None) == (4096, 256)
-    assert stretch(1000, 4096, 248_320) == list(range(1000, 5096))
-    assert run_lengths(2048, None, None) == (1792, 256)
-    assert run_lengths(2048, 2000, None) == (2000, 48)
-    assert set(stretch(28000, 400, 301)) == set(range(301))
-
-
-def test_bench_counts_each_run_apart(cli, tiny_qwen):
-    flags = "--max-context", 128, "--expert-cache", 30, "--foresight-slots", 2, "--foresight-budget", 8, "--spec", 1
-    report = json.loads(cli("bench", tiny_qwen, "--device", "cpu", *flags, "--repeat", 2, "--json").out)
-    assert (report["prompt_tokens"], report["max_tokens"]) == (96, 32)
-    assert len({run["first_prompt_id"] for run in report["runs"]}) == 2
-    for run in report["runs"]:
-        assert len(run["token_ids"]) == 32
-        assert run["counters"]["expert_lookups"] == 39 * 4 * 4  # the prompt's last 8 tokens, and 31
-        cached, foreseen = run["counters"]["cache_hits"], run["counters"]["foresight_hits"]
-        assert cached and foreseen and run["hit_rate"] == (cached + foreseen) / (39 * 4 * 4) < 1
 
 
 def test_plan_reads_what_probe_writes(cli, tiny_qwen, tmp_path):
@@ -204,25 +182,3 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(line, capture_output=True, encoding="utf-8", check=True)
     imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
     assert "typer" in imported and not imported & {"numpy", "torch", "aiohttp", "tokenizers", "PySide6"}
-
-
-def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
-    draft = write_tiny_draft(tmp_path / "mtp.gguf")
-    arguments = "bench", tiny_qwen, "--device", "cpu", "--max-context", 64, "--draft", draft, "--spec", 3
-    printed = cli(*arguments, "--repeat", 5, "--json").out  # the fifth prompt is the first again
-    report = json.loads(printed)
-    plain, drafted = report["runs"], report["drafted"]["runs"]
-    assert (report["settings"]["draft"], report["drafted"]["settings"]["draft"]) == (None, "mtp.gguf")
-    assert not any(run["counters"]["drafts_offered"] for run in plain)
-    assert all(run["counters"]["drafts_offered"] for run in drafted)
-    assert not any(run["counters"]["prompt_tokens_reused"] for run in plain + drafted)
-    assert [run["token_ids"] for run in plain] == [run["token_ids"] for run in drafted]
-    assert report["cpu_experts_gb_s"] > 0 and report["first_token_s"] > report["load_s"]
-    model, ram_gb_s = load(tiny_qwen), report["hardware"]["ram_gb_s"]
-    routed = sum(m.matrix_bytes for layer in model.layers for m in layer.moe.experts.matrices) * model.experts_used
-    assert report["window_limit_ms"]["experts"] == pytest.approx(routed / ram_gb_s / 1e6, rel=0.01)
-
-    text = cli(*arguments, "--repeat", 2).out
-    assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| draft layer .*% of \d+", text)
-    assert tmp_path.name not in text + printed
-    assert "takes no --prompt-cache" in cli("bench", tiny_qwen, "--prompt-cache", 1).err

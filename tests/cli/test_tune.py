@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from greenroom.cli import tune
+from greenroom.cli import timing, tune
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.server.claim import claim_card
 from tests.support.feeding import load
@@ -11,13 +11,13 @@ from tests.support.feeding import load
 def test_each_alternative_runs_in_a_real_engine_and_the_profile_stays(cli, tiny_qwen, tmp_path, monkeypatch):
     loaded = []
 
-    class Watched(tune.Engine):
-        def __init__(self, file, settings):
+    class Watched(timing.Engine):
+        def __init__(self, file, settings, progress):
             loaded.append((settings.adapt_lag, settings.adapt_swaps, settings.pool_workers))
-            super().__init__(file, settings)
+            super().__init__(file, settings, progress)
 
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
-    monkeypatch.setattr(tune, "Engine", Watched)
+    monkeypatch.setattr(timing, "Engine", Watched)
     monkeypatch.setattr(tune, "REPLY_TOKENS", 16)
     model = load(tiny_qwen)
     save_profile(model, profile := np.arange(model.expert_count, dtype=np.float32))

@@ -1,24 +1,28 @@
 """`greenroom bench`: the standard run. Its prompts are stretches of consecutive ids, and its replies greedy."""
 
-import gc
+import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import PureWindowsPath
 from statistics import median
 from time import perf_counter
 from typing import Any
 
-from greenroom.cli.bench_report import report_lines
+from greenroom.cli.bench_report import flags_for, report_lines
 from greenroom.cli.terminal import counted_since, hit_rate, note, progress_bars, show, show_json, speed_line
+from greenroom.cli.timing import timed_engine
 from greenroom.errors import UserError
+from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.opening import OpenedModel, Wishes, open_model, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
 from greenroom.hardware.expert_speed import measure_experts_gb_s
 from greenroom.hardware.host import cpu_name
+from greenroom.hardware.planner import Plan
 from greenroom.hardware.probe import probe
 from greenroom.hardware.speed import window_limit_s
-from greenroom.settings import OFF, Settings
+from greenroom.settings import OFF
 from greenroom.weights.pull import obtain_model
 
 PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
@@ -57,6 +61,8 @@ def run_bench(
         hardware = probe(measure=True)
         began = perf_counter()
         opened = open_model(str(path), progress)
+    if hardware.notes and wishes.get("device") != "cpu":
+        note(" ".join(hardware.notes))
     model, given = opened.model, wishes.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
     bench = _Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat)
@@ -65,15 +71,25 @@ def run_bench(
     drafting = bench.plan(wishes)  # before anything is loaded, so that a mistake costs no time
 
     timings = bench.time(plain)
-    drafted = bench.time(drafting) if drafting.spec != 1 else None
-    with progress_bars() as progress:
-        progress("Timing the CPU's experts", 0, 0)
-        experts_gb_s = measure_experts_gb_s(model, plain) if plain.backend == "native" else None
-    limit_s = window_limit_s(hardware, model, plain, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
-    shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus))
+    drafted = bench.time(drafting) if drafting.settings.spec != 1 else None
+    settings, experts_gb_s, pool_ram_gb_s = plain.settings, None, None
+    if settings.backend == "native":
+        with progress_bars() as progress:
+            progress("Timing the CPU's experts", 0, 0)
+            experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
+        # The probe takes a moment, and if another program is busy in it, the limit comes out below the measured speed.
+        hardware = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s))
+    limit_s = window_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
+    # A note may quote an error that names a folder.
+    shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus), notes=())
+    lengths = {"--prompt-tokens": prompt_tokens, "--max-tokens": max_tokens, "--repeat": repeat}
     report = {
-        "model": model.name,
+        "model": _without_folder(model.name),
         "synthetic": opened.synthetic,
+        "expert_count": model.expert_count,
+        "expert_bytes": cache_bytes(model, model.expert_count),
+        "expert_types": sorted({matrix.type.name for layer in model.layers for matrix in layer.moe.experts.matrices}),
+        "command": _command(name, lengths, wishes),
         "version": version("greenroom"),
         "cpu": cpu_name(),
         "hardware": shareable.to_json(),
@@ -83,6 +99,7 @@ def run_bench(
         "first_token_s": opening_s + timings["first_token_s"],
         "drafted": drafted,
         "cpu_experts_gb_s": experts_gb_s,
+        "pool_ram_gb_s": pool_ram_gb_s,
         "window_ms": 1000 / timings["decode_tok_s"],
         "window_limit_ms": {part: 1000 * seconds for part, seconds in limit_s.items()},
     }
@@ -92,6 +109,22 @@ def run_bench(
         show("\n".join(report_lines(report)))
 
 
+def _without_folder(name: str) -> str:
+    """Also for the name in a model's header, which may be the path that it was converted from, on any system."""
+    return PureWindowsPath(name).name or "MODEL"
+
+
+def _shareable(settings: Mapping[str, object]) -> dict[str, object]:
+    return {
+        name: _without_folder(str(value)) if name == "draft" and value else value for name, value in settings.items()
+    }
+
+
+def _command(name: str, lengths: Mapping[str, int | None], wishes: Wishes) -> str:
+    own = [f"{flag} {value}" for flag, value in lengths.items() if value]
+    return " ".join(["greenroom bench", shlex.quote(_without_folder(name)), *own, *flags_for(_shareable(wishes))])
+
+
 @dataclass(frozen=True)
 class _Bench:
     opened: OpenedModel
@@ -99,16 +132,15 @@ class _Bench:
     reply: int
     repeat: int
 
-    def plan(self, wishes: Wishes) -> Settings:
-        model = self.opened.model
-        settings = plan_for_prompt(model, {**wishes, "prompt_cache": 0}, self._ids(0), self.reply).settings
-        run_lengths(settings.max_context, self.prompt, self.reply)  # the memory may allow less than the model does
-        return settings
+    def plan(self, wishes: Wishes) -> Plan:
+        plan = plan_for_prompt(self.opened.model, {**wishes, "prompt_cache": 0}, self._ids(0), self.reply)
+        run_lengths(plan.settings.max_context, self.prompt, self.reply)  # the memory may allow less than the model does
+        return plan
 
-    def time(self, settings: Settings) -> dict[str, Any]:
-        gc.collect()  # this engine needs the memory of the one before
+    def time(self, plan: Plan) -> dict[str, Any]:
+        settings = plan.settings
         began, kind = perf_counter(), "without drafts" if settings.spec == 1 else "with drafts"
-        with progress_bars() as progress, Engine(self.opened.file, settings, progress) as engine:
+        with progress_bars() as progress, timed_engine(self.opened, settings, progress) as engine:
             load_s = perf_counter() - began
             list(engine.generate(self._ids(_WARM_UP_START)[:_FIRST_PROMPT_TOKENS], 1, GREEDY))
             first_token_s = perf_counter() - began
@@ -124,7 +156,8 @@ class _Bench:
             **{rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")},
             "hit_rate": hit_rate(counters),
             "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,
-            "settings": asdict(replace(settings, draft=settings.draft and Path(settings.draft).name)),
+            "settings": _shareable(asdict(settings)),
+            "disk_bytes": plan.disk_bytes,
             "notices": notices,
             "runs": runs,
         }

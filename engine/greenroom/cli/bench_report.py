@@ -1,8 +1,10 @@
 """What `greenroom bench` found, as Markdown that also reads well in a terminal. It names no folder and no program."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from greenroom.hardware.host import SAMPLE_BYTES
 from greenroom.hardware.memory import amount
 from greenroom.settings import SPECS
 
@@ -13,60 +15,78 @@ _LIMITS = {"dense": "dense weights", "context": "context", "experts": "experts"}
 
 def report_lines(report: Json) -> list[str]:
     drafted, runs = report["drafted"], report["runs"]
-    timed = f"{len(runs)} timed run{'s' * (len(runs) > 1)}"
-    lines = [
+    return [
         f"## Greenroom {report['version']}: {report['model']}{' (synthetic)' * report['synthetic']}",
         "",
+        f"- Command: `{report['command']}`",
         *_hardware_lines(report),
-        f"- Settings: `{_flags(report['settings'])}`",
-    ]
-    if drafted:
-        changed = {name: value for name, value in drafted["settings"].items() if value != report["settings"][name]}
-        flags = _flags(changed)
-        words = ["`--spec` left to the engine"] * (changed["spec"] is None) + [f"`{flags}`"] * bool(flags)
-        lines.append(f"- With drafts: {', '.join(words)}")
-    lines += [
-        f"- {report['prompt_tokens']:,} prompt tokens and {report['max_tokens']:,} generated, {timed} after a warm-up",
+        *_plan_lines(report),
+        f"- {report['prompt_tokens']:,} prompt tokens and {report['max_tokens']:,} generated, after a warm-up: "
+        + (f"the median of {len(runs)} runs, with the slowest and the fastest" if len(runs) > 1 else "one run"),
         "",
         *_table(report, drafted),
         "",
-        f"- Start to first token: {report['first_token_s']:.1f} s, of which {report['load_s']:.1f} s to load",
-        *_bandwidth_lines(report),
+        f"- Start to first token: {report['first_token_s']:.1f} s, of which {report['load_s']:.1f} s to load. "
+        "Python's own start comes on top",
+        *_experts_lines(report),
+        _limit_line(report),
+        *(f"- {remark}" for remark in _remarks(report, drafted)),
     ]
-    if drafted:
-        lines.append(
-            "- The prompts are consecutive ids, and replies to them may loop. Real text can accept fewer drafts."
-        )
-    return lines + [f"- {notice}" for notice in report["notices"]]
+
+
+def flags_for(settings: Json) -> list[str]:
+    """Those that are left to the engine's governors, or off, have no flag."""
+    given = [(spec, settings[spec.name]) for spec in SPECS if settings.get(spec.name) is not None]
+    return [
+        spec.flag if spec.is_switch else f"{spec.flag} {shlex.quote(str(value))}"
+        for spec, value in given
+        if value is not False
+    ]
 
 
 def _hardware_lines(report: Json) -> list[str]:
-    pc = report["hardware"]
-    isa = report["settings"]["cpu_isa"] or pc["cpu_isas"][-1]
+    pc, settings = report["hardware"], report["settings"]
+    isa = settings["cpu_isa"] or pc["cpu_isas"][-1]
     lines = [
         f"- CPU: {report['cpu']}, {pc['physical_cores']} cores, {isa} kernels, on {pc['os'].capitalize()}",
-        f"- RAM: {amount(pc['ram_total_bytes'])}, read at {pc['ram_gb_s']:.1f} GB/s",
+        f"- RAM: {amount(pc['ram_free_bytes'])} free of {amount(pc['ram_total_bytes'])}, "
+        f"read at {pc['ram_gb_s']:.1f} GB/s",
     ]
     for gpu in pc["gpus"][:1]:
+        vram = f"{amount(gpu['vram_free_bytes'])} free of {amount(gpu['vram_total_bytes'])}"
+        rated = f"rated at {gpu['vram_gb_s']:,.0f} GB/s" if gpu["vram_gb_s"] else "of unknown speed"
         link = f"PCIe {gpu['pcie_link'] or 'link'} at {gpu['pcie_gb_s']:.1f} GB/s ({pc['sources']['pcie_gb_s']})"
-        lines.append(f"- GPU: {gpu['name']}, {amount(gpu['vram_total_bytes'])}, {link}, driver {gpu['driver']}")
+        unused = " (not used)" * (settings["device"] == "cpu")
+        lines.append(f"- GPU{unused}: {gpu['name']}, {vram}, {rated}, {link}, driver {gpu['driver']}")
     return lines
 
 
-def _flags(settings: Json) -> str:
-    """Those that are left to the engine's governors, or off, have no flag."""
-    given = [(spec, settings[spec.name]) for spec in SPECS if settings.get(spec.name) is not None]
-    return " ".join(
-        spec.flag if spec.is_switch else f"{spec.flag} {value}" for spec, value in given if value is not False
-    )
+def _plan_lines(report: Json) -> list[str]:
+    settings, count = report["settings"], report["expert_count"]
+    slots = settings["expert_cache"]
+    lines = [
+        f"- Experts: {count:,} in {', '.join(report['expert_types'])} ({amount(report['expert_bytes'])})"
+        + f", {slots:,} of them cached ({slots * 100 // count}%)" * bool(slots),
+        f"- Settings: `{' '.join(flags_for(settings))}`",
+    ]
+    if drafted := report["drafted"]:
+        changed = {name: value for name, value in drafted["settings"].items() if value != settings[name]}
+        flags = " ".join(flags_for(changed))
+        words = ["`--spec` left to the engine"] * (changed["spec"] is None) + [f"`{flags}`"] * bool(flags)
+        lines.append(f"- With drafts: {', '.join(words)}")
+    return lines
 
 
 def _table(plain: Json, drafted: Json | None) -> list[str]:
-    rows = [("Drafts", "Prompt tok/s", "Decode tok/s", "Hit rate", "Accepted"), ("none", *_cells(plain), "")]
+    rows = [
+        ("Drafts", "Prompt tok/s", "Decode tok/s", "Hit rate", "Accepted", "Gain"),
+        ("none", *_cells(plain), "", ""),
+    ]
     if drafted:
+        source = "draft layer" if drafted["settings"]["draft"] else "prompt lookup"
         offered = sum(run["counters"]["drafts_offered"] for run in drafted["runs"])
         accepted = f"{drafted['acceptance']:.0%} of {offered:,}" if offered else "none offered"
-        rows.append(("draft layer" if drafted["settings"]["draft"] else "prompt lookup", *_cells(drafted), accepted))
+        rows.append((source, *_cells(drafted), accepted, f"{drafted['decode_tok_s'] / plain['decode_tok_s'] - 1:+.0%}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     return [lines[0], f"|{'|'.join('-' * (width + 2) for width in widths)}|", *lines[1:]]
@@ -87,17 +107,32 @@ def _spread(timings: Json, rate: str, form: str) -> str:
     return f"{timings[rate]:{form}}" + (f" ({min(rates):{form}} to {max(rates):{form}})" if len(rates) > 1 else "")
 
 
-def _bandwidth_lines(report: Json) -> list[str]:
-    lines, limit = [], report["window_limit_ms"]
-    if gb_s := report["cpu_experts_gb_s"]:
-        share, workers = gb_s / report["hardware"]["ram_gb_s"], report["settings"]["pool_workers"]
-        lines.append(
-            f"- CPU experts: {gb_s:.1f} GB/s on {workers} thread{'s' * (workers > 1)}, {share:.0%} of the RAM's speed"
+def _experts_lines(report: Json) -> list[str]:
+    if not (gb_s := report["cpu_experts_gb_s"]):
+        return []
+    ram_gb_s, workers = report["pool_ram_gb_s"], report["settings"]["pool_workers"]
+    line = f"- CPU experts: {gb_s:.1f} GB/s on {workers} thread{'s' * (workers > 1)}"
+    if report["expert_bytes"] < SAMPLE_BYTES:
+        return [f"{line}. This model's are too small to be compared with the RAM's speed"]
+    return [f"{line}, {gb_s / ram_gb_s:.0%} of the {ram_gb_s:.1f} GB/s at which as many threads read RAM"]
+
+
+def _limit_line(report: Json) -> str:
+    limit = report["window_limit_ms"]
+    parts, least = ", ".join(f"{words} {limit[name]:.2f}" for name, words in _LIMITS.items()), sum(limit.values())
+    return (
+        f"- Bandwidth limit: {1000 / least:,.0f} tok/s without drafts. A token takes {report['window_ms']:.2f} ms, "
+        f"and its bytes alone would take {least:.2f} ({parts})"
+    )
+
+
+def _remarks(plain: Json, drafted: Json | None) -> list[str]:
+    remarks = list(plain["notices"])
+    if plain["disk_bytes"]:
+        remarks.append(f"It ran from disk: {amount(plain['disk_bytes'])} of the weights had no room in RAM.")
+    if drafted:
+        remarks += [f"With drafts: {notice}" for notice in drafted["notices"] if notice not in plain["notices"]]
+        remarks.append(
+            "The prompts are consecutive ids, and replies to them may loop. Real text can accept fewer drafts."
         )
-    parts = ", ".join(f"{words} {limit[name]:.2f}" for name, words in _LIMITS.items())
-    least = sum(limit.values())
-    return [
-        *lines,
-        f"- A window without drafts: {report['window_ms']:.2f} ms. Its bytes alone take {least:.2f} ms ({parts}), "
-        f"so the limit is {1000 / least:,.0f} tok/s",
-    ]
+    return remarks

@@ -1,16 +1,12 @@
 """`greenroom tune`: loads the model with each alternative to its plan, and times the same reply."""
 
-import gc
 from contextlib import nullcontext
 from dataclasses import asdict
 from time import monotonic, perf_counter
 
-import numpy as np
-
 from greenroom.cli.terminal import progress_output, show, show_json
+from greenroom.cli.timing import timed_engine
 from greenroom.errors import UserError
-from greenroom.experts.profile import load_profile, save_profile
-from greenroom.generation.engine import Engine
 from greenroom.generation.opening import OpenedModel, Wishes, open_model
 from greenroom.generation.sampling import Sampling
 from greenroom.hardware.planner import plan
@@ -56,15 +52,9 @@ class _Timer:
     def __init__(self, opened: OpenedModel) -> None:
         self._opened = opened
         self._length: int | None = None
-        profile = load_profile(opened.model)
-        self._profile = np.zeros(opened.model.expert_count, np.float32) if profile is None else profile
 
     def tok_s(self, settings: Settings) -> float:
-        try:
-            times = self._reply(settings)
-        finally:
-            save_profile(self._opened.model, self._profile)  # no run may profit from what the one before it learnt
-            gc.collect()  # the next engine needs this one's memory
+        times = self._reply(settings)
         self._length = len(times)
         warm = times[len(times) // 4 :]
         return (len(warm) - 1) / (warm[-1] - warm[0])
@@ -73,7 +63,7 @@ class _Timer:
         """When each token came."""
         prompt = self._opened.tokenizer.encode(_PROMPT)[: settings.max_context // 4]
         times: list[float] = []
-        with Engine(self._opened.file, settings) as engine:
+        with timed_engine(self._opened, settings) as engine:
             for _ in engine.generate(prompt, self._length or REPLY_TOKENS, _SAMPLING):
                 times.append(perf_counter())
                 if not self._length and len(times) >= _LEAST_TOKENS and times[-1] - times[0] > REPLY_SECONDS:

@@ -1,4 +1,4 @@
-"""How fast this CPU computes a model's own experts, apart from the rest of the engine."""
+"""How fast this CPU computes a model's own experts, apart from the rest of the engine, beside the RAM's speed."""
 
 import ctypes
 from dataclasses import replace
@@ -8,6 +8,8 @@ from time import perf_counter
 import numpy as np
 
 from greenroom.experts.layout import ExpertLayout, addresses_in_file
+from greenroom.hardware.description import Hardware
+from greenroom.hardware.host import measure_ram_gb_s
 from greenroom.models.blocks import FeedForward, Model
 from greenroom.native import Pool
 from greenroom.native.experts import describe_experts
@@ -17,11 +19,14 @@ from greenroom.settings import Settings
 SAMPLE_BYTES = 512 << 20
 """The experts that are gone through: well beyond a desktop CPU's cache."""
 
-PASSES = 3
+TURNS = 3
 
 
-def measure_experts_gb_s(model: Model, settings: Settings) -> float:
-    """For one token at a time, from the mapped file or from a copy in RAM, as `settings` would have it."""
+def measure_experts_gb_s(hardware: Hardware, model: Model, settings: Settings) -> tuple[float, float]:
+    """The experts' rate, and that at which as many threads only read RAM. The two take turns, as a PC's pace drifts.
+
+    The experts run for one token at a time, from the mapped file or from a copy in RAM, as `settings` would have it.
+    """
     used, rng = model.experts_used, np.random.default_rng(0)
     sample = _sample(model, copied=settings.ram_mode != "mmap")
     homes = [addresses_in_file(experts) for experts in sample]
@@ -37,14 +42,16 @@ def measure_experts_gb_s(model: Model, settings: Settings) -> float:
     with Pool(settings.pool_workers, settings.cpu_isa) as pool:
         pool.keep(sample, homes, described, calls, x, out)
 
-        def seconds() -> float:
+        def turn() -> tuple[float, float]:
             began = perf_counter()
             for layer, _, chosen in calls:
                 pool.check(run(pool.handle, layer, source, 1, chosen, used, target))
-            return perf_counter() - began
+            experts_gb_s = size / (perf_counter() - began) / 1e9
+            return experts_gb_s, measure_ram_gb_s(settings.pool_workers, hardware.ram_free_bytes)
 
-        seconds()  # brings the pages in
-        return size / median(seconds() for _ in range(PASSES)) / 1e9
+        turn()  # brings the pages in
+        turns = [turn() for _ in range(TURNS)]
+    return median(rate for rate, _ in turns), median(rate for _, rate in turns)
 
 
 def _sample(model: Model, copied: bool) -> list[FeedForward]:

@@ -1,0 +1,106 @@
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from greenroom.cli import bench
+from greenroom.cli.bench import run_lengths, stretch
+from greenroom.cli.bench_report import report_lines
+from greenroom.experts.profile import load_profile, save_profile
+from greenroom.hardware import expert_speed
+from greenroom.hardware.description import load_hardware
+from greenroom.models.parts import Parts
+from tests.support.feeding import load
+from tests.support.tiny import write_tiny_draft
+
+QUICK = "--device", "cpu", "--max-context", 16, "--repeat", 1, "--spec", 1
+WITH_A_CARD = load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / "5070-12gb.json")
+
+
+def as_text(report):
+    return "\n".join(report_lines(report))
+
+
+def test_the_standard_run_and_how_it_shrinks():
+    assert run_lengths(32768, None, None) == (4096, 256)
+    assert stretch(1000, 4096, 248_320) == list(range(1000, 5096))
+    assert run_lengths(2048, None, None) == (1792, 256)
+    assert run_lengths(2048, 2000, None) == (2000, 48)
+    assert set(stretch(28000, 400, 301)) == set(range(301))
+
+
+def test_bench_counts_each_run_apart(cli, tiny_qwen):
+    flags = "--max-context", 128, "--expert-cache", 30, "--foresight-slots", 2, "--foresight-budget", 8, "--spec", 1
+    report = json.loads(cli("bench", tiny_qwen, "--device", "cpu", *flags, "--repeat", 2, "--json").out)
+    assert (report["prompt_tokens"], report["max_tokens"]) == (96, 32)
+    assert len({run["first_prompt_id"] for run in report["runs"]}) == 2
+    for run in report["runs"]:
+        assert len(run["token_ids"]) == 32
+        assert run["counters"]["expert_lookups"] == 39 * 4 * 4  # the prompt's last 8 tokens, and 31
+        cached, foreseen = run["counters"]["cache_hits"], run["counters"]["foresight_hits"]
+        assert cached and foreseen and run["hit_rate"] == (cached + foreseen) / (39 * 4 * 4) < 1
+
+
+def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
+    draft = write_tiny_draft(tmp_path / "mtp.gguf")
+    arguments = "bench", tiny_qwen, "--device", "cpu", "--max-context", 64, "--draft", draft, "--spec", 3
+    printed = cli(*arguments, "--repeat", 5, "--json").out  # the fifth prompt is the first again
+    report = json.loads(printed)
+    plain, drafted = report["runs"], report["drafted"]["runs"]
+    assert (report["settings"]["draft"], report["drafted"]["settings"]["draft"]) == (None, "mtp.gguf")
+    assert not any(run["counters"]["drafts_offered"] for run in plain)
+    assert all(run["counters"]["drafts_offered"] for run in drafted)
+    assert not any(run["counters"]["prompt_tokens_reused"] for run in plain + drafted)
+    assert [run["token_ids"] for run in plain] == [run["token_ids"] for run in drafted]
+    assert report["cpu_experts_gb_s"] > 0 and report["first_token_s"] > report["load_s"]
+    model, ram_gb_s = load(tiny_qwen), report["hardware"]["ram_gb_s"]
+    routed = sum(m.matrix_bytes for layer in model.layers for m in layer.moe.experts.matrices) * model.experts_used
+    assert report["window_limit_ms"]["experts"] == pytest.approx(routed / ram_gb_s / 1e6, rel=0.01)
+
+    text = cli(*arguments, "--repeat", 2).out
+    assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| draft layer .*% of \d+", text)
+    assert tmp_path.name not in text + printed
+    assert "takes no --prompt-cache" in cli("bench", tiny_qwen, "--prompt-cache", 1).err
+
+
+def test_the_reports_command_gives_the_same_settings_again(cli, tiny_qwen, tmp_path, monkeypatch):
+    draft = write_tiny_draft(tmp_path / "my mtp.gguf")
+    (model := tmp_path / "my model.gguf").write_bytes(tiny_qwen.read_bytes())
+    flags = "--draft", draft, "--expert-cache", 24, "--verify", "--max-tokens", 3
+    first = json.loads(cli("bench", model, *QUICK[:-1], 2, *flags, "--json").out)
+    monkeypatch.chdir(tmp_path)
+    again = json.loads(cli(*shlex.split(first["command"])[1:], "--json").out)
+    assert again["drafted"]["settings"] == first["drafted"]["settings"]
+    assert (again["max_tokens"], len(again["runs"])) == (3, 1)
+    assert re.search(r"Experts: \d+ in Q8_0 \(\d+ MiB\), 24 of them cached", as_text(first))
+
+
+def test_a_folder_in_the_header_or_in_the_drivers_error_is_not_reported(cli, tiny_qwen, monkeypatch):
+    unusable = replace(WITH_A_CARD, notes=("CUDA did not start (/home/ann/cuda.so: no symbol).",))
+    monkeypatch.setattr(bench, "probe", lambda measure: replace(unusable, cpu_isas=("scalar",)))
+    monkeypatch.setattr(Parts, "name", r"C:\Users\ann\Tiny")
+    result = cli("bench", tiny_qwen, *QUICK, "--json")
+    assert json.loads(result.out)["model"] == "Tiny" and not re.search(r"\bann\b", result.out)
+    assert "- GPU (not used): " in as_text(json.loads(result.out))
+
+
+def test_a_probe_that_was_disturbed_spoils_neither_the_share_nor_the_limit(cli, tiny_qwen, monkeypatch):
+    monkeypatch.setattr(bench, "probe", lambda measure: replace(WITH_A_CARD, ram_gb_s=0.5, cpu_isas=("scalar",)))
+    monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
+    report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 2, "--json").out)
+    assert report["pool_ram_gb_s"] == report["hardware"]["ram_gb_s"] == 20
+    large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
+    assert "75% of the 20.0 GB/s" in as_text(large)
+    assert "too small" in as_text(report | {"expert_bytes": 1000})
+
+
+def test_its_made_up_prompts_teach_the_cache_nothing(cli, tiny_qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
+    model = load(tiny_qwen)
+    save_profile(model, profile := np.arange(model.expert_count, dtype=np.float32))
+    assert cli("bench", tiny_qwen, *QUICK, "--expert-cache", 24).status == 0
+    assert load_profile(model).tolist() == profile.tolist()
