@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom_app.engine.flags import to_wishes
+from greenroom.flags import to_wishes
 from greenroom_app.main import run
 
 ERROR_ICON = 0x10

@@ -11,9 +11,9 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFileDialog
 
+from greenroom.flags import to_flags, to_wishes
 from greenroom.settings import SPECS
 from greenroom_app.engine import access
-from greenroom_app.engine.flags import to_flags, to_wishes
 from greenroom_app.engine.supervisor import Phase
 from greenroom_app.models.choice import Choice
 from greenroom_app.theme import DARK, LIGHT, colours

@@ -5,13 +5,13 @@ from functools import partial
 
 from PySide6.QtCore import QObject, Signal
 
+from greenroom.flags import to_flags, to_wishes
 from greenroom.settings import OFF
 from greenroom_app.background import run_in_background
 from greenroom_app.engine.access import Access
 from greenroom_app.engine.api import Json
 from greenroom_app.engine.commands import Command, Query
 from greenroom_app.engine.exits import Failure
-from greenroom_app.engine.flags import to_flags, to_wishes
 from greenroom_app.engine.log import Log
 from greenroom_app.engine.preview import preview_plan
 from greenroom_app.engine.supervisor import Phase, Supervisor
@@ -56,12 +56,11 @@ class Launcher(QObject):
     @property
     def tuned(self) -> dict[str, object]:
         """What tuning found for this model."""
-        return dict(self.store.get("tuned", {}).get(self.choice.name, {}))
+        return self._tuned_for(self.choice)
 
     @property
     def wishes(self) -> dict[str, object]:
-        """The settings that are not left to the planner."""
-        return {**self.tuned, **self.chosen_for(self.choice), **self.typed}
+        return self.wishes_for(self.choice)
 
     @property
     def flags(self) -> list[str]:
@@ -82,6 +81,10 @@ class Launcher(QObject):
         if self.plan and self.plan["fits"]:
             return bool(self.plan["settings"]["device"] == "cuda")
         return bool(self.hardware and self.hardware["gpus"])
+
+    def wishes_for(self, choice: Choice) -> dict[str, object]:
+        """The settings that are not left to the planner."""
+        return {**self._tuned_for(choice), **self.chosen_for(choice), **self.typed}
 
     def chosen_for(self, choice: Choice) -> dict[str, object]:
         """The user's stored settings: those for every model, and the draft file, which fits only one."""
@@ -195,6 +198,9 @@ class Launcher(QObject):
         self.tuning_summary = tuning_summary(result)
         self.log.add(self.tuning_summary)
         self.restart()
+
+    def _tuned_for(self, choice: Choice) -> dict[str, object]:
+        return dict(self.store.get("tuned", {}).get(choice.name, {}))
 
     def _store_for(self, choice: Choice, key: str, value: object) -> None:
         by_model = {**self.store.get(key, {}), choice.name: value}

@@ -5,8 +5,8 @@ from functools import partial
 
 from PySide6.QtCore import QObject, Signal
 
+from greenroom.flags import to_flags
 from greenroom_app.engine.api import Json
-from greenroom_app.engine.flags import to_flags
 from greenroom_app.engine.launcher import Launcher
 from greenroom_app.engine.preview import preview_plan
 from greenroom_app.engine.supervisor import Phase
@@ -67,9 +67,7 @@ class Setup(QObject):
 
     @property
     def wishes(self) -> dict[str, object]:
-        """The settings that the chosen model would not leave to the planner."""
-        tuned = self.session.store.get("tuned", {}).get(self.choice.name, {})
-        return {**tuned, **self.session.chosen_for(self.choice), **self.session.typed}
+        return self.session.wishes_for(self.choice)
 
     def pick(self, choice: Choice) -> None:
         self._picked = choice

@@ -9,11 +9,12 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from greenroom.cli.bench_report import flags_for, report_lines
+from greenroom.cli.bench_report import report_lines
 from greenroom.cli.terminal import counted_since, hit_rate, note, progress_bars, show, show_json, speed_line
 from greenroom.cli.timing import timed_engine
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
+from greenroom.flags import to_flags
 from greenroom.generation.engine import Engine
 from greenroom.generation.opening import OpenedModel, Wishes, open_model, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
@@ -121,8 +122,8 @@ def _shareable(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def _command(name: str, lengths: Mapping[str, int | None], wishes: Wishes) -> str:
-    own = [f"{flag} {value}" for flag, value in lengths.items() if value]
-    return " ".join(["greenroom bench", shlex.quote(_without_folder(name)), *own, *flags_for(_shareable(wishes))])
+    own = [word for flag, value in lengths.items() if value for word in (flag, str(value))]
+    return shlex.join(["greenroom", "bench", _without_folder(name), *own, *to_flags(_shareable(wishes))])
 
 
 @dataclass(frozen=True)

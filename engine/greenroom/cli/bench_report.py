@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from greenroom.flags import to_flags
 from greenroom.hardware.host import SAMPLE_BYTES
 from greenroom.hardware.memory import amount
-from greenroom.settings import SPECS
 
 Json = Mapping[str, Any]
 
@@ -34,16 +34,6 @@ def report_lines(report: Json) -> list[str]:
     ]
 
 
-def flags_for(settings: Json) -> list[str]:
-    """Those that are left to the engine's governors, or off, have no flag."""
-    given = [(spec, settings[spec.name]) for spec in SPECS if settings.get(spec.name) is not None]
-    return [
-        spec.flag if spec.is_switch else f"{spec.flag} {shlex.quote(str(value))}"
-        for spec, value in given
-        if value is not False
-    ]
-
-
 def _hardware_lines(report: Json) -> list[str]:
     pc, settings = report["hardware"], report["settings"]
     isa = settings["cpu_isa"] or pc["cpu_isas"][-1]
@@ -67,11 +57,11 @@ def _plan_lines(report: Json) -> list[str]:
     lines = [
         f"- Experts: {count:,} in {', '.join(report['expert_types'])} ({amount(report['expert_bytes'])})"
         + f", {slots:,} of them cached ({slots * 100 // count}%)" * bool(slots),
-        f"- Settings: `{' '.join(flags_for(settings))}`",
+        f"- Settings: `{shlex.join(to_flags(settings))}`",
     ]
     if drafted := report["drafted"]:
         changed = {name: value for name, value in drafted["settings"].items() if value != settings[name]}
-        flags = " ".join(flags_for(changed))
+        flags = shlex.join(to_flags(changed))
         words = ["`--spec` left to the engine"] * (changed["spec"] is None) + [f"`{flags}`"] * bool(flags)
         lines.append(f"- With drafts: {', '.join(words)}")
     return lines

@@ -7,13 +7,14 @@ from time import monotonic, perf_counter
 from greenroom.cli.terminal import progress_output, show, show_json
 from greenroom.cli.timing import timed_engine
 from greenroom.errors import UserError
+from greenroom.flags import to_flags
 from greenroom.generation.opening import OpenedModel, Wishes, open_model
 from greenroom.generation.sampling import Sampling
 from greenroom.hardware.planner import plan
 from greenroom.hardware.probe import probe
 from greenroom.hardware.tuning import LEAST_GAIN, Changes, Tuned, alternatives, search
 from greenroom.server.claim import claim_card
-from greenroom.settings import SPECS, Settings
+from greenroom.settings import Settings
 
 SECONDS = 90
 """After this, no more alternatives are begun."""
@@ -72,7 +73,7 @@ class _Timer:
 
 
 def _flags(changes: Changes) -> str:
-    return " ".join(f"{spec.flag} {changes[spec.name]}" for spec in SPECS if spec.name in changes)
+    return " ".join(to_flags(changes))
 
 
 def _lines(tuned: Tuned) -> list[str]:

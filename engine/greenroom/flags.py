@@ -1,4 +1,4 @@
-"""Engine settings, between the values that the app keeps and the flags that the engine takes."""
+"""Settings, between their values by name and their flags on a command line."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,10 @@ from greenroom.settings import SPECS
 
 
 def to_flags(wishes: Mapping[str, object]) -> list[str]:
+    """None, which leaves a setting to the planner or to a governor, has no flag."""
     flags = []
     for spec in SPECS:
-        if spec.name in wishes:
-            value = wishes[spec.name]
+        if (value := wishes.get(spec.name)) is not None:
             flags += [spec.flag] * bool(value) if spec.is_switch else [spec.flag, str(value)]
     return flags
 
