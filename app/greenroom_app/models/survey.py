@@ -1,13 +1,11 @@
 """Lists the models and judges each against the PC. It reads disks and brings numpy: not for the UI thread."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from greenroom.errors import UserError
-from greenroom.hardware.description import Hardware, load_hardware
+from greenroom.hardware.description import Hardware, hardware_from_json
 from greenroom.hardware.planner import plan
 from greenroom.hardware.recommend import RULE, TIGHT_SHARE, assess
 from greenroom.weights import checkpoint
@@ -45,10 +43,8 @@ def survey(probed: Json | None, added: Sequence[str], folder: Path) -> Survey:
 
 def _hardware(probed: Json | None) -> Hardware | None:
     try:
-        with TemporaryDirectory() as folder:
-            (path := Path(folder, "hardware.json")).write_text(json.dumps(probed), encoding="utf-8")
-            return load_hardware(path)
-    except (OSError, UserError):
+        return hardware_from_json(probed)
+    except ValueError:
         return None
 
 

@@ -83,19 +83,23 @@ def load_hardware(path: Path | str) -> Hardware:
         if len(raw) > MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
         # From bytes, `json` also reads UTF-16 with a byte order mark, which is what `>` writes in PowerShell.
-        document = json.loads(raw, object_pairs_hook=_without_repeats)
-        if isinstance(document, dict) and (version := document.pop("format", FORMAT)) != FORMAT:
-            raise ValueError(f"its format is {version!r:.20}, and this version of Greenroom reads format {FORMAT}")
-        if isinstance(document, dict):
-            document.pop("sources", None)  # follows from the other fields
-        hardware: Hardware = _read(Hardware, document, "")
-        _check_totals(hardware)
+        return hardware_from_json(json.loads(raw, object_pairs_hook=_without_repeats))
     except OSError as error:
         raise UserError(f"The hardware file {path} cannot be read: {error.strerror}. {remedy}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"The hardware file {path} is not valid JSON: {error}. {remedy}") from None
     except ValueError as error:
         raise UserError(f"The hardware file {path} cannot be used: {error}. {remedy}") from None
+
+
+def hardware_from_json(document: object) -> Hardware:
+    """The reverse of `Hardware.to_json`, or ValueError."""
+    if isinstance(document, dict):
+        if (version := document.get("format", FORMAT)) != FORMAT:
+            raise ValueError(f"its format is {version!r:.20}, and this version of Greenroom reads format {FORMAT}")
+        document = {name: value for name, value in document.items() if name not in ("format", "sources")}
+    hardware: Hardware = _read(Hardware, document, "")
+    _check_totals(hardware)
     return hardware
 
 
