@@ -10,7 +10,7 @@ from greenroom.errors import UserError
 from greenroom.experts.layout import can_fetch, most_foresight_slots
 from greenroom.hardware.conversations import is_sparse
 from greenroom.hardware.description import Hardware
-from greenroom.models import load_model
+from greenroom.models import with_draft
 from greenroom.models.blocks import Model
 from greenroom.settings import AUTO, OFF, SPECS, Settings
 from greenroom.weights.gguf import GgufFile
@@ -57,10 +57,7 @@ def with_wished_draft(model: Model, given: Mapping[str, object]) -> Model:
     wished = given.get("draft")
     if "draft" not in given or (model.draft and str(model.draft.path) == wished):
         return model
-    if wished is None:
-        return replace(model, draft=None)
-    assert model.file, "an outline takes no wishes"
-    return load_model(model.file, GgufFile(str(wished)))
+    return replace(model, draft=None) if wished is None else with_draft(model, GgufFile(str(wished)))
 
 
 def check_cache_holds(model: Model, settings: Settings) -> None:

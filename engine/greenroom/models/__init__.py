@@ -1,15 +1,13 @@
 """Model families: each turns a file's header into a parts list over the shared blocks."""
 
-from dataclasses import replace
-
 from greenroom.errors import UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
 from greenroom.models.blocks import Model
-from greenroom.models.drafts import has_draft_layer, load_draft
+from greenroom.models.drafts import has_draft_layer, with_draft
 from greenroom.models.parts import Parts
 from greenroom.weights.gguf import GgufFile
 
-__all__ = ["FAMILIES", "has_draft_layer", "load_model"]
+__all__ = ["FAMILIES", "has_draft_layer", "load_model", "with_draft"]
 
 FAMILIES = {
     "gpt-oss": gpt_oss.build,
@@ -40,7 +38,7 @@ def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
     parts = Parts(file, architecture)
     model = FAMILIES[architecture](parts)
     parts.refuse_leftovers()
-    return replace(model, draft=load_draft(model, file, draft)) if draft else model
+    return with_draft(model, draft) if draft else model
 
 
 def _companion(file: GgufFile, architecture: str) -> str | None:

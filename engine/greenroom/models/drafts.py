@@ -1,10 +1,11 @@
 """Finds the draft (MTP) layer in a file, and checks that it was made for the model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from greenroom.errors import UserError
 from greenroom.models import qwen4exp, qwen35moe
-from greenroom.models.blocks import DraftLayer, Model
+from greenroom.models.blocks import Model
 from greenroom.models.parts import Parts
 from greenroom.weights.gguf import GgufFile
 
@@ -19,7 +20,10 @@ def has_draft_layer(file: GgufFile) -> bool:
     return _layer_number(file) is not None
 
 
-def load_draft(model: Model, file: GgufFile, draft: GgufFile) -> DraftLayer:
+def with_draft(model: Model, draft: GgufFile) -> Model:
+    """`draft` holds the layer: a file of its own, or the model's."""
+    file = model.file
+    assert file, "an outline has no header to compare"
     if model.architecture not in _FAMILIES:
         raise UserError(f"{file.path} is a {model.architecture} model, which has no draft layer. Leave out --draft.")
     if not has_draft_layer(draft):
@@ -33,7 +37,7 @@ def load_draft(model: Model, file: GgufFile, draft: GgufFile) -> DraftLayer:
     parts = Parts(draft, model.architecture, keys_of=file)
     layer = _FAMILIES[model.architecture](parts, model)
     parts.refuse_leftovers(f"blk.{len(model.layers)}.")
-    return layer
+    return replace(model, draft=layer)
 
 
 def _layer_number(file: GgufFile) -> int | None:

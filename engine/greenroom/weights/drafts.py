@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom.models import has_draft_layer, load_model
+from greenroom.models import has_draft_layer, load_model, with_draft
 from greenroom.models.blocks import Model
 from greenroom.weights import catalogue, folders
 from greenroom.weights.discover import gguf_files, size_of
@@ -17,7 +17,7 @@ def load_with_draft(file: GgufFile) -> Model:
     model = load_model(file)
     for path in _candidates(file, model):
         with suppress(UserError):
-            return load_model(file, file if path == file.path else GgufFile(path))
+            return with_draft(model, file if path == file.path else GgufFile(path))
     return model
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom.models import load_model
+from greenroom.models import with_draft
+from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 from greenroom.weights import catalogue, folders
 from greenroom.weights.drafts import load_with_draft, published_draft
@@ -33,7 +34,7 @@ def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pul
         return Pulled(path, model.draft.path if model.draft else None)
     try:
         chosen = folder.expanduser().absolute() if folder else folders.folder_of(name)
-        return Pulled(path, _fetch_draft(draft, path, chosen, progress))
+        return Pulled(path, _fetch_draft(draft, model, chosen, progress))
     except UserError as error:
         problem = f"The model is ready, and runs without its draft layer, which is still missing. {error}"
         return Pulled(path, None, problem)
@@ -44,7 +45,7 @@ def obtain_model(name: str, progress: Progress) -> Path:
     return resolve_model(name, progress) if is_ready(name) else pull_model(name, progress).path
 
 
-def _fetch_draft(draft: catalogue.Published, model: Path, folder: Path, progress: Progress) -> Path:
+def _fetch_draft(draft: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:
     from greenroom.weights.shards import fetch_shards  # the hub's client is slow to import
 
     def make(target: Path, report: Progress) -> Path:
@@ -53,5 +54,5 @@ def _fetch_draft(draft: catalogue.Published, model: Path, folder: Path, progress
 
     target = folder / draft.name / draft.files[0].name
     make_once(Recipe(target, make), lambda stage, done, total: progress(f"{DRAFT_STAGE}: {stage}", done, total))
-    load_model(GgufFile(model), GgufFile(target))  # says so, should the file not fit the model
+    with_draft(model, GgufFile(target))  # says so, should the file not fit the model
     return target
