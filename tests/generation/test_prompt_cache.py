@@ -53,7 +53,7 @@ def test_any_history_gives_the_bytes_of_a_fresh_read(start, monkeypatch, cache_b
     def check():
         known = engine._cache._parking.conversations
         pieces = {piece for one in known for piece in (*one.pages, *(point.piece for point in one.checkpoints))}
-        assert sum(piece.nbytes for piece in pieces) == engine._cache.held_bytes <= cache_bytes
+        assert sum(piece.nbytes for piece in pieces) == engine._cache._parking.held <= cache_bytes
         assert not backend.reading
 
     converse(Random(cache_bytes), engine, fresh, 80, 1000, WORDS, partial(setattr, backend, "steps_to_fault"), check)

@@ -58,10 +58,6 @@ class PromptCache(NoCache):
         self._first = 0  # the running state serves the positions from here to the live conversation's length
         self._claimed = 0  # the live conversation's pages before this one may be written, or are left alone
 
-    @property
-    def held_bytes(self) -> int:
-        return self._parking.held
-
     def begin(self, tokens: list[int]) -> int:
         parking, old, prompt = self._parking, self._live, np.array(tokens, np.int32)
         self._seal()
