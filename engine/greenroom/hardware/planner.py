@@ -1,28 +1,28 @@
-"""Chooses every setting that the user did not give, from the hardware and the model's headers alone."""
+"""Chooses every setting that the user did not give, from the hardware and the model's headers alone.
+
+It sketches a whole plan for each device, draft layer, context and chunk that may do, and compares them.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
 from greenroom.errors import UserError
-from greenroom.experts.layout import cache_bytes, can_fetch, home_bytes, most_foresight_slots
-from greenroom.hardware import link, memory
-from greenroom.hardware.conversations import RESIDENT_TOKENS, WHOLE_TOKENS, follow_up_bytes, is_sparse, prompt_cache_gib
+from greenroom.hardware import memory
+from greenroom.hardware.conversations import RESIDENT_TOKENS, WHOLE_TOKENS, follow_up_bytes, is_sparse
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.memory import amount
 from greenroom.hardware.shapes import LADDERS, MODEST, Outcome, Shape, choose_shape
-from greenroom.hardware.shortfall import device_shortfall, holders, ram_shortfall
-from greenroom.hardware.speed import drafted_tok_s, expected_decode_tok_s, quick_window_s
-from greenroom.hardware.wishes import check_cache_holds, checked_wishes, with_wished_draft
+from greenroom.hardware.shortfall import holders
+from greenroom.hardware.sketch import Plan, Sketch
+from greenroom.hardware.speed import drafted_tok_s
+from greenroom.hardware.wishes import checked_wishes, with_wished_draft
 from greenroom.models.blocks import Model
-from greenroom.settings import SPECS, Settings
 from greenroom.weights.drafts import published_draft
 
-FORESIGHT_SLOTS = 2
-FORESIGHT_SHARE = 0.05
-"""The most of the cache's slots that Foresight gets unasked."""
+__all__ = ["Plan", "plan"]
 
 LEAST_DRAFT_GAIN = 1.05
 """A draft layer also lengthens loading and prompts a little, so it must be expected to gain this much."""
@@ -33,34 +33,6 @@ _EXTRAS = "max_context", "prefill", "draft", "prompt_cache"
 _NO_DRAFT = "This model's file has no draft layer that can be used."
 _NOT_PULLED = "Its draft layer is not on this PC: `greenroom pull` or the Models page gets it."
 _LOOKUP = "Drafts are only looked up in the prompt."
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One that does not fit still has settings, the nearest to fitting, but no engine may start with them."""
-
-    settings: Settings
-    reasons: dict[str, str]  # one line for each setting
-    vram_parts: dict[str, int]  # bytes by purpose
-    ram_parts: dict[str, int]
-    disk_bytes: int  # weights in use that have no room in RAM, and are read from the file again and again
-    expected_decode_tok_s: float  # without drafts; 0 if it does not fit
-    problem: str | None  # why it does not fit, by how much, and what to do
-
-    @property
-    def fits(self) -> bool:
-        return self.problem is None
-
-    @property
-    def vram_bytes(self) -> int:
-        return sum(self.vram_parts.values())
-
-    @property
-    def ram_bytes(self) -> int:
-        return sum(self.ram_parts.values())
-
-    def to_json(self) -> dict[str, Any]:
-        return {"fits": self.fits, "vram_bytes": self.vram_bytes, "ram_bytes": self.ram_bytes, **asdict(self)}
 
 
 def plan(hardware: Hardware, model: Model, wishes: Mapping[str, object]) -> Plan:
@@ -135,8 +107,8 @@ def _plan_shapes(device: Device, why: str, hardware: Hardware, model: Model, giv
         context = given.get("max_context", min(shape[0], model.context))
         return context, given.get("prefill", min(shape[1], context))
 
-    def sketch(shape: Shape) -> _Sketch:
-        begun = _Sketch(hardware, model, given)
+    def sketch(shape: Shape) -> Sketch:
+        begun = Sketch(hardware, model, given)
         begun.choose("device", device, why)
         begun.choose_shape(shape, allowed(LADDERS[device][0]))
         return begun
@@ -177,227 +149,3 @@ def _why_not_streamed(model: Model, whole: Plan) -> str | None:
     if whole.settings.expert_cache == model.expert_count:
         return "Every expert is cached, so none needs the context's room."
     return None
-
-
-def _within_limits(name: str, value: int) -> int:
-    return min(value, next(int(spec.about.limits[1]) for spec in SPECS if spec.name == name))
-
-
-class _Sketch:
-    """A plan in the making. Each choice sees the earlier ones, and none replaces a setting that was given."""
-
-    def __init__(self, hardware: Hardware, model: Model, given: Mapping[str, Any]) -> None:
-        self.hardware = hardware
-        self.model = model
-        self.given = given
-        self.settings = Settings(**given)
-        self.reasons = {spec.name: "As given." if spec.name in given else "The default." for spec in SPECS}
-        self.expert_bytes = cache_bytes(model, model.expert_count)
-        self.choose("cpu_isa", None, "The best instruction set that this CPU has.")
-        self.choose("backend", "native", "The fast kernels.")
-        self.choose("link_limit", None, "Copies run at the link's own speed.")
-        self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
-        self.choose("short_read", Settings.short_read, "So few tokens are quicker in windows than in a batch.")
-        self.choose("draft", str(model.draft.path.absolute()) if model.draft else None, "")
-        if self.settings.backend == "reference":
-            self.choose("spec", 1, "The reference backend is for checking, so it does without drafts.")
-        else:
-            self.choose("spec", None, "As many drafts as are measured to pay, and none where they do not.")
-
-    def choose(self, name: str, value: Any, reason: str) -> None:
-        if name not in self.given:
-            self.settings = replace(self.settings, **{name: value})
-            self.reasons[name] = reason
-
-    def choose_shape(self, shape: Shape, best: Shape) -> None:
-        """`best` is the most comfortable that the model and the wishes allow."""
-        context, prefill = shape
-        tight = "More would take too much memory from the weights or the prompt cache."
-        whole = "The model's own limit." if context == self.model.context else "Room for a long conversation."
-        batch = "A long prompt reads each expert once a chunk, so large chunks are faster."
-        self.choose("max_context", context, whole if context == best[0] else tight)
-        self.choose("prefill", prefill, batch if prefill == best[1] else tight)
-
-    def on_cpu(self) -> Plan:
-        self.choose("vram_limit", None, "No VRAM is used.")
-        self.choose("pool_workers", self._cores(), "One for each performance core.")
-        self.choose("expert_cache", 0, "The CPU computes straight from the file's pages.")
-        self.choose("ram_mode", "mmap", "The experts are read from the mapped file.")
-        self.choose("pcie_frac", 0.0, "On the CPU, a fetch would only add a copy.")
-        self.choose("foresight_slots", 0, "On the CPU, Foresight would only add copies.")
-        self.choose("kv_resident", None, "On the CPU, the whole context is in RAM.")
-        ram = memory.fixed_ram_bytes(self.model, self.settings)
-        ram["expert_cache"] = cache_bytes(self.model, self.settings.expert_cache)
-        return self.finish({}, ram, memory.dense_bytes(self.model) + memory.draft_bytes(self.model))
-
-    def on_gpu(self, resident_tokens: int | None = None) -> Plan:
-        self.choose("kv_resident", resident_tokens, "Attention reads few of the tokens, so the rest can wait in RAM.")
-        gpu, count = self.hardware.gpus[0], self.model.expert_count
-        budget = memory.device_budget(self.hardware, self.model, self.settings)
-        if budget < memory.vram_budget(gpu, self.settings.vram_limit):
-            limit = "what Windows will commit, which a larger page file would raise"
-        elif budget < memory.vram_budget(gpu, None):
-            limit = "--vram-limit"
-        else:
-            limit = f"the free VRAM, less {amount(memory.vram_reserve(gpu))} for other programs"
-        self.choose("vram_limit", None, f"Up to {amount(budget)}: {limit}.")
-        self.choose("pool_workers", max(1, self._cores() - 1), "The performance cores, less one that drives the GPU.")
-
-        vram = memory.fixed_device_bytes(self.model, self.settings)
-        slots = memory.slots_within(self.model, budget - sum(vram.values()))
-        filled = f"{100 * slots // count}% of the {count:,} experts: all that fit in {limit}."
-        self.choose("expert_cache", slots, "Every expert fits in VRAM." if slots == count else filled)
-        vram["expert_cache"] = cache_bytes(self.model, self.settings.expert_cache)
-
-        ram = memory.fixed_ram_bytes(self.model, self.settings)
-        self.choose_homes(sum(ram.values()), sum(vram.values()))
-        return self.finish(vram, ram, 0)
-
-    def choose_homes(self, ram_bytes: int, vram_bytes: int) -> None:
-        """The first RAM mode that fits beside these bytes, and the copies inside a window that it allows."""
-        if self.settings.expert_cache == self.model.expert_count:
-            self.choose("ram_mode", "mmap", "Every expert is in VRAM, so none needs a copy in RAM.")
-            for name, off in ("pcie_frac", 0.0), ("foresight_slots", 0):
-                self.choose(name, off, "Every expert is in VRAM, so there are no misses.")
-            return
-        limits = {
-            "can be spared": memory.ram_budget(self.hardware) - ram_bytes,
-            "this system should lock": memory.lockable_bytes(self.hardware, self.model, self.settings),
-            "Windows will commit without a larger page file": (
-                memory.allocatable_bytes(self.hardware, vram_bytes) - ram_bytes
-            ),
-        }
-        passed_over = ""
-        for mode, which in ("pinned", "every expert"), ("resident", "the uncached experts"):
-            self.choose("ram_mode", mode, "")
-            self.choose_fetching()
-            size = home_bytes(self.model, self.settings)
-            copy = f"A page-locked copy of {which} ({amount(size)})"
-            if size <= min(limits.values()):
-                self.choose("ram_mode", mode, f"{copy} fits{passed_over or ', and crosses PCIe fastest'}.")
-                return
-            passed_over = f", but not one of {which} ({amount(size)})"
-        limit = next(name for name, most in limits.items() if size > most)
-        self.choose("ram_mode", "mmap", f"{copy} takes more than {limit}.")
-        self.choose_fetching()
-
-    def choose_fetching(self) -> None:
-        """The PCIe share and Foresight, on a card that does not hold every expert."""
-        slots, layers = self.settings.expert_cache, len(self.model.layers)
-        if self.settings.ram_mode == "mmap":
-            for name, off in ("pcie_frac", 0.0), ("foresight_slots", 0):
-                self.choose(name, off, "The card can only fetch experts that are page-locked.")
-            return
-        if link.is_slow(self.hardware, self.settings):
-            self.choose("pcie_frac", 0.0, f"At {self._link()}, fetches would only hold up the swaps.")
-        elif can_fetch(self.model, slots):
-            self.choose("pcie_frac", None, "Follows the measured rates, so that the link and the CPU end together.")
-        else:
-            self.choose("pcie_frac", 0.0, "The cache is too small to lend slots to fetched experts.")
-        most = min(most_foresight_slots(self.model, slots), FORESIGHT_SHARE * slots / layers)
-        if link.is_slow(self.hardware, self.settings):
-            self.choose("foresight_slots", 0, f"At {self._link()}, the link has no time for guesses.")
-        elif most < FORESIGHT_SLOTS:
-            self.choose("foresight_slots", 0, "Its slots would take too much of this small cache.")
-        else:
-            share = FORESIGHT_SLOTS * layers / slots
-            self.choose("foresight_slots", FORESIGHT_SLOTS, f"They take {share:.1%} of the cache.")
-
-    def choose_pace(self) -> None:
-        """No more swaps than the link carries in the quickest windows, so that hardly any window waits for them."""
-        if not 0 < self.settings.expert_cache < self.model.expert_count:
-            idle = "Every expert is cached" if self.settings.expert_cache else "There is no cache"
-            for name in "adapt_every", "adapt_swaps", "adapt_decay", "adapt_lag":
-                self.choose(name, getattr(Settings, name), f"{idle}, so nothing is swapped.")
-            return
-        self.choose("adapt_every", Settings.adapt_every, "The cache follows the conversation most closely.")
-        self.choose("adapt_swaps", Settings.adapt_swaps, "The link keeps up with these, and more gain little.")
-        self.choose("adapt_decay", Settings.adapt_decay, "The cache follows about the last 20 tokens.")
-        self.choose("adapt_lag", Settings.adapt_lag, "Swaps land during the next window, so hardly any waits.")
-        window_s = quick_window_s(self.hardware, self.model, self.settings)
-        per_window = link.swaps_per_window(self.hardware, self.model, self.settings, window_s)
-        windows = link.windows_per_swap(per_window)
-        if windows > 1:
-            every = _within_limits("adapt_every", windows)
-            self.choose("adapt_every", every, f"At {self._link()}, one swap takes longer than a window can spare.")
-        if windows > 1 or link.is_slow(self.hardware, self.settings):
-            lag = _within_limits("adapt_lag", max(link.SLOW_LAG, windows + 1))
-            self.choose("adapt_lag", lag, f"At {self._link()}, swaps need longer to land.")
-        if (swaps := link.swaps_per_round(per_window, self.settings)) < Settings.adapt_swaps:
-            reason = f"What the link keeps up with, if a window takes only {window_s * 1e3:.1f} ms."
-            self.choose("adapt_swaps", swaps, reason)
-
-    def finish(self, vram: dict[str, int], ram: dict[str, int], mapped_dense: int) -> Plan:
-        """The file's pages get the RAM that is left, and what finds none there runs from disk."""
-        hardware, model = self.hardware, self.model
-        ram["pinned_experts"] = home_bytes(model, self.settings)
-        problem = device_shortfall(hardware, model, self.settings, self.given)
-        problem = problem or ram_shortfall(hardware, model, self.settings, sum(ram.values()), sum(vram.values()))
-        if not problem:
-            check_cache_holds(model, self.settings)
-        self.choose_pace()
-        self._explain_copies()
-        self._explain_drafts()
-        self._explain_kv(vram)
-
-        cached = cache_bytes(model, self.settings.expert_cache)
-        mapped = mapped_dense + (self.expert_bytes - cached if self.settings.ram_mode == "mmap" else 0)
-        ram["mapped_file"] = min(mapped, max(0, memory.ram_budget(hardware) - sum(ram.values())))
-        if disk := mapped - ram["mapped_file"]:
-            self.reasons["ram_mode"] += f" It runs from disk: {amount(disk)} of the weights have no room in RAM."
-        self.choose_prompt_cache(ram, sum(vram.values()))
-        speed = 0.0 if problem else float(f"{expected_decode_tok_s(hardware, model, self.settings, disk):.3g}")
-        vram, ram = ({name: size for name, size in parts.items() if size} for parts in (vram, ram))
-        return Plan(self.settings, self.reasons, vram, ram, disk, speed, problem)
-
-    def choose_prompt_cache(self, ram: dict[str, int], vram_bytes: int) -> None:
-        """Comes last, so that it takes nothing from the weights. It enters its size in `ram`."""
-        used, hardware = sum(ram.values()), self.hardware
-        allocatable = memory.allocatable_bytes(hardware, vram_bytes) + ram["mapped_file"]
-        spare = max(0, min(memory.ram_budget(hardware), allocatable) - used)
-        if self.settings.backend == "reference":
-            self.choose("prompt_cache", 0.0, "The reference backend reads every prompt from its start.")
-        else:
-            self.choose("prompt_cache", *prompt_cache_gib(self.model, self.settings, spare))
-        if "prompt_cache" not in self.given:
-            ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
-            ram["runtime"] -= max(0, ram["prompt_cache"] - spare)  # the least size is within that part's allowance
-
-    def _explain_kv(self, vram: Mapping[str, int]) -> None:
-        resident, context = self.settings.kv_resident, self.settings.max_context
-        sizes = [f"{amount(vram['kv_cache'])} of VRAM"] if vram else []
-        if not vram or (resident and resident < context):
-            sizes.append(f"{amount(memory.kv_bytes(self.model, self.settings))} of RAM")
-        self.choose("kv", Settings.kv, f"The more exact type. A full context takes about {' and '.join(sizes)}.")
-        if resident and resident >= context:
-            self.reasons["kv_resident"] = "As given, which holds the whole context."
-
-    def _explain_drafts(self) -> None:
-        if self.settings.draft and self.settings.spec != 1:
-            self.choose("spec_min_p", Settings.spec_min_p, "No floor: the measured speed alone limits the drafts.")
-            return
-        self.choose("spec_min_p", Settings.spec_min_p, "No draft layer is at work, so this has no effect.")
-        if self.settings.draft:
-            self.reasons["draft"] = "As given, but drafting is off."
-
-    def _cores(self) -> int:
-        return _within_limits("pool_workers", self.hardware.performance_cores)
-
-    def _link(self) -> str:
-        return f"{link.link_gb_s(self.hardware, self.settings):g} GB/s"
-
-    def _explain_copies(self) -> None:
-        """Says where a given PCIe share or Foresight has nothing to do, and how a working Foresight is run."""
-        is_full = self.settings.expert_cache == self.model.expert_count
-        for name in "pcie_frac", "foresight_slots":
-            if is_full and self.given.get(name):
-                self.reasons[name] = "As given, but every expert is cached."
-        if self.settings.foresight_slots and not is_full:
-            if self.settings.device == "cuda" and self.settings.ram_mode == "mmap":
-                self.choose("foresight_ahead", "off", "The card can only look ahead to experts that are page-locked.")
-            else:
-                self.choose("foresight_ahead", "on", "The next layer's router names experts that recent misses do not.")
-            self.choose("foresight_budget", None, "Backs off when the copies cost more than they save.")
-        else:
-            for name in "foresight_ahead", "foresight_budget":
-                self.choose(name, getattr(Settings, name), "Foresight is not at work, so this has no effect.")

@@ -8,7 +8,8 @@ from math import ceil
 from greenroom.errors import UserError
 from greenroom.hardware import link
 from greenroom.hardware.description import Hardware
-from greenroom.hardware.planner import FORESIGHT_SLOTS, plan
+from greenroom.hardware.planner import plan
+from greenroom.hardware.sketch import FORESIGHT_SLOTS
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 
