@@ -9,13 +9,15 @@ import pytest
 from greenroom.backends.cuda.footprint import fixed_vram_bytes, locked_ram_bytes
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, home_bytes
+from greenroom.hardware.conversations import follow_up_bytes, prompt_cache_gib
 from greenroom.hardware.description import load_hardware
 from greenroom.hardware.planner import plan
 from greenroom.models.blocks import DraftLayer
+from greenroom.settings import Settings
 from greenroom.weights.catalogue import find
 from greenroom.weights.outline import outline
-from tests.support.feeding import load
-from tests.support.tiny import write_tiny_draft
+from tests.support.feeding import load, opened
+from tests.support.tiny import DRAFTING_FAMILIES, write_tiny, write_tiny_draft
 
 GIB = 1 << 30
 FLASH_NEXT, DENSE_ATTENTION = outline(find("flash-next-q2_0")), outline(find("qwen3.6-35b"))
@@ -190,3 +192,18 @@ def test_a_refusal_names_the_kv_flags_that_would_be_enough(name, model, wishes, 
     remedies = [wishes_in(remedy) for remedy in re.findall(r"give --kv[^,.]*", problem)]
     assert remedies == named
     assert all(plan(machine(name), model, wishes | remedy).fits for remedy in remedies)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen35moe", "qwen4exp"])
+def test_the_planner_knows_the_size_of_a_real_checkpoint(tmp_path, family):
+    path, settings = tmp_path / "model.gguf", {"max_context": 512, "prefill": 128}
+    drafts = family in DRAFTING_FAMILIES
+    model = load(write_tiny(path, family, draft=drafts), path if drafts else None)
+    with opened(model, **settings) as backend:
+        assert follow_up_bytes(model, Settings(**settings)) == pytest.approx(2 * backend.sequence.checkpoint_bytes, 0.1)
+
+
+def test_a_model_with_sliding_windows_gets_its_two_checkpoints_where_ram_is_short():
+    model, settings = outline(find("gpt-oss-20b")), Settings(max_context=16_384, prefill=4096)
+    rings = 12 * (128 + 4096) * 2048  # half of the layers, with 8 heads of 64 keys and 64 values in f16
+    assert prompt_cache_gib(model, settings, spare_bytes=3 * rings)[0] * GIB >= 2 * rings

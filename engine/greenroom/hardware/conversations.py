@@ -2,6 +2,7 @@
 
 from math import ceil, floor
 
+from greenroom.backends.cuda.footprint import checkpoint_bytes
 from greenroom.hardware import memory
 from greenroom.hardware.memory import GIB, amount
 from greenroom.models.blocks import Attention, Model
@@ -26,16 +27,17 @@ def is_sparse(model: Model) -> bool:
     return any(isinstance(layer.mixer, Attention) and layer.mixer.indexer for layer in model.layers)
 
 
-def follow_up_bytes(model: Model) -> int:
-    """With less, a model with a recurrent state reads a whole chat again when its last reasoning is left out."""
-    return 2 * memory.checkpoint_bytes(model)
+def follow_up_bytes(model: Model, settings: Settings) -> int:
+    """With less, a model that needs checkpoints reads a whole chat again when its last reasoning is left out."""
+    return 2 * checkpoint_bytes(model, settings)
 
 
 def prompt_cache_gib(model: Model, settings: Settings, spare_bytes: int) -> tuple[float, str]:
     """Its size, and why."""
-    conversation = memory.kv_bytes(model, settings) + CHECKPOINTS * memory.checkpoint_bytes(model)
+    conversation = memory.kv_bytes(model, settings) + CHECKPOINTS * checkpoint_bytes(model, settings)
     ample = ceil(100 * CONVERSATIONS * conversation / GIB) / 100
-    most, lean = floor(100 * SPARE_SHARE * spare_bytes / GIB) / 100, ceil(100 * follow_up_bytes(model) / GIB) / 100
+    most = floor(100 * SPARE_SHARE * spare_bytes / GIB) / 100
+    lean = ceil(100 * follow_up_bytes(model, settings) / GIB) / 100
     if most < lean <= spare_bytes / GIB:
         return lean, "The weights leave little RAM: enough for the latest conversation's last two checkpoints."
     if not most:

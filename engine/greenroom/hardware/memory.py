@@ -1,14 +1,13 @@
 """How much memory there is to plan with, and what a model needs of it."""
 
-from greenroom.backends.cuda.footprint import fixed_vram_bytes, locked_ram_bytes
+from greenroom.backends.cuda.footprint import checkpoint_bytes, fixed_vram_bytes, locked_ram_bytes, record_bytes
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.models.blocks import Attention, DeltaNet, Model
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import Settings
 
 MIB = 1 << 20
 GIB = 1 << 30
-INT8_VALUE_BYTES = 34 / 32  # with its share of a scale
 
 
 def amount(size: float) -> str:
@@ -106,9 +105,10 @@ def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
         model.experts_used * model.hidden,
         *(tensor.rows for tensor in model.dense_tensors() if tensor is not model.head),
     )
+    running = 2 * checkpoint_bytes(model, settings)  # the state, and the buffer that checkpoints pass through
     return cache | {
         "runtime": GIB if settings.backend == "reference" else 400 * MIB + model.expert_bias_bytes,
-        "kv_and_state": kv_bytes(model, settings) + 2 * checkpoint_bytes(model),  # one to copy checkpoints through
+        "kv_and_state": kv_bytes(model, settings) + running,
         "prompt_buffers": 6 * settings.prefill * widest * 4,
     }
 
@@ -117,15 +117,6 @@ def kv_bytes(model: Model, settings: Settings) -> int:
     """A full context's keys and values in RAM, the indexer's included."""
     context, blocks = settings.max_context, (mixer for mixer in model.mixers if isinstance(mixer, Attention))
     return sum(_kv_bytes(block, settings, block.cached_tokens(context, settings.prefill), context) for block in blocks)
-
-
-def checkpoint_bytes(model: Model) -> int:
-    """The running state, with what it takes to undo the rows of a window."""
-    values = sum(_state_values(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
-    wide = model.streams * model.hidden
-    if ngram := model.ngram:
-        values += ((ngram.conv.columns - 1) * ngram.dilation + WINDOW_ROWS) * wide
-    return 4 * (values + (2 * WINDOW_ROWS * wide if model.draft else 0))
 
 
 def attended_bytes(model: Model, settings: Settings, tokens: int) -> int:
@@ -142,11 +133,4 @@ def attended_bytes(model: Model, settings: Settings, tokens: int) -> int:
 
 def _kv_bytes(block: Attention, settings: Settings, tokens: int, indexed: int) -> int:
     index = indexed // block.indexer.block_tokens * block.indexer.head_size * 4 if block.indexer else 0
-    return index + int(
-        tokens * 2 * block.kv_heads * block.head_size * (INT8_VALUE_BYTES if settings.kv == "int8" else 2)
-    )
-
-
-def _state_values(net: DeltaNet) -> int:
-    head = net.head_size**2 + WINDOW_ROWS * (2 * net.head_size + 2)
-    return net.value_heads * head + (net.conv.columns + WINDOW_ROWS) * net.conv.rows
+    return index + tokens * record_bytes(block, settings)

@@ -133,7 +133,7 @@ def _plan_shapes(device: Device, why: str, hardware: Hardware, model: Model, giv
             tried = planned(allowed(shape))
             slots, locked = tried.settings.expert_cache, tried.settings.ram_mode != "mmap"
             all_cached = device == "cuda" and slots == model.expert_count
-            forgetful = tried.ram_parts.get("prompt_cache", 0) < follow_up_bytes(model)
+            forgetful = tried.ram_parts.get("prompt_cache", 0) < follow_up_bytes(model, tried.settings)
             return Outcome(tried.expected_decode_tok_s, slots, all_cached, locked, tried.disk_bytes > 0, forgetful)
         return Outcome(0)
 

@@ -35,9 +35,14 @@ def fixed_vram_bytes(model: Model, settings: Settings) -> dict[str, int]:
 
 def locked_ram_bytes(model: Model, settings: Settings) -> int:
     """Streamed keys and values, and the buffer that a checkpoint passes through."""
-    attention = [block for block in model.mixers if isinstance(block, Attention)]
-    rings = sum(_kv_bytes(block, settings) for block in attention if block.window)
-    return rings + sum(map(sum, running_parts(model).values())) + sum(home_bytes(b, settings) for b in attention)
+    streamed = sum(home_bytes(block, settings) for block in model.mixers if isinstance(block, Attention))
+    return streamed + checkpoint_bytes(model, settings)
+
+
+def checkpoint_bytes(model: Model, settings: Settings) -> int:
+    """The running state, and the keys and values of sliding windows. The CPU backend's is about the same."""
+    rings = sum(_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention) and block.window)
+    return rings + sum(map(sum, running_parts(model).values()))
 
 
 def record_bytes(block: Attention, settings: Settings) -> int:
