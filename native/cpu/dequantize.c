@@ -4,6 +4,7 @@
 #include "system.h"
 
 enum { FROM_DISK_NS = 40000 };  // longer than mapping a cached page takes, and shorter than any disk
+enum { ROWS_AHEAD = 512 };      // enough to keep an SSD busy
 
 GR_FN void dequantize_row(int type, const uint8_t *row, int columns, float *out) {
     int whole = columns / GR_GROUP, rest = columns % GR_GROUP;
@@ -18,14 +19,18 @@ GR_FN void dequantize_row(int type, const uint8_t *row, int columns, float *out)
 }
 
 // A table may be far larger than RAM. Page faults would read its rows one after another, each with much around it, so
-// the first slow row has all the others asked for at once. While they are cached, this makes no system call.
+// a slow row has those after it asked for at once. Not all of them, since an interrupt makes a cached row slow too.
 static void read_rows_ahead(const uint8_t *matrix, int64_t row_bytes, const int64_t *picks, int64_t count) {
-    int64_t i = 0;
-    for (int64_t before = gr_nanoseconds(), took = 0; i < count && took < FROM_DISK_NS; i++, before += took) {
+    for (int64_t i = 0, asked = 0, before = gr_nanoseconds(); i < count && asked < count; i++) {
         (void)*(const volatile uint8_t *)(matrix + picks[i] * row_bytes);
-        took = gr_nanoseconds() - before;
+        int64_t now = gr_nanoseconds();
+        if (now - before >= FROM_DISK_NS) {
+            for (asked = asked > i ? asked : i + 1; asked < count && asked <= i + ROWS_AHEAD; asked++)
+                gr_will_need(matrix + picks[asked] * row_bytes, row_bytes);
+            now = gr_nanoseconds();
+        }
+        before = now;
     }
-    for (; i < count; i++) gr_will_need(matrix + picks[i] * row_bytes, row_bytes);
 }
 
 gr_status gr_dequantize(int type, const uint8_t *matrix, int64_t rows, int columns, const int64_t *picks,

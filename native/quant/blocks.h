@@ -46,12 +46,19 @@ GR_FN uint32_t gr_nibble_levels(int type, int quarter) {
 
 GR_FN void gr_unpack_levels(int type, const uint8_t *at, gr_group *group) {
     gr_unpack_nibbles(at, group);
+#ifdef __CUDACC__  // a card has no table in its registers, but picks bytes in one instruction
     GR_UNROLL for (int i = 0; i < 8; i++) {
         uint32_t packed = gr_pick_bytes(group->codes[i] | group->codes[i] >> 4, 0, 0x20);
         uint32_t lower = gr_pick_bytes(gr_nibble_levels(type, 0), gr_nibble_levels(type, 1), packed & 0x7777);
         uint32_t upper = gr_pick_bytes(gr_nibble_levels(type, 2), gr_nibble_levels(type, 3), packed & 0x7777);
         group->codes[i] = gr_pick_bytes(lower, upper, 0x3210 | (packed >> 1 & 0x4444));
     }
+#else
+    uint32_t levels[4];
+    for (int i = 0; i < 4; i++) levels[i] = gr_nibble_levels(type, i);
+    uint8_t *codes = (uint8_t *)group->codes;
+    for (int i = 0; i < GR_GROUP; i++) codes[i] = ((const uint8_t *)levels)[codes[i]];
+#endif
 }
 
 // Half scale, then nibbles.
@@ -209,9 +216,11 @@ GR_FN void gr_dequantize_group(int type, const uint8_t *row, uint32_t index, flo
         return;
     }
     gr_group group = gr_unpack(type, row, index);
-    GR_UNROLL for (int i = 0; i < GR_GROUP; i++) {
-        int32_t code = (int8_t)(group.codes[i / 4] >> i % 4 * 8) - group.bias;
-        values[i] = group.scale * (float)group.half_scale[i / 16] * (float)code;
-        if (GR_HAS_MINIMUM(type)) values[i] -= group.minimum * (float)group.half_minimum[i / 16];
+    GR_UNROLL for (int half = 0; half < 2; half++) {
+        float scale = group.scale * (float)group.half_scale[half];
+        GR_UNROLL for (int i = 16 * half; i < 16 * half + 16; i++) {
+            values[i] = scale * (float)(((const int8_t *)group.codes)[i] - group.bias);
+            if (GR_HAS_MINIMUM(type)) values[i] -= group.minimum * (float)group.half_minimum[half];
+        }
     }
 }

@@ -40,3 +40,12 @@ def test_every_half_in_a_row_of_odd_length():
 def test_a_row_outside_the_tensor_is_refused(row):
     with pytest.raises(IndexError, match="rows 0 to 3"):
         native.dequantize_rows(random_tensor("Q8_0", (4, 32), np.random.default_rng(0)), [0, row])
+
+
+def test_threads_share_a_large_request_and_pass_on_its_errors():
+    rng = np.random.default_rng(0)
+    tensor, rows = random_tensor("IQ4_NL", (50, 160), rng), rng.integers(0, 50, (701, 16))
+    np.testing.assert_array_equal(native.dequantize_rows(tensor, rows, 3), dequantize_tensor(tensor)[rows.ravel()])
+    rows[-1, -1] = 50
+    with pytest.raises(IndexError, match="rows 0 to 49"):
+        native.dequantize_rows(tensor, rows, 3)

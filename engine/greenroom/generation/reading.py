@@ -71,7 +71,7 @@ class Reading:
             ends = self._position + self.settings.prefill, len(self.tokens) - min(WINDOW_ROWS, short_read)
             stop = min(*ends, *(mark for mark in marks if mark > self._position))
             self.cache.claim(stop)
-            logits = self.backend.read(embed(self.model, self.tokens, self._position, stop))
+            logits = self.backend.read(embed(self.model, self.tokens, self._position, stop, self.settings.pool_workers))
             self._reached(stop, stop)
             if not self._left:
                 output = Output(logits[None].copy().view, [None])

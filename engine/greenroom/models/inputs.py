@@ -11,13 +11,13 @@ from greenroom.models.blocks import Model, NgramHash
 from greenroom.native import dequantize_rows
 
 
-def embed(model: Model, tokens: Sequence[int], start: int, stop: int) -> Step:
+def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: int = 1) -> Step:
     """The step for `tokens[start:stop]`. `tokens` is the whole sequence, since n-grams reach back before `start`."""
-    embeddings = _embeddings(model, tokens[start:stop])
+    embeddings = _embeddings(model, tokens[start:stop], threads)
     if (ngram := model.ngram) is None:
         return Step(start, embeddings, None)
     rows = ngram_row_numbers(ngram.hash, tokens, start, stop)
-    return Step(start, embeddings, dequantize_rows(ngram.table, rows).reshape(len(rows), -1))
+    return Step(start, embeddings, dequantize_rows(ngram.table, rows, threads).reshape(len(rows), -1))
 
 
 def embed_draft(model: Model, token: int, position: int) -> Step:
@@ -25,8 +25,8 @@ def embed_draft(model: Model, token: int, position: int) -> Step:
     return Step(position, _embeddings(model, (token,)), None)
 
 
-def _embeddings(model: Model, tokens: Sequence[int]) -> Floats:
-    embeddings = dequantize_rows(model.embedding, tokens)
+def _embeddings(model: Model, tokens: Sequence[int], threads: int = 1) -> Floats:
+    embeddings = dequantize_rows(model.embedding, tokens, threads)
     if model.embedding_scale != 1:
         embeddings *= np.float32(model.embedding_scale)
     return embeddings
