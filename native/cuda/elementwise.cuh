@@ -41,20 +41,16 @@ struct Piece {
     int64_t quads;
 };
 
-template <int COUNT>
 struct Pieces {
-    Piece list[COUNT];
+    Piece list[16];
 };
 
-// Copies between VRAM and mapped RAM. A copy engine would make these wait behind the expert swaps in its queue.
-template <int COUNT>
-__global__ void copy_pieces(Pieces<COUNT> pieces) {
+// Copies in VRAM and mapped RAM. A copy engine would make these wait behind the experts in its queue.
+// Grid: (any, pieces).
+__global__ void copy_pieces(const __grid_constant__ Pieces pieces) {
     await_inputs();
-    GR_UNROLL for (int i = 0; i < COUNT; i++) {
-        if (blockIdx.y != i) continue;
-        Piece piece = pieces.list[i];
-        for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < piece.quads; at += gridDim.x * blockDim.x) {
-            piece.target[at] = __ldcv(piece.source + at);
-        }
+    Piece piece = pieces.list[blockIdx.y];
+    for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < piece.quads; at += gridDim.x * blockDim.x) {
+        piece.target[at] = __ldcv(piece.source + at);
     }
 }

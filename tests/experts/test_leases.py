@@ -12,7 +12,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from greenroom.experts.homes import NONE
 from greenroom.experts.layout import layouts
 from greenroom.experts.ledger import Leases, Role
-from tests.support.tiers import EXPERTS, LAYERS, USED, Cancelled, LateCopies, ask, assert_all_is_as_named, tier_for
+from tests.support.tiers import (
+    EXPERTS,
+    LAYERS,
+    USED,
+    Cancelled,
+    LateCopies,
+    ask,
+    assert_all_is_as_named,
+    stream,
+    tier_for,
+)
 
 SEEDS = st.integers(0, 2**16)
 OPTIONS = {
@@ -70,6 +80,11 @@ def drive_at_random(model):
             if ends:
                 self.tier.end_read()
 
+        @rule(layer=st.integers(0, LAYERS - 1), topic=st.integers(0, EXPERTS))
+        def streamed_layer(self, layer, topic):
+            if self.tier.adapts and stream(self.tier, model, layer, some_routing(self.rng, topic)[layer]):
+                seen.add("keeping")
+
         @invariant()
         def every_place_holds_its_expert(self):
             assert_all_is_as_named(model, self.tier)
@@ -92,7 +107,7 @@ def drive_at_random(model):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(Tier, settings=quick)
-    assert seen >= {"swaps", "exchanges", "foresight_copies", "foresight_hits", "pcie_fetches", "borrowing"}
+    assert seen >= {"swaps", "exchanges", "foresight_copies", "foresight_hits", "pcie_fetches", "borrowing", "keeping"}
 
 
 def replay_the_race(model):

@@ -139,10 +139,13 @@ def test_trades_keep_to_their_limits():
 
 
 @pytest.mark.parametrize("decay", [0, 0.8, 0.95, 1])
-def test_a_prompt_counts_as_if_it_had_been_decoded(decay):
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_a_prompt_counts_as_if_it_had_been_decoded(decay, at_once):
     trace = random_trace(3, 150, 2, 8, 2)
     read, decoded = (run(Demand(2, 8, decay), [[1, 9]] * 5) for _ in range(2))
-    read.note_prompt(trace.experts.reshape(150, 2, 2).transpose(1, 0, 2), 1)
+    routed = trace.experts.reshape(150, 2, 2).transpose(1, 0, 2) % 8
+    for first in range(0, 2, at_once):
+        read.note_prompt(routed[first : first + at_once], 1, first)
     for experts in trace.experts:
         decoded.age()
         decoded.note(experts)

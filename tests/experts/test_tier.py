@@ -11,7 +11,7 @@ from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.window import Ran
 from greenroom.settings import Settings
-from tests.support.tiers import EXPERTS, LAYERS, USED, LateCopies, ask, assert_all_is_as_named, tier_for
+from tests.support.tiers import EXPERTS, LAYERS, USED, LateCopies, ask, assert_all_is_as_named, stream, tier_for
 
 LAST = [EXPERTS - 2, EXPERTS - 1]  # the last to be cached at the start
 
@@ -128,6 +128,28 @@ def test_a_prompt_warms_the_cache(mixed, borrowed):
     tier.end_read()
     tier.settle()
     assert [np.flatnonzero(row).tolist() for row in tier.table] == [LAST] * LAYERS
+
+
+@pytest.mark.parametrize("ram_mode", ["pinned", "resident"])
+def test_what_a_batch_streams_and_wants_is_kept_without_crossing_the_link_again(mixed, ram_mode):
+    late = LateCopies()
+    tier = tier_for(mixed, executor=late, expert_cache=36, ram_mode=ram_mode, verify=True)
+    assert stream(tier, mixed, LAYERS - 1, LAST) == len(LAST) and not late.queued
+    assert (ask(tier, mixed, LAST)[-1] == Ran.TABLE).all() and tier.counters.verified_ok == 36 + len(LAST)
+
+
+def test_a_batch_keeps_nothing_in_place_of_an_expert_that_it_has_yet_to_run(mixed):
+    tier = tier_for(mixed, expert_cache=18)
+    for pair in [0, 1], [2, 3], [4, 5]:  # leaves the last layer's members, of the first one's size, the least wanted
+        ask(tier, mixed, [pair, [0, 1], [0, 1]])
+    later = tier.table[1:].copy()
+    assert stream(tier, mixed, 0, LAST) == len(LAST)
+    assert np.array_equal(tier.table[1:], later)
+
+
+def test_a_batch_keeps_no_more_than_its_tokens_could_have_swapped(mixed):
+    kept = [stream(tier_for(mixed, expert_cache=18, adapt_swaps=1), mixed, 0, LAST, tokens) for tokens in (4, 5, 20)]
+    assert kept == [0, 1, 2]
 
 
 def test_borrowed_slots_are_refilled_at_the_pace_of_the_swaps(mixed):

@@ -74,6 +74,20 @@ def ask(tier, model, routed, foreseen=None, cancel_at=None):
         return window.ran[:, 0].copy()
 
 
+def stream(tier, model, layer, routed, tokens=20):
+    """One layer of a batch whose tokens all ask for `routed`. Says how many of the streamed experts were kept."""
+    tier.settle()
+    size, before = ExpertLayout.of(model.layers[layer].moe.experts).nbytes, tier.counters.swaps
+    bank = RamSlots()
+    absent = layer * EXPERTS + np.flatnonzero(tier.table[layer] == 0)
+    addresses = bank.allocate(size * len(absent)) + size * np.arange(len(absent))
+    bank.copy(tier.homes.pieces(absent, addresses))
+    tier.note_prompt(np.broadcast_to(routed, (1, tokens, USED)), layer)
+    if len(absent):
+        tier.keep(absent, addresses, tokens, bank.copy)
+    return tier.counters.swaps - before
+
+
 def assert_slot_holds(model, layer, expert, slot):
     _assert_holds(model, layer, expert, slot + np.array(ExpertLayout.of(model.layers[layer].moe.experts).offsets))
 

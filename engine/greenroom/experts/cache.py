@@ -119,9 +119,23 @@ class SizeClass:
         self._ledger.reserve(lent, Role.BORROWED)
         return lent
 
+    def keep(self, passing: Integers, limit: int) -> Lease:
+        """A prompt read has just run these absent experts, and so is done with all that are numbered lower. Up to
+        `limit` take the places of such members. The caller makes the copy."""
+        ledger = self._ledger
+        done = self._free_to_leave(np.flatnonzero(ledger.is_member[: passing[-1]] & self.fits[: passing[-1]]))
+        victims, newcomers = self._demand.trades_among(done, passing, limit, 0)
+        self._evict(done[victims])
+        slots = ledger.free(self.slots)[: len(newcomers)]
+        self._members += len(slots)
+        return ledger.start_filling(slots, newcomers[: len(slots)], Role.MEMBER)
+
     def _victims(self) -> Integers:
-        """Those of the shortlist that may leave now. One whose copy is still on its way would free no slot."""
-        cold: Integers = self._cold[self._ledger.is_member[self._cold] & (self._ledger.table[self._cold] != 0)]
+        return self._free_to_leave(self._cold)
+
+    def _free_to_leave(self, experts: Integers) -> Integers:
+        """A member whose copy is still on its way would free no slot."""
+        cold: Integers = experts[self._ledger.is_member[experts] & (self._ledger.table[experts] != 0)]
         return cold.compress(self._ledger.home_of[cold] != NONE) if self._exchanges else cold
 
     def _evict_coldest(self, count: int) -> None:

@@ -51,6 +51,12 @@ class Copies:
         """It starts with the next `dispatch`."""
         self._copies.append(_Copy(lease, due, awaited))
 
+    def adopt(self, lease: Lease) -> None:
+        """The caller has started this copy, and sees it through before the next `land`."""
+        landed: Future[None] = Future()
+        landed.set_result(None)
+        self._copies.append(_Copy(lease, 0, False, landed))
+
     def dispatch(self) -> None:
         for copy in self._copies:
             self._start(copy)

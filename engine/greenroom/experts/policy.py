@@ -3,6 +3,8 @@
 The constants were chosen with tests/bench/replay.py, on the first half of each trace.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,13 +30,14 @@ _PRIOR = 0.4  # what a profile adds at most, so that one use in the conversation
 _PRIOR_HALFWAY = 4  # an expert with this many times the mean use gets half of that
 _PROFILE_USES = 200  # a profile's mean is scaled down to this, so that later runs can still change it
 _FLOOR = np.float32(1e-9)  # keeps idle counts out of the subnormal range, where arithmetic is slow
+_ALL = slice(None)
 
 
 class Demand:
     """Experts are numbered `layer * experts_per_layer + index`. `counts` is up to date after every call."""
 
     def __init__(self, layers: int, experts_per_layer: int, decay: float, profile: Floats | None = None) -> None:
-        size = layers * experts_per_layer
+        self._per_layer, size = experts_per_layer, layers * experts_per_layer
         self._weights = np.array(_WEIGHTS, np.float32)[:, None]
         self._decays = decay ** np.array(_POWERS)[:, None]
         self._parts = np.zeros((len(_WEIGHTS), size), np.float32)  # weighted, as of the last `age`
@@ -52,28 +55,32 @@ class Demand:
         np.add.at(self._fresh, experts, np.float32(1))
         np.add.at(self.counts, experts, np.float32(sum(_WEIGHTS)))
 
-    def age(self, rounds: float = 1) -> None:
-        self._lasting += self._fresh
-        self._parts += self._weights * self._fresh
-        self._fresh.fill(0)
-        self._parts *= (self._decays**rounds).astype(np.float32)
-        self._parts += _FLOOR
-        self._parts.sum(axis=0, out=self.counts)
+    def age(self, rounds: float = 1, experts: slice = _ALL) -> None:
+        parts, fresh = self._parts[:, experts], self._fresh[experts]
+        self._lasting[experts] += fresh
+        parts += self._weights * fresh
+        fresh.fill(0)
+        parts *= (self._decays**rounds).astype(np.float32)
+        parts += _FLOOR
+        parts.sum(axis=0, out=self.counts[experts])
 
-    def note_prompt(self, experts: Integers, rounds_per_token: float) -> None:
-        """Count (layers, tokens, used) uses as if their tokens had been decoded one by one.
+    def note_prompt(self, routed: NDArray[np.integer[Any]], rounds_per_token: float, first_layer: int = 0) -> None:
+        """Count some layers' uses as if their tokens had been decoded one by one. `routed` is (layers, tokens, used),
+        and numbered within a layer.
 
         They stay out of the profile, where one long document would outweigh many replies.
         """
-        tokens = experts.shape[1]
-        self.age(tokens * rounds_per_token)
+        layers, tokens, _ = routed.shape
+        experts = slice(first_layer * self._per_layer, (first_layer + layers) * self._per_layer)
+        self.age(tokens * rounds_per_token, experts)
+        parts, starts = self._parts[:, experts], np.arange(layers)[:, None, None] * self._per_layer
         left = self._decays ** (np.arange(tokens)[::-1] * rounds_per_token)  # (parts, tokens): what is left of a use
-        for part, weight, shares in zip(self._parts, _WEIGHTS, left, strict=True):
+        for part, weight, shares in zip(parts, _WEIGHTS, left, strict=True):
             first = np.count_nonzero(shares < _NEGLIGIBLE)
-            recent = experts[:, first:]
+            recent = routed[:, first:] + starts
             by_use = np.broadcast_to(weight * shares[first:, None], recent.shape)
             part += np.bincount(recent.ravel(), by_use.ravel(), len(part))
-        self._parts.sum(axis=0, out=self.counts)
+        parts.sum(axis=0, out=self.counts[experts])
 
     def profile(self) -> Floats:
         """Each expert's long-term use, this run's and the given profile's together, for the next run to start from."""

@@ -17,7 +17,7 @@ from greenroom.experts.governor import TRIAL_LAYERS, Governor, Measurement
 from greenroom.experts.homes import Homes
 from greenroom.experts.layout import homes_by_size, layouts, slots_by_size
 from greenroom.experts.ledger import Lease, Ledger, Role
-from greenroom.experts.memory import SlotMemory
+from greenroom.experts.memory import Pieces, SlotMemory
 from greenroom.experts.offers import Offers
 from greenroom.experts.policy import Demand
 from greenroom.experts.profile import load_profile, save_profile
@@ -53,10 +53,10 @@ class ExpertTier:
         self._model, self._settings = model, settings
         layers, per_layer = len(model.layers), model.experts_per_layer
         self.has_misses = settings.expert_cache < model.expert_count
-        self._adapts = settings.adapt_swaps > 0 and settings.expert_cache > 0 and self.has_misses
+        self.adapts = settings.adapt_swaps > 0 and settings.expert_cache > 0 and self.has_misses
         self._demand = Demand(layers, per_layer, settings.adapt_decay, load_profile(model))
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
-        self._heat = self._demand if self._adapts else Demand(layers, per_layer, settings.adapt_decay)
+        self._heat = self._demand if self.adapts else Demand(layers, per_layer, settings.adapt_decay)
         self._unnoted = np.empty(0, np.int64)
         self._layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
         self._first_of_layer = (np.arange(layers) * per_layer)[:, None, None]
@@ -143,10 +143,10 @@ class ExpertTier:
             self._adapt(experts[:, :kept_rows].ravel(), experts[ran == Ran.HOME.value], foretold)
             self._insist()
 
-    def note_prompt(self, routed: NDArray[np.integer[Any]]) -> None:
+    def note_prompt(self, routed: NDArray[np.integer[Any]], first_layer: int = 0) -> None:
         """Let a batch's (layers, tokens, used) routing warm the cache."""
-        if self._adapts:
-            self._demand.note_prompt(routed + self._first_of_layer, 1 / self._settings.adapt_every)
+        if self.adapts:
+            self._demand.note_prompt(routed, 1 / self._settings.adapt_every, first_layer)
 
     def settle(self) -> None:
         """Wait for every copy under way. After this the table stays as it is until a window ends or slots are lent."""
@@ -166,6 +166,20 @@ class ExpertTier:
             self._verifier.check_slots(experts, addresses)
             self._insist()
 
+    def keep(self, experts: Integers, addresses: Integers, tokens: int, copy: Callable[[Pieces], None]) -> None:
+        """Cache the most wanted of one layer's `experts`, which a batch has just run from these `addresses`. They
+        ascend, and the batch has run all that come before them. So the reply need not send for them again.
+
+        `copy` must follow what the batch has launched so far, and land before the next window or `settle`.
+        """
+        size, settings = int(self._layer_sizes[experts[0] // self._model.experts_per_layer]), self._settings
+        swaps = tokens * settings.adapt_swaps // settings.adapt_every  # as if the tokens had been decoded
+        lease = self._classes[size].keep(experts, min(swaps * len(experts) // self._model.expert_count, len(experts)))
+        sources = addresses[np.searchsorted(experts, lease.experts)]
+        copy(np.stack([self.ledger.addresses[lease.slots], sources, self.homes.lengths(lease.experts)], -1))
+        self._copies.adopt(lease)
+        self.counters.swaps += len(lease.slots)
+
     def end_read(self) -> None:
         """Take back what was borrowed, which nothing may still use, and bring in what the prompt asked for most.
 
@@ -174,9 +188,9 @@ class ExpertTier:
         self.conclude()
         for size, size_class in self._classes.items():
             self.ledger.take_back(self.ledger.having(Role.BORROWED, size_class.slots), Role.BORROWED)
-            if not self._adapts:
+            if not self.adapts:
                 size_class.refill(self._reserves[size])
-        if self._adapts:
+        if self.adapts:
             self._rank()
             self._trade()
         self._copies.dispatch()
@@ -203,7 +217,7 @@ class ExpertTier:
             self._save_profile()
 
     def _save_profile(self) -> None:
-        if self._adapts and self._windows:
+        if self.adapts and self._windows:
             save_profile(self._model, self._demand.profile())
 
     def _insist(self) -> None:
@@ -234,7 +248,7 @@ class ExpertTier:
     def _work_out_reserves(self) -> dict[int, int]:
         """The slots of each size that the cache must leave to fetches and to Foresight."""
         governor = self._governor
-        if not self._adapts:  # a static cache cannot make use of a changing number
+        if not self.adapts:  # a static cache cannot make use of a changing number
             foresight, landing = governor.most_ahead + governor.most_guests, governor.most_landing
         else:
             foresight, landing = governor.ahead + governor.guests, governor.landing
@@ -264,7 +278,7 @@ class ExpertTier:
             self._reserves = self._work_out_reserves()
         if self.fetches or self.looks_ahead:
             self._offers.plan(self._governor.landing, self._governor.ahead_offers(self._windows + 1))
-        if not self._adapts:
+        if not self.adapts:
             self._heat.note(self._unnoted)
             self._heat.age()
         elif self._windows % self._settings.adapt_every == 0:
@@ -296,7 +310,7 @@ class ExpertTier:
         visitors, foreseen = self._offers.collect(orders)
         if self._verifier:
             self._verifier.check_slots(visitors, ledger.table[visitors])
-        if self._adapts:
+        if self.adapts:
             self._demand.note(experts)
             if (self._windows - 1) % self._settings.adapt_every == 0:
                 is_link_busy = self.fetches and self._governor.share >= 0.5 and self._settings.adapt_every == 1

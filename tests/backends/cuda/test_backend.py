@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from greenroom.backends.cuda import streaming
 from greenroom.errors import EngineFault
 from greenroom.models.inputs import embed
 from greenroom.native import ExpertService
@@ -71,6 +72,20 @@ def test_placement_changes_no_bit(open_cuda, tmp_path):
     assert min(resident.cache_hits, resident.foresight_hits, resident.pcie_fetches, resident.cpu_experts) > 0
     assert resident.verified_ok > resident.foresight_copies + resident.prompt_experts_streamed
     assert resident.verified_bad == 0
+
+
+def test_copies_that_run_ahead_and_are_kept_change_no_bit(open_cuda, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_PAIRS_AN_EXPERT", 1)
+    model = small(tmp_path, "granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}, layers=3, experts=40, width=32)
+    tokens, results, kept = some_tokens(model, 33), [], []
+    for slots in 120, 75, 9:  # both sizes share banks that are borrowed, and then the staging buffer
+        with open_cuda(model, expert_cache=slots, ram_mode="pinned") as backend:
+            read = [backend.read(embed(model, tokens, start, start + 15)).copy() for start in (0, 15)]
+            kept.append(backend.counters.swaps)
+            backend.end_read()
+            results.append(np.vstack([*read, in_windows(backend, model, tokens, start=30)]).tobytes())
+    assert results == [results[0]] * 3
+    assert min(kept[1:]) > 0
 
 
 @pytest.mark.parametrize("family", FAMILIES[:2])

@@ -66,7 +66,7 @@ class EmulatedGpu(RamSlots):
 
     def __init__(self, workshop, link_limit=None):
         super().__init__(link_limit)
-        self.workshop, self.held = workshop, []
+        self.workshop, self.held, self.ahead = workshop, [], []
         self.link = (torch.zeros(1, dtype=torch.int64), round(1000 / link_limit)) if link_limit else (None, 0)
 
     def working(self):
@@ -108,7 +108,14 @@ class EmulatedGpu(RamSlots):
         return None
 
     def copy_ahead(self, pieces, after):
-        self.copy(pieces)
+        """A copy spoils its target as early as it may and lands as late, so that a wrong order shows."""
+        for target, _, size in pieces.tolist():
+            ctypes.memset(target, 0xFF, size)
+        self.ahead.append(pieces)
+
+    def await_copies(self):
+        while self.ahead:
+            self.copy(self.ahead.pop(0))
 
     def synchronize(self, mark=None):
         pass

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from greenroom.backends.base import Draws, Floats, Guess, Output, Step
 from greenroom.backends.cuda.batch import BatchOps
@@ -41,7 +40,7 @@ class CudaBackend:
             self._tier = ExpertTier(model, settings, gpu, progress)
             cleanup.callback(self._tier.close)
             self.notices = self._tier.notices
-            self._stream = ExpertStream(model, self._tier, gpu)
+            self._stream = ExpertStream(model, self._tier, gpu, min(settings.prefill, settings.max_context))
             self._decoder = Decoder(self._loaded, self._tier, pool, progress)
             self._warm_up(progress)
             self._cleanup = cleanup.pop_all()
@@ -58,11 +57,18 @@ class CudaBackend:
         with self._gpu.working():
             return self._decoder.draft(step)
 
-    def read(self, step: Step) -> Floats:
+    def read(self, step: Step, warms_cache: bool = True) -> Floats:
         with self._gpu.working():
-            logits, routed = self._read(step)
-            self._tier.note_prompt(routed.cpu().numpy())
-            return logits
+            model = self._loaded.model
+            self._decoder.conclude_window(step)
+            self._loaded.state.begin_batch(step)
+            self._stream.begin(step.rows, warms_cache)
+            ops = BatchOps(self._loaded, step, self._stream)
+            run_layers(model, ops)
+            last_row = ops.residual.last_row()
+            if model.draft:
+                prime_draft(model, model.draft, ops)
+            return self._decoder.head(last_row)
 
     def end_read(self) -> None:
         with self._gpu.working():
@@ -77,24 +83,12 @@ class CudaBackend:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _read(self, step: Step) -> tuple[Floats, torch.Tensor]:
-        model = self._loaded.model
-        self._decoder.conclude_window(step)
-        self._stream.begin()
-        self._loaded.state.begin_batch(step)
-        ops = BatchOps(self._loaded, step, self._stream)
-        run_layers(model, ops)
-        last_row = ops.residual.last_row()
-        if model.draft:
-            prime_draft(model, model.draft, ops)
-        return self._decoder.head(last_row), ops.routed
-
     def _warm_up(self, progress: Progress) -> None:
         """Reads one token as a batch, which compiles a batch's kernels and starts cuBLAS."""
         progress("Warming up", 0, 1)
         model = self._loaded.model
         ngram_rows = np.ones((1, model.ngram.key.columns), np.float32) if model.ngram else None
-        self._read(Step(0, np.ones((1, model.hidden), np.float32), ngram_rows))
+        self.read(Step(0, np.ones((1, model.hidden), np.float32), ngram_rows), warms_cache=False)
         self._stream.end()
         self._tier.settle()
         counters = self._tier.counters

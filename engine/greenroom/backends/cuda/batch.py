@@ -30,7 +30,6 @@ class BatchOps(CudaOps):
         model, device = loaded.model, loaded.gpu.device
         ngram_rows = None if step.ngram_rows is None else torch.from_numpy(step.ngram_rows).to(device)
         super().__init__(loaded, step.rows, torch.from_numpy(step.embeddings).to(device), ngram_rows)
-        self.routed = torch.empty(len(model.layers), step.rows, model.experts_used, dtype=torch.int32, device=device)
         self._position, self._stream = step.position, stream
         self._expert_numbers = torch.arange(model.experts_per_layer + 1, dtype=torch.int32, device=device)
 
@@ -94,7 +93,7 @@ class BatchOps(CudaOps):
 
     def mix_experts(self, block: Moe, x: Activation) -> Activation:
         logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
-        routing = (self.routed[block.layer], self.buffer("weights", block.used), None)
+        routing = (self._stream.routed, self.buffer("weights", block.used), None)
         self.route(block, logits, routing)
         shared = (self._shared(block.shared.expert, x), shared_logit[0].values) if block.shared else (None, None)
         return self.combine_experts(routing, self._routed(block, x), shared)
@@ -116,14 +115,14 @@ class BatchOps(CudaOps):
         hidden, width = self.model.hidden, block.experts.width
         gate, up, down = (matrix.type.id for matrix in block.experts.matrices)
         _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
-        experts, pairs = self.routed[block.layer].flatten().sort()
+        experts, pairs = self._stream.routed[: self.rows].flatten().sort()
         starts = torch.searchsorted(experts, self._expert_numbers)
         expanded = self.buffer("expanded", block.used * width, torch.float16)
         outputs = self.buffer("expert outputs", block.used * hidden)
         biases, biased = self.weights.biases(block.experts), bool(block.experts.gate.bias)
         expand = template("expand_batch", gate, up, hidden, width, block.used, biased, block.experts.clamped)
         contract = template("contract_batch", down, hidden, width, biased)
-        for wave in self._stream.waves(block.layer, starts, self.rows * block.used):
+        for wave in self._stream.waves(block.layer):
             work, jobs = (self._stream.slots, starts, pairs, wave.start), (len(wave), _TOKEN_SPLITS)
             grid = (ceil_div(width, _EXPAND_OUTPUTS), *jobs)
             self.run("experts_batch", expand, grid, _THREADS, work, up_offset, x.halves, expanded, biases)

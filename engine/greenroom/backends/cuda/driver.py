@@ -140,6 +140,8 @@ class CudaGpu:
         if after is not None:
             self._copies.wait_event(after)
         self._queue_copies(pieces)
+
+    def await_copies(self) -> None:
         self._main.wait_stream(self._copies)
 
     def copy(self, pieces: NDArray[np.int64]) -> None:

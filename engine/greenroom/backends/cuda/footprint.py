@@ -99,7 +99,7 @@ def _kv_bytes(block: Attention, settings: Settings) -> int:
 def _prompt_bytes(model: Model, tokens: int) -> int:
     """The peak of one batch, with a quarter on top for the gaps that torch's allocator leaves."""
     wide = model.streams * model.hidden
-    held = (wide + 3 * model.hidden + len(model.layers) * model.experts_used) * 4
+    held = (wide + 3 * model.hidden + model.experts_used) * 4
     layers = [_layer_bytes_per_token(model, layer) for layer in model.layers]
     if model.draft:  # its streams, beside the model's
         layers.append(4 * wide + _mixer_bytes_per_token(model.draft.attention))

@@ -46,7 +46,10 @@ class Gpu(SlotMemory, Protocol):
         """An event for the kernels launched so far."""
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> None:
-        """Start these copies once the event `after` (if not None) has passed. Later kernels wait for them."""
+        """Start these copies once the event `after` (if not None) has passed."""
+
+    def await_copies(self) -> None:
+        """Later kernels wait for the copies started so far."""
 
     def synchronize(self, mark: Any = None) -> None:
         """Wait for the kernels launched before this event, or so far."""

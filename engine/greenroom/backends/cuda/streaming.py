@@ -1,20 +1,23 @@
 """Brings a prompt batch's uncached experts to the card, through slots borrowed from the cache."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from greenroom.backends.cuda.footprint import STAGING_EXPERTS
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import ceil_div
-from greenroom.backends.cuda.transfer import to_device, twin_of
+from greenroom.backends.cuda.transfer import in_turns, to_device, to_host, twin_of
 from greenroom.experts.layout import layouts
+from greenroom.experts.memory import Pieces
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
+
+Integers = NDArray[np.int64]
 
 _PAIRS_AN_EXPERT = 20
 """From this many a batch asks for nearly every expert, and copies do better to run ahead than to wait for routing."""
@@ -24,14 +27,23 @@ _PAIRS_AN_EXPERT = 20
 class _Bank:
     """Slots that are filled together. Two take turns: one fills while kernels read the other."""
 
-    addresses: NDArray[np.int64]
+    addresses: Integers
     released: Any = None  # the event after the last kernel that read them
 
 
+class _Load(NamedTuple):
+    """One filling of a bank."""
+
+    experts: Integers  # numbered over all layers
+    addresses: Integers
+    bank: _Bank
+    end: int  # once it has landed, the layer's experts before this one can run
+
+
 class ExpertStream:
-    def __init__(self, model: Model, tier: ExpertTier, gpu: Gpu) -> None:
+    def __init__(self, model: Model, tier: ExpertTier, gpu: Gpu, most_rows: int) -> None:
         self._tier, self._gpu = tier, gpu
-        self._per_layer = model.experts_per_layer
+        self._per_layer, self._used = model.experts_per_layer, model.experts_used
         self._sizes = np.array([layout.nbytes for layout in layouts(model)])
         self._banks: dict[int, list[_Bank]] = {}
         self._staging: list[_Bank] = []
@@ -43,56 +55,96 @@ class ExpertStream:
         self._addresses = gpu.shared((len(model.layers), ceil_div(self._per_layer, 2) * 2), np.int64)
         self.slots = twin_of(gpu, self._addresses[0])
         """Where the current layer's experts are, or will be by their wave."""
+        self._routing = gpu.shared((most_rows, self._used), np.int32)
+        self.routed = twin_of(gpu, self._routing)
+        """For each row's experts in the current layer."""
+        self._rows, self._runs_ahead, self._warms_cache = 0, False, False
+        self._loads: dict[int, list[_Load]] = {}  # by layer
+        self._unstarted: deque[_Load] = deque()
 
-    def begin(self) -> None:
+    def begin(self, rows: int, warms_cache: bool) -> None:
         """Before each batch. What the first of a prompt borrows is kept until `end`."""
         self._tier.settle()
-        for size in set(self._sizes.tolist()) - self._banks.keys():
-            uncached = int(np.count_nonzero(self._tier.table[self._sizes == size] == 0, axis=1).max())
-            # Half a layer takes longer to copy than a layer's other work, so larger banks would gain nothing.
-            wanted = 2 * min(ceil_div(self._per_layer, 2), uncached)
-            borrowed = self._tier.borrow(size, wanted, at_least=STAGING_EXPERTS + 1)
-            self._banks[size] = (
-                [_Bank(half) for half in np.split(borrowed[len(borrowed) % 2 :], 2)] if len(borrowed) else self._staging
-            )
+        self._banks = self._banks or self._borrow_banks()
+        self._rows, self._warms_cache = rows, warms_cache and self._tier.adapts
+        self._runs_ahead = rows * self._used >= _PAIRS_AN_EXPERT * self._per_layer or not self._tier.has_misses
+        self._unstarted.clear()
+        if self._runs_ahead:
+            for layer, cached in enumerate(self._tier.table):
+                self._plan(layer, np.flatnonzero(cached == 0))
+            self._start_next_load()
 
-    def waves(self, layer: int, starts: torch.Tensor, pairs: int) -> Iterator[range]:
-        """Ranges of experts that cover the layer. Kernels launched for one, before the next is asked for, find its
-        experts in place. `starts` says where each expert's pairs start."""
-        addresses = self._addresses[layer]
-        addresses[: self._per_layer] = self._tier.table[layer]
-        missing = np.flatnonzero(self._tier.table[layer] == 0)
-        if len(missing) and pairs < _PAIRS_AN_EXPERT * self._per_layer:
-            missing = missing[np.diff(starts.cpu().numpy())[missing] > 0]
-        loads = self._assign_banks(layer, missing)
-        for experts, bank in loads:
-            addresses[experts] = bank.addresses[: len(experts)]
-        self._gpu.launch(to_device((addresses, self.slots)))
+    def waves(self, layer: int) -> Iterator[range]:
+        """Ranges of experts that cover the layer, once it is `routed`. Kernels launched for one, before the next is
+        asked for, find its experts in place."""
+        gpu, tier, routing = self._gpu, self._tier, self._routing[: self._rows]
+        gpu.launch(to_host((routing, self.routed)))
+        is_routed = gpu.mark()
+        if not self._runs_ahead:
+            gpu.synchronize(is_routed)
+            asked = np.bincount(routing.ravel(), minlength=self._per_layer) > 0
+            self._plan(layer, np.flatnonzero(asked & (tier.table[layer] == 0)))
+            self._start_next_load()
+        gpu.launch(to_device((self._addresses[layer], self.slots)))
+
+        loads, first = self._loads[layer], 0
         if not loads:
             yield range(self._per_layer)
-        first = 0
-        for experts, bank in loads:
-            numbers = layer * self._per_layer + experts
-            pieces = self._tier.homes.pieces(numbers, addresses[experts])
-            self._tier.homes.read_ahead(pieces)
-            self._gpu.copy_ahead(pieces, bank.released)
-            self._tier.check_streamed(numbers, addresses[experts], self._gpu.synchronize)
-            self._tier.counters.prompt_experts_streamed += len(experts)
-            end = self._per_layer if experts[-1] == missing[-1] else int(experts[-1]) + 1
-            yield range(first, end)
-            bank.released, first = self._gpu.mark(), end
+            self._note(layer, is_routed)
+        for load in loads:
+            gpu.await_copies()
+            tier.check_streamed(load.experts, load.addresses, gpu.synchronize)
+            yield range(first, load.end)
+            self._start_next_load()
+            if not first:  # only now, so that the card and the link have work while the host waits
+                self._note(layer, is_routed)
+            if self._warms_cache:
+                tier.keep(load.experts, load.addresses, self._rows, self._copy_on_card)
+            load.bank.released, first = gpu.mark(), load.end
 
     def end(self) -> None:
-        self._gpu.synchronize()  # kernels wait for their copies, so after this nothing uses a bank
-        self._banks.clear()
+        self._gpu.await_copies()
+        self._gpu.synchronize()
+        self._banks = {}
+        self._tier.settle()
         self._tier.end_read()
 
-    def _assign_banks(self, layer: int, missing: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], _Bank]]:
-        if not len(missing):
-            return []
-        banks = self._banks[int(self._sizes[layer])]
-        loads = []
-        for experts in np.array_split(missing, ceil_div(len(missing), len(banks[0].addresses))):
-            loads.append((experts, banks[0]))
+    def _borrow_banks(self) -> dict[int, list[_Bank]]:
+        """By expert size. Banks of larger slots serve smaller experts too, if they have enough."""
+        by_size, banks = {}, self._staging
+        for size in sorted(set(self._sizes.tolist()), reverse=True):
+            uncached = int(np.count_nonzero(self._tier.table[self._sizes == size] == 0, axis=1).max())
+            # Half a layer takes longer to copy than a layer's other work, so larger banks would gain nothing.
+            wanted, at_hand = 2 * min(ceil_div(self._per_layer, 2), uncached), sum(len(b.addresses) for b in banks)
+            if wanted > at_hand and len(borrowed := self._tier.borrow(size, wanted, at_least=at_hand + 2)):
+                banks = [_Bank(half) for half in np.split(borrowed[len(borrowed) % 2 :], 2)]
+            by_size[size] = banks
+        return by_size
+
+    def _plan(self, layer: int, missing: Integers) -> None:
+        addresses, banks = self._addresses[layer], self._banks[int(self._sizes[layer])]
+        addresses[: self._per_layer] = self._tier.table[layer]
+        self._loads[layer] = []
+        for experts in np.array_split(missing, ceil_div(len(missing), len(banks[0].addresses))) if len(missing) else []:
+            addresses[experts] = banks[0].addresses[: len(experts)]
+            end = self._per_layer if experts[-1] == missing[-1] else int(experts[-1]) + 1
+            self._loads[layer].append(_Load(layer * self._per_layer + experts, addresses[experts], banks[0], end))
             banks.reverse()
-        return loads
+        self._unstarted += self._loads[layer]
+
+    def _start_next_load(self) -> None:
+        if self._unstarted:
+            load = self._unstarted.popleft()
+            pieces = self._tier.homes.pieces(load.experts, load.addresses)
+            self._tier.homes.read_ahead(pieces)
+            self._gpu.copy_ahead(pieces, load.bank.released)
+            self._tier.counters.prompt_experts_streamed += len(load.experts)
+
+    def _note(self, layer: int, is_routed: Any) -> None:
+        if self._warms_cache:
+            self._gpu.synchronize(is_routed)
+            self._tier.note_prompt(self._routing[None, : self._rows], layer)
+
+    def _copy_on_card(self, pieces: Pieces) -> None:
+        for launch in in_turns(pieces):
+            self._gpu.launch(launch)

@@ -1,4 +1,4 @@
-"""Transfers between the host and the card, as kernels over mapped RAM."""
+"""Transfers as kernels, over VRAM and mapped RAM."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import torch
 from numpy.typing import NDArray
 
 from greenroom.backends.cuda.gpu import QUAD, Gpu
-from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div, template
+from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
+from greenroom.experts.memory import Pieces
 
 _THREADS = 256
+_MOST_PIECES = 16  # as in elementwise.cuh
 
 
 def twin_of(gpu: Gpu, array: NDArray[Any]) -> torch.Tensor:
@@ -32,7 +34,13 @@ def between(target: int, source: int, size: int) -> Launch:
     return _copy([(target, source, ceil_div(size, QUAD))])
 
 
+def in_turns(pieces: Pieces) -> list[Launch]:
+    """`between` for any number of pieces."""
+    quads = [(target, source, ceil_div(size, QUAD)) for target, source, size in pieces.tolist()]
+    return [_copy(quads[first : first + _MOST_PIECES]) for first in range(0, len(quads), _MOST_PIECES)]
+
+
 def _copy(pieces: list[tuple[int, int, int]]) -> Launch:
     blocks = min(128, 1 + max(quads for *_, quads in pieces) // _THREADS)
-    kernel = Kernel("elementwise", template("copy_pieces", len(pieces)))
-    return Launch(kernel, (blocks, len(pieces)), _THREADS, tuple(pieces))
+    unused = [(0, 0, 0)] * (_MOST_PIECES - len(pieces))
+    return Launch(Kernel("elementwise", "copy_pieces"), (blocks, len(pieces)), _THREADS, (*pieces, *unused))
