@@ -2,8 +2,10 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from unittest.mock import patch
 
+from greenroom.backends.cuda import backend
 from greenroom.backends.cuda.driver import CudaGpu
 from greenroom.experts import tier
 from greenroom.experts.homes import Homes
@@ -11,9 +13,15 @@ from greenroom.generation.engine import Engine
 from greenroom.hardware.planner import plan
 from greenroom.hardware.probe import probe
 from greenroom.models import load_model
+from greenroom.native import Pool
 
 STANDARD = {"device": "cuda", "max_context": 32768, "pool_workers": 6, "prompt_cache": 0, "spec": 1}
 _HARDWARE = []
+
+
+class SharedPool(Pool):
+    def close(self):
+        """It ends with its last user."""
 
 
 def load(file, slots, **wishes):
@@ -31,7 +39,8 @@ def load(file, slots, **wishes):
 
 @contextmanager
 def side_by_side():
-    """Pinned homes never change, so every engine can use the first one's. None starts from another's profile."""
+    """Pinned homes never change, so every engine can use the first one's. They share their threads too, since two
+    pools differ by 15% in where the system runs them. None starts from another's profile."""
     shared, gpu = [], CudaGpu()
 
     def homes(model, housed, memory, progress):
@@ -40,6 +49,10 @@ def side_by_side():
         shared[:] = shared or [Homes(model, housed, gpu, progress)]
         return shared[0]
 
-    with patch.object(tier, "Homes", homes), patch.object(tier, "load_profile", lambda model: None):
+    with (
+        patch.object(tier, "Homes", homes),
+        patch.object(tier, "load_profile", lambda model: None),
+        patch.object(backend, "Pool", cache(SharedPool)),
+    ):
         yield
     gpu.close()

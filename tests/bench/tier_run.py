@@ -7,6 +7,7 @@ of the experts in RAM, and take turns at decoding the same few tokens. It needs 
 
 import argparse
 import hashlib
+import random
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,6 +30,7 @@ VARIANTS = {
     "lag 1": {**NO_SHARE, "adapt_lag": 1},
     "nowait": {**NO_SHARE, "adapt_lag": "nowait"},
     "share, governed": {"foresight_slots": 0, "pcie_frac": None},
+    "the same again": {"foresight_slots": 0, "pcie_frac": None},  # shows what a difference is worth
     "Foresight, governed": GOVERNED,
     "Foresight, forced": FORCED,
     "poor predictions, governed": GOVERNED,
@@ -53,14 +55,15 @@ def compare(file, variants, link_limit, turns):
                 next(replies[name])
         before = {name: engine.counters for name, engine in engines.items()}
         seconds, digests = {name: [] for name in engines}, {name: hashlib.sha256() for name in engines}
+        order = random.Random(0)
         for _ in range(turns):
-            for name, reply in replies.items():
-                next(reply)  # wakes its pool, and lands the copies that had all the other turns to finish in
+            for name, reply in order.sample(list(replies.items()), len(replies)):
+                next(reply)  # wakes the pool, and lands the copies that had all the other turns to finish in
                 start = time.perf_counter()
                 last = [next(reply) for _ in range(TURN)][-1]
                 seconds[name].append(time.perf_counter() - start)
                 digests[name].update(last.logits)
-                time.sleep(0.005)  # lets its pool fall asleep
+                time.sleep(0.005)  # lets its copies end
 
         print(f"\nLink limit {link_limit}. Counts are for a token; the gain's quartiles are over the turns.")
         print("variant | lag, swaps, share | tok/s | gain | cache, Foresight, PCIe, CPU | copies | waiting | logits")
@@ -86,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--links", nargs="+", default=["full", "6"], help="limits in GB/s, or 'full'")
-    parser.add_argument("--turns", type=int, default=24)
+    parser.add_argument("--turns", type=int, default=48)
     args = parser.parse_args()
     file = GgufFile(args.model)
     with side_by_side():
