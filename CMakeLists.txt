@@ -27,6 +27,10 @@ set_target_properties(greenroom_cpu PROPERTIES PREFIX "" C_STANDARD 11 C_EXTENSI
 # Fusing a multiply and an add would change bits. The two -fno flags change none, and let loops be vectorised.
 target_compile_options(greenroom_cpu PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(greenroom_cpu PRIVATE -Wall -Wextra -Wno-unused-parameter)
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    # Keeps the kernels' instructions in the order of their source. GCC's own order runs out of AVX2's registers.
+    target_compile_options(greenroom_cpu PRIVATE -fno-tree-ter)
+endif()
 
 if(WIN32)
     target_sources(greenroom_cpu PRIVATE native/cpu/system_windows.c)

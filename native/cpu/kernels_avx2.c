@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "kernels.h"
+#include "simd_bundle.h"
 
 #define GR_TARGET __attribute__((target("avx2,f16c")))
 #define GR_TABLE gr_avx2_kernels
@@ -62,11 +62,15 @@ SIMD void set_indices(indices *of, int high_bits, words low, words high) {
     if (high_bits) of->vectors[1] = interleave_bytes(low, high, 1);
 }
 
+// The 16 bits at AT(0) to AT(7). The first is loaded as a word.
 // Gather instructions are slower than this on Zen, and on Intel's cores with the Downfall microcode.
+#define WITH(AT, n, others) _mm_insert_epi16(others, gr_load_u16((const uint8_t *)AT(n)), n)
+#define FOUR_HALVES(AT) WITH(AT, 3, WITH(AT, 2, WITH(AT, 1, _mm_loadu_si32(AT(0)))))
+#define EIGHT_HALVES(AT) WITH(AT, 7, WITH(AT, 6, WITH(AT, 5, WITH(AT, 4, FOUR_HALVES(AT)))))
+
 SIMD __m128i every_other_entry(const codebook *book, int high_bits, const indices *of, int row, int odd) {
-#define FOUND(n) book->entries[high_bits ? of->wide[n / 4][row][n % 4 * 2 + odd] : of->narrow[row][2 * n + odd]]
-#define WITH(n, others) _mm_insert_epi16(others, FOUND(n), n)
-    return WITH(7, WITH(6, WITH(5, WITH(4, WITH(3, WITH(2, WITH(1, _mm_loadu_si32(&FOUND(0)))))))));
+#define ENTRY_AT(n) &book->entries[high_bits ? of->wide[n / 4][row][n % 4 * 2 + odd] : of->narrow[row][2 * n + odd]]
+    return EIGHT_HALVES(ENTRY_AT);
 }
 
 SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of, words entries[2]) {
@@ -78,12 +82,9 @@ SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of
 
 SIMD floats load_halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
 
-// The halves are collected by the integer units, which have nothing else to do.
 SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
-    uint64_t rows[VECTOR_ROWS] = {0};
-    UNROLLED for (int i = 0; i < VECTOR_ROWS * GR_STEP; i++)
-        rows[i / GR_STEP] |= (uint64_t)gr_load_u16(at + i / GR_STEP * stride + i % GR_STEP * pitch) << i % GR_STEP * 16;
-    return _mm256_cvtph_ps(_mm_set_epi64x(rows[1], rows[0]));
+#define SCALE(n) (at + n / GR_STEP * stride + n % GR_STEP * pitch)
+    return _mm256_cvtph_ps(EIGHT_HALVES(SCALE));
 }
 
 // The codes are four times too large for odd j, which saves shifts.
@@ -119,26 +120,31 @@ SIMD shorts multiply_bytes(int bits, words codes, const uint32_t x[GR_STEP]) {
 
 SIMD ints dot_shorts(words a, words b) { return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-// Products are added in 16 bits for as long as they cannot overflow. Widening them multiplies them too.
-SIMD ints dot_times(int bits, const words *codes, const uint32_t (*x)[GR_STEP], int count, words multipliers) {
-    int run = bits <= 4 ? count : bits == 5 ? 4 : bits == 6 ? 2 : 1;
-    ints sum = {0};
-    UNROLLED for (int first = 0; first < count; first += run) {
-        shorts sums[2] = {0};
-        UNROLLED for (int j = first; j < first + run; j++) sums[j % 2] += multiply_bytes(bits, codes[j], x[j]);
-        sum += dot_shorts((words)(sums[0] + (sums[1] >> (bits == 2 ? 2 : 0))), multipliers);
+// Adds words `from` up to `to`. Products are added in 16 bits for as long as they cannot overflow, and widening them
+// multiplies them too.
+SIMD void dot_times(int bits, const words *codes, int from, int to, words multipliers, bundle x, ints *dots) {
+    int run = bits <= 4 ? to - from : bits == 5 ? 4 : bits == 6 ? 2 : 1;
+    UNROLLED for (int first = from; first < to; first += run) {
+        UNROLLED for (int i = 0; i < x.count; i++) {
+            const gr_code_step *step = step_of(x, i);
+            shorts sums[2] = {0};
+            UNROLLED for (int j = first; j < first + run; j++)
+                sums[j % 2] += multiply_bytes(bits, codes[j], step->words[j]);
+            dots[i] += dot_shorts((words)(sums[0] + (sums[1] >> (bits == 2 ? 2 : 0))), multipliers);
+            if (run == 1) __asm__("" : "+x"(dots[i]));  // keeps this order, in which a code needs its registers briefly
+        }
     }
-    return sum;
 }
 
-SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], ints start) {
-    return start + dot_times(bits, codes, x, 8, (words){0} + 0x00010001);
+SIMD void dot_bytes(int bits, const words *codes, bundle x, ints *dots) {
+    dot_times(bits, codes, 0, 8, (words){0} + 0x00010001, x, dots);
 }
 
-SIMD ints dot_halves(int bits, const words *codes, const uint32_t (*x)[GR_STEP], words multipliers, ints start) {
+SIMD void dot_halves(int bits, const words *codes, words multipliers, bundle x, ints *dots) {
     words first = look_up(multipliers, (words)EACH_ROW(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
     words second = look_up(multipliers, (words)EACH_ROW(0x03020302, 0x07060706, 0x0b0a0b0a, 0x0f0e0f0e));
-    return start + dot_times(bits, codes, x, 4, first) + dot_times(bits, codes + 4, x + 4, 4, second);
+    dot_times(bits, codes, 0, 4, first, x, dots);
+    dot_times(bits, codes, 4, 8, second, x, dots);
 }
 
 #include "simd_deal.h"

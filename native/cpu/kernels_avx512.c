@@ -3,7 +3,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "kernels.h"
+#include "simd_bundle.h"
 
 #define GR_TARGET __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,gfni")))
 #define GR_TABLE gr_avx512_kernels
@@ -178,13 +178,19 @@ SIMD ints dot_four(const words *codes, const uint32_t (*x)[GR_STEP], ints start)
 }
 
 // One chain of eight would fill the scheduler with instructions that wait.
-SIMD ints dot_bytes(int bits, const words *codes, const uint32_t (*x)[GR_STEP], ints start) {
-    return dot_four(codes, x, start) + dot_four(codes + 4, x + 4, (ints){0});
+SIMD void dot_bytes(int bits, const words *codes, bundle x, ints *dots) {
+    UNROLLED for (int i = 0; i < x.count; i++) {
+        const gr_code_step *step = step_of(x, i);
+        dots[i] = dot_four(codes, step->words, dots[i]) + dot_four(codes + 4, step->words + 4, (ints){0});
+    }
 }
 
-SIMD ints dot_halves(int bits, const words *codes, const uint32_t (*x)[GR_STEP], words multipliers, ints start) {
-    ints first = (ints)(multipliers << 16) >> 16, second = (ints)multipliers >> 16;
-    return start + dot_four(codes, x, (ints){0}) * first + dot_four(codes + 4, x + 4, (ints){0}) * second;
+SIMD void dot_halves(int bits, const words *codes, words multipliers, bundle x, ints *dots) {
+    ints first = (ints)(multipliers << 16) >> 16, second = (ints)multipliers >> 16, none = {0};
+    UNROLLED for (int i = 0; i < x.count; i++) {
+        const gr_code_step *step = step_of(x, i);
+        dots[i] += dot_four(codes, step->words, none) * first + dot_four(codes + 4, step->words + 4, none) * second;
+    }
 }
 
 #include "simd_deal.h"

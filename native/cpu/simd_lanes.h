@@ -18,14 +18,14 @@
 //   load_scales(at, pitch, ..)  the half at `at + u * pitch` in lane u, as a float
 //   load_q2_0                   a step of the commonest type: its codes, and its scales as the result
 //   widen_low_halves            the half in each word's low 16 bits, as a float
-//   dot_bytes                   a start plus the sum of code * x in each lane, for codes of so many bits
+//   dot_bytes                   adds each lane's sum of code * x to each activation's dot, for codes of so many bits
 //   dot_halves                  the same, with each half of a group times its 16 bits of the multipliers
 //   dot_shorts(a, b)            the sum of the products of each word's two int16
 //   store_row                   one row's 16 bytes
 //   store_firsts                each row's first lane
 // 8-bit codes are signed, plus SIGNED_BIAS; all others are unsigned.
 #pragma once
-#include "kernels.h"
+#include "simd_bundle.h"
 
 // What the codes of four groups of each row are multiplied by, like gr_group's other fields.
 typedef struct {

@@ -3,22 +3,17 @@
 #pragma once
 #include "simd_unpack.h"
 
-enum { STEPS_ROUND = GR_LANES / GR_STEP, LARGEST_STEP_BYTES = GR_STEP * 34, HEADS = 4 };
+enum { STEPS_ROUND = GR_LANES / GR_STEP, LARGEST_STEP_BYTES = GR_STEP * 34, ANY_COUNT = 0 };
 
-typedef floats lanes[STEPS_ROUND];
+// Takes the codes' bias back out of a dot product.
+SIMD ints dot_start(coding is, const unpacked *w, const gr_code_step *x) {
+    if (!is.has_half_scales || !is.bias) return (ints)load_shared(x->minus_sum) * is.bias;
+    return dot_shorts((words)((shorts)w->by.half_scales * (int16_t)-is.bias), load_shared(x->half_sums));
+}
 
 // gr_group_term.
-SIMD floats code_terms(int type, const unpacked *w, const gr_code_step *x) {
-    coding is = coding_of(type);
+SIMD floats code_terms(int type, const unpacked *w, const gr_code_step *x, ints dot) {
     words half_sums = load_shared(x->half_sums);
-    ints dot;
-    if (is.has_half_scales) {
-        words biases = (words)((shorts)w->by.half_scales * (int16_t)-is.bias);
-        ints start = is.bias ? dot_shorts(biases, half_sums) : (ints){0};
-        dot = dot_halves(is.bits, w->codes, x->words, w->by.half_scales, start);
-    } else {
-        dot = dot_bytes(is.bits, w->codes, x->words, (ints)load_shared(x->minus_sum) * is.bias);
-    }
     floats scale = (floats)load_shared(x->scale), terms = as_floats((words)dot) * (w->by.scale * scale);
     if (GR_HAS_HALF_MINIMUMS(type))
         return terms - w->by.minimum * (scale * as_floats((words)dot_shorts(w->by.half_minimums, half_sums)));
@@ -32,126 +27,148 @@ SIMD floats float_terms(const unpacked *w, const gr_float_step *x) {
     return ((p[0] + p[1]) + (p[2] + p[3])) + ((p[4] + p[5]) + (p[6] + p[7]));
 }
 
-SIMD floats terms(int type, const unpacked *w, const uint8_t *input, size_t step) {
-    if (GR_IS_FLOAT(type)) return float_terms(w, (const gr_float_step *)input + step);
-    return code_terms(type, w, (const gr_code_step *)input + step);
+// Adds each activation's terms to its sum. Those are STEPS_ROUND apart.
+SIMD void add_bundle(int type, const unpacked *w, bundle x, floats *sums) {
+    coding is = coding_of(type);
+    ints dots[LARGEST_BUNDLE];
+    if (GR_IS_FLOAT(type)) {
+        UNROLLED for (int i = 0; i < x.count; i++) sums[i * STEPS_ROUND] += float_terms(w, step_of(x, i));
+        return;
+    }
+    UNROLLED for (int i = 0; i < x.count; i++) dots[i] = dot_start(is, w, step_of(x, i));
+    if (is.has_half_scales) dot_halves(is.bits, w->codes, w->by.half_scales, x, dots);
+    else dot_bytes(is.bits, w->codes, x, dots);
+    UNROLLED for (int i = 0; i < x.count; i++) sums[i * STEPS_ROUND] += code_terms(type, w, step_of(x, i), dots[i]);
 }
 
 // One vector's rows.
 typedef struct {
     const uint8_t *rows, *ahead, *end;  // nothing may be read from `end` on
     size_t stride, steps;
-    int spare_groups;  // after the whole steps
+    int spare_groups;          // after the whole steps
     const uint8_t *following;  // the rows whose first heads are unpacked during these rows' last steps
-    head *heads;               // a ring of HEADS
-    unsigned turn;             // where in it the next step's is
-} block;
+    head *heads, *free_heads;  // two each: those of the next two steps, and room for the two after them
+} strip;
 
 SIMD int step_values(int type) { return GR_STEP * (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP); }
 SIMD size_t step_bytes(int type) { return gr_row_bytes(type, 256) * step_values(type) / 256; }
 
-SIMD void prefetch_step(int type, const block *b, size_t step) {
+SIMD void prefetch_steps(int type, const strip *s, size_t first, int count) {
     size_t bytes = VECTOR_ROWS * step_bytes(type);
-    UNROLLED for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(b->ahead + step * bytes + at);
+    UNROLLED for (size_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(s->ahead + first * bytes + at);
 }
 
-SIMD void take_step(int type, block *b, size_t step, unpacked *w) {
-    prefetch_step(type, b, step);
-    if (has_heads(type) && step % 2 == 0) {
-        const uint8_t *next = step + 2 < b->steps ? b->rows + (step + 2) * step_bytes(type) : b->following;
-        unpack_heads(type, next, b->stride, b->heads + (b->turn + 2) % HEADS);
-    }
-    unpack(type, b->rows, step, b->stride, b->heads + b->turn++ % HEADS, w);
+// The heads of this step and the next. Unpacks those of the two after them.
+SIMD const head *take_heads(int type, strip *s, size_t step) {
+    head *taken = s->heads;
+    const uint8_t *next = step + 2 < s->steps ? s->rows + (step + 2) * step_bytes(type) : s->following;
+    unpack_heads(type, next, s->stride, s->free_heads);
+    s->heads = s->free_heads, s->free_heads = taken;
+    return taken;
 }
 
 // The lanes left over unpack the next row's bytes, and get a scale of zero. Adding zero changes no sum, as none is -0.
-SIMD void take_spare_groups(int type, const block *b, unpacked *w) {
+SIMD void take_spare_groups(int type, const strip *s, unpacked *w) {
     uint8_t copies[VECTOR_ROWS][LARGEST_STEP_BYTES];
-    const uint8_t *at = b->rows + b->steps * step_bytes(type);
-    size_t stride = b->stride;
-    prefetch_step(type, b, b->steps);
-    if ((size_t)(b->end - at) < (VECTOR_ROWS - 1) * stride + step_bytes(type)) {
+    const uint8_t *at = s->rows + s->steps * step_bytes(type);
+    size_t stride = s->stride;
+    prefetch_steps(type, s, s->steps, 1);
+    if ((size_t)(s->end - at) < (VECTOR_ROWS - 1) * stride + step_bytes(type)) {
         memset(copies, 0, sizeof copies);
         for (int row = 0; row < VECTOR_ROWS; row++)
-            memcpy(copies[row], at + row * stride, gr_row_bytes(type, b->spare_groups * GR_GROUP));
+            memcpy(copies[row], at + row * stride, gr_row_bytes(type, s->spare_groups * GR_GROUP));
         at = copies[0], stride = sizeof copies[0];
     }
     unpack(type, at, 0, stride, NULL, w);
-    ints live = (ints)EACH_ROW(0, 1, 2, 3) < b->spare_groups;
+    ints live = (ints)EACH_ROW(0, 1, 2, 3) < s->spare_groups;
     w->by.scale = (floats)((ints)w->by.scale & live);
     if (GR_HAS_MINIMUM(type)) w->by.minimum = (floats)((ints)w->by.minimum & live);
 }
 
 // Turning the four vectors round does not change the result.
-SIMD floats fold(const lanes sums) {
+SIMD floats fold(const floats sums[STEPS_ROUND]) {
     floats four = (sums[0] + sums[2]) + (sums[1] + sums[3]);
     floats two = four + (floats)PICK(four, four, 2, 3, 2, 3);
     return two + (floats)PICK(two, two, 1, 1, 1, 1);
 }
 
-SIMD void store(const block *b, const lanes sums, float *out) {
-    if (b->stride) store_firsts(fold(sums), out);
-    else *out = fold(sums)[0];
-}
-
-SIMD void add_and_turn(lanes sums, floats terms) {
-    floats added = sums[0] + terms;
-    sums[0] = sums[1], sums[1] = sums[2], sums[2] = sums[3], sums[3] = added;
-}
-
-SIMD void multiply_one(int type, block *b, const uint8_t *input, float *out) {
-    lanes sums = {0};
-    unpacked w;
-    for (size_t step = 0; step < b->steps; step++) {
-        take_step(type, b, step, &w);
-        add_and_turn(sums, terms(type, &w, input, step));
+// From here on `count` is the product's as a constant, or ANY_COUNT, and `sums` has STEPS_ROUND for each activation.
+SIMD void add_step(int type, int count, const unpacked *w, const gr_product *product, size_t step, floats *sums) {
+    size_t size = GR_IS_FLOAT(type) ? sizeof(gr_float_step) : sizeof(gr_code_step);
+    bundle x = {product->inputs + step * size, product->input_bytes, count == ANY_COUNT ? 1 : count};
+    if (count == ANY_COUNT) {
+        floats *sum = sums + step % STEPS_ROUND, *end = sum + product->count * STEPS_ROUND;
+        do add_bundle(type, w, x, sum), x.first += x.apart;
+        while ((sum += STEPS_ROUND) != end);
+    } else if (count > 1) {
+        add_bundle(type, w, x, sums + step % STEPS_ROUND);
+    } else {  // these sums stay in registers, so they are turned round rather than indexed
+        add_bundle(type, w, x, sums);
+        floats added = sums[0];
+        sums[0] = sums[1], sums[1] = sums[2], sums[2] = sums[3], sums[3] = added;
     }
-    if (b->spare_groups) {
-        take_spare_groups(type, b, &w);
-        add_and_turn(sums, terms(type, &w, input, b->steps));
-    }
-    store(b, sums, out);
-}
-
-SIMD void add_to_all(int type, const unpacked *w, const gr_product *product, size_t step, lanes *sums) {
-    const uint8_t *input = product->inputs;
-    size_t input_bytes = product->input_bytes;
-    for (lanes *end = sums + product->count; sums < end; sums++, input += input_bytes)
-        (*sums)[step % STEPS_ROUND] += terms(type, w, input, step);
 }
 
 // Each step is unpacked once for all the activations.
-SIMD void multiply_many(int type, block *b, const gr_product *product, int row) {
-    lanes sums[GR_MAX_INPUTS];
+SIMD void add_strip(int type, int count, strip *s, const gr_product *product, floats *sums) {
+    int together = has_heads(type) ? 2 : 1;
     unpacked w;
-    for (int i = 0; i < product->count; i++)
-        UNROLLED for (int slot = 0; slot < STEPS_ROUND; slot++) sums[i][slot] = (floats){0};
-    for (size_t step = 0; step < b->steps; step++) {
-        take_step(type, b, step, &w);
-        add_to_all(type, &w, product, step, sums);
+    for (size_t step = 0; step < s->steps; step += together) {
+        const head *heads = has_heads(type) ? take_heads(type, s, step) : NULL;
+        prefetch_steps(type, s, step, together);
+        UNROLLED for (int second = 0; second < together; second++) {
+            unpack(type, s->rows + step * step_bytes(type), second, s->stride, heads, &w);
+            add_step(type, count, &w, product, step + second, sums);
+        }
     }
-    if (b->spare_groups) {
-        take_spare_groups(type, b, &w);
-        add_to_all(type, &w, product, b->steps, sums);
+    if (s->spare_groups) {
+        take_spare_groups(type, s, &w);
+        add_step(type, count, &w, product, s->steps, sums);
     }
-    for (int i = 0; i < product->count; i++) store(b, sums[i], product->out[i] + row);
 }
 
-SIMD void multiply(int type, const gr_product *product) {
+// Leaves the sums at zero.
+SIMD void store_strip(int count, const strip *s, const gr_product *product, int row, floats *sums) {
+    for (int i = 0; i < (count == ANY_COUNT ? product->count : count); i++, sums += STEPS_ROUND) {
+        if (s->stride) store_firsts(fold(sums), product->out[i] + row);
+        else product->out[i][row] = fold(sums)[0];
+        UNROLLED for (int slot = 0; slot < STEPS_ROUND; slot++) sums[slot] = (floats){0};
+    }
+}
+
+SIMD void multiply_rows(int type, int count, const gr_product *product, floats *sums) {
     size_t row_bytes = gr_row_bytes(type, product->columns);
     int has_small_blocks = !GR_IS_FLOAT(type) && gr_row_bytes(type, 64);
-    head heads[HEADS];
-    block b = {.end = product->weights + product->rows * row_bytes,
-               .heads = heads,
+    head heads[2][2];
+    strip s = {.end = product->weights + product->rows * row_bytes,
+               .heads = heads[0],
+               .free_heads = heads[1],
                .steps = product->columns / step_values(type),
                .spare_groups = has_small_blocks ? product->columns % step_values(type) / GR_GROUP : 0};
-    for (int row = 0; row < product->rows; row += b.stride ? VECTOR_ROWS : 1) {
-        b.rows = product->weights + row * row_bytes;
-        b.ahead = product->ahead + row * row_bytes;
-        b.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
-        b.following = b.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
-        if (has_heads(type) && (!row || !b.stride)) unpack_heads(type, b.rows, b.stride, heads + b.turn % HEADS);
-        if (product->count == 1) multiply_one(type, &b, product->inputs, product->out[0] + row);
-        else multiply_many(type, &b, product, row);
+    for (int row = 0; row < product->rows; row += s.stride ? VECTOR_ROWS : 1) {
+        s.rows = product->weights + row * row_bytes;
+        s.ahead = product->ahead + row * row_bytes;
+        s.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
+        s.following = s.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
+        if (has_heads(type) && (!row || !s.stride)) unpack_heads(type, s.rows, s.stride, s.heads);
+        add_strip(type, count, &s, product, sums);
+        store_strip(count, &s, product, row, sums);
+    }
+}
+
+// Each constant count is one more copy of the loops. 8-bit codes gain most by it: on AVX2 a step of them, with their
+// signs, does not fit the registers, and a bundle uses each as it is unpacked.
+SIMD void multiply(int type, const gr_product *product) {
+    if (product->count == 1) {
+        multiply_rows(type, 1, product, (floats[STEPS_ROUND]){0});
+        return;
+    }
+    floats sums[GR_MAX_INPUTS * STEPS_ROUND];
+    memset(sums, 0, product->count * STEPS_ROUND * sizeof *sums);
+    switch (!GR_IS_FLOAT(type) && coding_of(type).bits == 8 ? product->count : ANY_COUNT) {
+        case 2: multiply_rows(type, 2, product, sums); break;
+        case 3: multiply_rows(type, 3, product, sums); break;
+        case LARGEST_BUNDLE: multiply_rows(type, LARGEST_BUNDLE, product, sums); break;
+        default: multiply_rows(type, ANY_COUNT, product, sums);
     }
 }

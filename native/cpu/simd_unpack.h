@@ -180,10 +180,10 @@ SIMD void unpack_heads(int type, const uint8_t *block, size_t stride, head *rest
     }
 }
 
-// Step `step` of the rows that start at `row`, `stride` bytes apart, with its head if the type has them.
-SIMD void unpack(int type, const uint8_t *row, size_t step, size_t stride, const head *h, unpacked *w) {
-    const uint8_t *blocks = row + step * gr_row_bytes(type, 128), *large = row + step / 2 * gr_row_bytes(type, 256);
+// The step at `at` in rows that are `stride` bytes apart. In a type with heads, the first or the second of that block.
+SIMD void unpack(int type, const uint8_t *at, int second, size_t stride, const head heads[2], unpacked *w) {
     if (has_heads(type)) {
+        const head *h = &heads[second];
         w->by.scale = h->by.scale;
         if (GR_HAS_MINIMUM(type)) w->by.minimum = h->by.minimum;
         if (coding_of(type).has_half_scales) w->by.half_scales = h->by.half_scales;
@@ -192,21 +192,21 @@ SIMD void unpack(int type, const uint8_t *row, size_t step, size_t stride, const
     switch (type) {
         case GR_F32:
         case GR_F16:
-        case GR_BF16: unpack_floats(type, row + step * gr_row_bytes(type, GR_STEP * GR_RUN), stride, w); break;
-        case GR_Q8_0: unpack_q8_0(blocks, stride, w); break;
+        case GR_BF16: unpack_floats(type, at, stride, w); break;
+        case GR_Q8_0: unpack_q8_0(at, stride, w); break;
         case GR_Q4_0:
         case GR_Q4_1:
         case GR_Q5_0:
-        case GR_Q5_1: unpack_q4_q5(type, blocks, stride, w); break;
-        case GR_Q2_0: w->by.scale = load_q2_0(blocks, stride, w->codes); break;
-        case GR_MXFP4: unpack_mxfp4(blocks, stride, w); break;
-        case GR_Q2_K: unpack_crumbs(large + 16 + step % 2 * 32, stride, w); break;
-        case GR_Q3_K: unpack_q3_k(large, step % 2, stride, w); break;
-        case GR_Q4_K: unpack_k(large, step % 2, 0, stride, w); break;
-        case GR_Q5_K: unpack_k(large, step % 2, 1, stride, w); break;
-        case GR_Q6_K: unpack_q6_k(large, step % 2, stride, w); break;
-        case GR_IQ4_NL: unpack_iq4_nl(blocks, stride, w); break;
-        case GR_IQ4_XS: unpack_levels(type, large + 8 + step % 2 * 64, 16, stride, w); break;
-        default: unpack_codebook(type, h, w->codes);
+        case GR_Q5_1: unpack_q4_q5(type, at, stride, w); break;
+        case GR_Q2_0: w->by.scale = load_q2_0(at, stride, w->codes); break;
+        case GR_MXFP4: unpack_mxfp4(at, stride, w); break;
+        case GR_Q2_K: unpack_crumbs(at + 16 + second * 32, stride, w); break;
+        case GR_Q3_K: unpack_q3_k(at, second, stride, w); break;
+        case GR_Q4_K: unpack_k(at, second, 0, stride, w); break;
+        case GR_Q5_K: unpack_k(at, second, 1, stride, w); break;
+        case GR_Q6_K: unpack_q6_k(at, second, stride, w); break;
+        case GR_IQ4_NL: unpack_iq4_nl(at, stride, w); break;
+        case GR_IQ4_XS: unpack_levels(type, at + 8 + second * 64, 16, stride, w); break;
+        default: unpack_codebook(type, &heads[second], w->codes);
     }
 }
