@@ -1,5 +1,6 @@
 // Attention over f16 or int8 keys and values. A batch stores all its rows first; then each row attends by itself.
 #include "floats.h"
+#include "kv_tiles.h"
 #include "pool.h"
 #include "rope.h"
 
@@ -17,8 +18,7 @@ static float *query_of(const attending *job, int row, int head) {
 }
 
 static size_t tile_halves(const gr_attention *block) {
-    size_t size = block->head_size;
-    return (block->int8 ? size / GR_KV_GROUP + size / 2 : size) * GR_KV_TILE;
+    return (size_t)gr_token_halves(block->head_size, block->int8) * GR_KV_TILE;
 }
 
 static int place_of(const gr_attention *block, int position) {
@@ -45,7 +45,7 @@ static uint16_t quantize_group(const float *x, int8_t *codes) {
 
 // One token's key or value, whose dimension d goes to element `first + d * step` of the tile.
 static void store_head(const gr_attention *block, const float *x, uint16_t *tile, int token, int first, int step) {
-    int8_t *stored = (int8_t *)(tile + block->head_size / GR_KV_GROUP * GR_KV_TILE), codes[GR_KV_GROUP];
+    int8_t *stored = gr_tile_codes(tile, block->head_size), codes[GR_KV_GROUP];
     uint16_t halves[GR_KV_GROUP];
     for (int group = 0; group < block->head_size / GR_KV_GROUP; group++, x += GR_KV_GROUP) {
         int at = first + group * GR_KV_GROUP * step;

@@ -1,10 +1,9 @@
-// The float loops that are worth a build for each instruction set. The including file supplies a vector type `floats`,
-// load_halves and load_int8s. No sum runs across a vector's lanes, so its width cannot show in the result.
+// The small float loops that are worth a build for each instruction set. The including file supplies a vector type
+// `floats`. No sum runs across a vector's lanes, so its width cannot show in the result.
 #pragma once
-#include "floats.h"
 #include "kernels.h"
 
-enum { WIDTH = sizeof(floats) / sizeof(float), CHAINS = 4 };  // independent sums hide the latency of an addition
+enum { WIDTH = sizeof(floats) / sizeof(float) };
 
 GR_TARGET GR_FN floats load_floats(const float *at) {
     floats loaded;
@@ -17,103 +16,6 @@ GR_TARGET GR_FN void store_floats(float *at, floats values) { memcpy(at, &values
 GR_TARGET static void swiglu(float *restrict gate, const float *restrict up, int count, int clamped) {
     if (clamped) for (int i = 0; i < count; i++) gate[i] = gr_clamped_swiglu(gate[i], up[i]);
     else for (int i = 0; i < count; i++) gate[i] = gr_swiglu(gate[i], up[i]);
-}
-
-GR_TARGET GR_FN const int8_t *codes_of(const gr_attending *a, const uint16_t *tile) {
-    return (const int8_t *)(tile + (size_t)a->head_size / GR_KV_GROUP * GR_KV_TILE);
-}
-
-GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, int int8, const uint16_t *keys,
-                                float out[2][GR_KV_TILE]) {
-    for (int token = 0; token < GR_KV_TILE; token += WIDTH) {
-        floats sums[2][CHAINS] = {0};
-        for (int group = 0; group < a->head_size / GR_KV_GROUP; group++) {
-            floats scales = load_halves(keys + group * GR_KV_TILE + token);  // unused without int8
-            for (int d = group * GR_KV_GROUP; d < (group + 1) * GR_KV_GROUP; d += CHAINS) {
-                UNROLLED for (int c = 0; c < CHAINS; c++) {
-                    int at = (d + c) * GR_KV_TILE + token;
-                    floats key = int8 ? load_int8s(codes_of(a, keys) + at) * scales : load_halves(keys + at);
-                    UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += key * a->queries[h][d + c];
-                }
-            }
-        }
-        UNROLLED for (int h = 0; h < heads; h++)
-            store_floats(out[h] + token, ((sums[h][0] + sums[h][1]) + (sums[h][2] + sums[h][3])) * a->scale);
-    }
-}
-
-// Token i's values, and a token's share of the keys two tiles on. The hardware does not prefetch across tiles.
-GR_TARGET GR_FN void prefetch_token(const gr_attending *a, int int8, int i) {
-    size_t token = a->tokens[i], later = a->tokens[i + 2 * GR_KV_TILE < a->count ? i + 2 * GR_KV_TILE : i];
-    int share = int8 ? a->head_size / GR_KV_GROUP + a->head_size / 2 : a->head_size;
-    const uint16_t *values = a->values + token / GR_KV_TILE * a->tile_stride + token % GR_KV_TILE * share;
-    const uint16_t *keys = a->keys + later / GR_KV_TILE * a->tile_stride + later % GR_KV_TILE * share;
-    for (int d = 0; d < share; d += 32) __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
-}
-
-GR_TARGET GR_FN void score(const gr_attending *a, int heads, int int8) {
-    for (int i = 0, prefetched = 0; i < a->count;) {
-        for (; a->cold && prefetched < i + GR_KV_TILE && prefetched < a->count; prefetched++)
-            prefetch_token(a, int8, prefetched);
-        int tile = a->tokens[i] / GR_KV_TILE;
-        float scores[2][GR_KV_TILE];
-        score_tile(a, heads, int8, a->keys + tile * a->tile_stride, scores);
-        if (i + GR_KV_TILE <= a->count && a->tokens[i + GR_KV_TILE - 1] / GR_KV_TILE == tile) {
-            UNROLLED for (int h = 0; h < heads; h++) memcpy(a->scores[h] + i, scores[h], sizeof scores[h]);
-            i += GR_KV_TILE;
-        }
-        for (; i < a->count && a->tokens[i] / GR_KV_TILE == tile; i++)
-            UNROLLED for (int h = 0; h < heads; h++) a->scores[h][i] = scores[h][a->tokens[i] % GR_KV_TILE];
-    }
-}
-
-// Turns scores into weights, and returns their sum, with the sink's weight if there is one.
-GR_TARGET GR_FN float exponentiate(float *scores, int count, const float *sink) {
-    int padded = (count + GR_LANES - 1) / GR_LANES * GR_LANES;
-    int32_t best = sink ? gr_rank(*sink) : INT32_MIN;
-    float sums[GR_LANES] = {0};
-    for (int i = count; i < padded; i++) scores[i] = scores[0];
-    for (int i = 0; i < padded; i++) best = gr_rank(scores[i]) > best ? gr_rank(scores[i]) : best;
-    float largest = gr_unrank(best);
-    for (int i = 0; i < padded; i++) scores[i] = gr_weight(scores[i] - largest);
-    for (int i = count; i < padded; i++) scores[i] = 0;
-    for (int i = 0; i < padded; i += GR_LANES)
-        for (int lane = 0; lane < GR_LANES; lane++) sums[lane] += scores[i + lane];
-    return gr_fold(sums) + (sink ? gr_weight(*sink - largest) : 0.0f);
-}
-
-// A token's values from dimension d + further on, d being a multiple of CHAINS * WIDTH. The scale is converted fastest
-// as part of a whole vector, which stays within the tile.
-GR_TARGET GR_FN floats load_values(const gr_attending *a, int int8, size_t token, size_t d, size_t further) {
-    const uint16_t *tile = a->values + token / GR_KV_TILE * a->tile_stride;
-    size_t at = token % GR_KV_TILE * a->head_size + d + further, group = d / GR_KV_GROUP + further / GR_KV_GROUP;
-    if (!int8) return load_halves(tile + at);
-    return load_int8s(codes_of(a, tile) + at) * load_halves(tile + group * GR_KV_TILE + token % GR_KV_TILE)[0];
-}
-
-GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads, int int8) {
-    float totals[2];
-    score(a, heads, int8);
-    UNROLLED for (int h = 0; h < heads; h++)
-        totals[h] = exponentiate(a->scores[h], a->count, a->sinks ? a->sinks + h : NULL);
-    for (int d = 0; d < a->head_size; d += CHAINS * WIDTH) {
-        floats sums[2][CHAINS] = {0};
-        for (int i = 0; i < a->count; i++) {
-            UNROLLED for (int c = 0; c < CHAINS; c++) {
-                floats value = load_values(a, int8, a->tokens[i], d, c * WIDTH);
-                UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += value * a->scores[h][i];
-            }
-        }
-        UNROLLED for (int h = 0; h < heads; h++)
-            UNROLLED for (int c = 0; c < CHAINS; c++) store_floats(a->out[h] + d + c * WIDTH, sums[h][c] / totals[h]);
-    }
-}
-
-GR_TARGET static void attend(const gr_attending *a) {
-    if (a->int8 && a->heads == 2) attend_with(a, 2, 1);
-    else if (a->int8) attend_with(a, 1, 1);
-    else if (a->heads == 2) attend_with(a, 2, 0);
-    else attend_with(a, 1, 0);
 }
 
 // The memory's columns are independent, and are taken 32 at a time.

@@ -26,8 +26,5 @@ const gr_kernels *gr_kernels_for(int isa) {
 #else
 int gr_best_isa(void) { return GR_SCALAR; }
 
-const gr_kernels *gr_kernels_for(int isa) {
-    (void)isa;
-    return &gr_scalar_kernels;
-}
+const gr_kernels *gr_kernels_for(int isa) { return &gr_scalar_kernels; }
 #endif

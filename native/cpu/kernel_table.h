@@ -1,5 +1,6 @@
 // The end of each kernels_*.c, which has defined GR_TARGET, GR_TABLE, GR_FORM_OF(type) and multiply(type, product),
-// and what float_kernels.h asks for.
+// and what these files ask for.
+#include "attention_kernel.h"
 #include "float_kernels.h"
 #include "rearrange.h"
 

@@ -44,6 +44,12 @@ SIMD words bytes_from(words source, int second, int third) {
     return select_bits(0x00ff00ff, halves, halves << (8 - second));
 }
 
+// The 16 bits at AT(0) to AT(7). The first is loaded as a word.
+// Gather instructions are slower than this on Zen, and on Intel's cores with the Downfall microcode.
+#define WITH(AT, n, others) _mm_insert_epi16(others, gr_load_u16((const uint8_t *)AT(n)), n)
+#define FOUR_HALVES(AT) WITH(AT, 3, WITH(AT, 2, WITH(AT, 1, _mm_loadu_si32(AT(0)))))
+#define EIGHT_HALVES(AT) WITH(AT, 7, WITH(AT, 6, WITH(AT, 5, WITH(AT, 4, FOUR_HALVES(AT)))))
+
 typedef struct {
     uint16_t entries[2048 + 1];  // any of them may be loaded as a word
 } codebook;
@@ -62,12 +68,6 @@ SIMD void set_indices(indices *of, int high_bits, words low, words high) {
     if (high_bits) of->vectors[1] = interleave_bytes(low, high, 1);
 }
 
-// The 16 bits at AT(0) to AT(7). The first is loaded as a word.
-// Gather instructions are slower than this on Zen, and on Intel's cores with the Downfall microcode.
-#define WITH(AT, n, others) _mm_insert_epi16(others, gr_load_u16((const uint8_t *)AT(n)), n)
-#define FOUR_HALVES(AT) WITH(AT, 3, WITH(AT, 2, WITH(AT, 1, _mm_loadu_si32(AT(0)))))
-#define EIGHT_HALVES(AT) WITH(AT, 7, WITH(AT, 6, WITH(AT, 5, WITH(AT, 4, FOUR_HALVES(AT)))))
-
 SIMD __m128i every_other_entry(const codebook *book, int high_bits, const indices *of, int row, int odd) {
 #define ENTRY_AT(n) &book->entries[high_bits ? of->wide[n / 4][row][n % 4 * 2 + odd] : of->narrow[row][2 * n + odd]]
     return EIGHT_HALVES(ENTRY_AT);
@@ -82,18 +82,22 @@ SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of
 
 SIMD floats load_halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
 
+SIMD floats load_int8s(const int8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at)));
+}
+
 SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
 #define SCALE(n) (at + n / GR_STEP * stride + n % GR_STEP * pitch)
     return _mm256_cvtph_ps(EIGHT_HALVES(SCALE));
 }
 
-// The codes are four times too large for odd j, which saves shifts.
+// The codes are four times too large for odd j, which saves shifts: dot_times divides their sum.
 SIMD floats load_q2_0(const uint8_t *at, size_t stride, words codes[8]) {
     words first = load_rows(at + 2, stride), second = load_rows(at + 20, stride);
     words packed[2] = {PICK(first, second, 0, 2, 0, 2), PICK(first, second, 1, 3, 1, 3)};
     UNROLLED for (int j = 0; j < 8; j++) codes[j] = packed[j / 4] >> j % 4 / 2 * 4 & 0x03030303 << j % 2 * 2;
-    __m128i halves = _mm_insert_epi16(_mm_loadu_si32(at), gr_load_u16(at + 18), 1);
-    halves = _mm_insert_epi16(_mm_insert_epi16(halves, gr_load_u16(at + stride), 2), gr_load_u16(at + stride + 18), 3);
+#define BLOCK(n) (at + n / 2 * stride + n % 2 * 18)
+    __m128i halves = FOUR_HALVES(BLOCK);
     return _mm256_cvtph_ps(_mm_unpacklo_epi16(halves, halves));
 }
 
@@ -149,10 +153,6 @@ SIMD void dot_halves(int bits, const words *codes, words multipliers, bundle x, 
 
 #include "simd_deal.h"
 #include "simd_multiply.h"
-
-GR_TARGET GR_FN floats load_int8s(const int8_t *at) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at)));
-}
-
+// Last: it uses what those two define.
 #include "kernel_table.h"
 #endif

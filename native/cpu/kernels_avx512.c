@@ -113,6 +113,10 @@ SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of
 
 SIMD floats load_halves(const uint16_t *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at)); }
 
+SIMD floats load_int8s(const int8_t *at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)at)));
+}
+
 // The picks of a byte permutation that fetches the halves at these offsets.
 SIMD __m512i halves_at(halves offsets) { return (__m512i)(offsets * 0x0101 + 0x0100); }
 
@@ -154,7 +158,7 @@ SIMD floats load_q2_0(const uint8_t *at, size_t stride, words codes[8]) {
     return _mm512_cvtph_ps(_mm512_castsi512_si256(pick_from_rows(at, stride, scales, 0xffff0000)));
 }
 
-SIMD floats widen_low_halves(words halves) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)halves)); }
+SIMD floats widen_low_halves(words source) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)source)); }
 
 SIMD void store_row(void *at, words rows, int row) {
     __m512i all = (__m512i)rows;
@@ -195,10 +199,6 @@ SIMD void dot_halves(int bits, const words *codes, words multipliers, bundle x, 
 
 #include "simd_deal.h"
 #include "simd_multiply.h"
-
-GR_TARGET GR_FN floats load_int8s(const int8_t *at) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)at)));
-}
-
+// Last: it uses what those two define.
 #include "kernel_table.h"
 #endif

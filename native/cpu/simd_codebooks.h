@@ -35,7 +35,7 @@ __attribute__((constructor)) static void narrow_codebooks(void) {
 }
 
 // Each byte of a lane is an index. IQ3 has the four of each half in turn; the others need octets 0, 2, 1 and 3.
-SIMD words evens_first(words indices) { return in_each_word(indices, 0x03010200); }
+SIMD words evens_first(words octets) { return in_each_word(octets, 0x03010200); }
 
 // Replaces the top bit of each byte by the one that makes its number of signs even.
 SIMD words with_eighth_signs(words sevens) {

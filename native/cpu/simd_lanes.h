@@ -48,6 +48,7 @@ typedef struct {
 } head;
 
 // What a type's codes are like once unpacked: they have so many bits, and are `bias` too large.
+// Two bits stands for load_q2_0's codes alone, which an instruction set may scale, so Q2_K claims three.
 typedef struct {
     int bits, bias, has_half_scales;
 } coding;

@@ -23,17 +23,17 @@ SIMD void unpack_nibbles(const uint8_t *at, size_t pitch, size_t stride, unpacke
 
 SIMD void unpack_q4_q5(int type, const uint8_t *at, size_t stride, unpacked *w) {
     int five_bits = type == GR_Q5_0 || type == GR_Q5_1, pitch = gr_row_bytes(type, GR_GROUP);
-    words head[4];
+    words front[4];
     if (GR_HAS_MINIMUM(type)) {
-        load_transposed(at, pitch, stride, head);
-        w->by.scale = widen_low_halves(head[0]), w->by.minimum = -widen_low_halves(head[0] >> 16);
+        load_transposed(at, pitch, stride, front);
+        w->by.scale = widen_low_halves(front[0]), w->by.minimum = -widen_low_halves(front[0] >> 16);
     } else {
-        load_transposed(at + 2, pitch, stride, head);
+        load_transposed(at + 2, pitch, stride, front);
         w->by.scale = load_scales(at, pitch, stride);
     }
     unpack_nibbles(at + pitch - 16, pitch, stride, w);
     UNROLLED for (int j = 0; j < 8 * five_bits; j++)
-        w->codes[j] |= flags_to_masks(head[GR_HAS_MINIMUM(type)], j / 2, 0x08040201u << j % 2 * 4) & 0x10101010;
+        w->codes[j] |= flags_to_masks(front[GR_HAS_MINIMUM(type)], j / 2, 0x08040201u << j % 2 * 4) & 0x10101010;
 }
 
 SIMD void unpack_levels(int type, const uint8_t *at, size_t pitch, size_t stride, unpacked *w) {
@@ -50,9 +50,9 @@ SIMD void unpack_iq4_nl(const uint8_t *at, size_t stride, unpacked *w) {
 }
 
 SIMD void unpack_mxfp4(const uint8_t *at, size_t stride, unpacked *w) {
-    words head[4];
-    load_transposed(at, 17, stride, head);
-    words exponent = head[0] & 255, subnormal = (words)((ints)exponent < 2);
+    words front[4];
+    load_transposed(at, 17, stride, front);
+    words exponent = front[0] & 255, subnormal = (words)((ints)exponent < 2);
     w->by.scale = (floats)((subnormal & (exponent + 1) << 21) | (~subnormal & (exponent - 1) << 23));
     unpack_levels(GR_MXFP4, at + 1, 17, stride, w);
 }

@@ -35,9 +35,9 @@ static core *list_cores(int *count) {
         for (DWORD at = 0; at < bytes; at += ((core_record *)(records + at))->Size) {
             const PROCESSOR_RELATIONSHIP *found = &((core_record *)(records + at))->Processor;
             const GROUP_AFFINITY *threads = found->GroupMask;
-            int efficiency_class = ((const BYTE *)found)[1];  // older headers do not name it
+            int rank = ((const BYTE *)found)[1];  // EfficiencyClass, which older headers do not name
             if (threads->Mask & allowed)
-                cores[(*count)++] = (core){{.Mask = threads->Mask & allowed, .Group = threads->Group}, efficiency_class};
+                cores[(*count)++] = (core){{.Mask = threads->Mask & allowed, .Group = threads->Group}, rank};
         }
     }
     free(records);

@@ -3,7 +3,7 @@
     python -m tests.bench.cpu_alone GRANITE-Q8_0.gguf GRANITE-Q4_K_M.gguf [--threads 2]
 
 Needs llama-cpp-python, built for this CPU. Both engines stay loaded and take turns at the same tokens, llama.cpp with
-its defaults (repacked weights, flash attention). Each figure is the median of the turns, with their range.
+repacked weights and without flash attention. Each figure is the median of the turns, with their range.
 """
 
 import argparse

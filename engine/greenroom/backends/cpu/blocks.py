@@ -14,11 +14,10 @@ from greenroom.experts.layout import addresses_in_file
 from greenroom.models.blocks import GROUP, KV_TILE, Attention, DeltaNet, FeedForward, Indexer, Model, Rope
 from greenroom.native import dequantize_rows, structures
 from greenroom.native.experts import describe_experts
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import RING_ROWS, WINDOW_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 _REJECTABLE = WINDOW_ROWS - 1  # a window's first row always stands
-_REVISABLE = 2 * WINDOW_ROWS  # a window, and a chain of drafts after it
 
 
 class NativeBlocks:
@@ -47,7 +46,7 @@ class NativeBlocks:
             self._add_uncached(draft.layer.moe.experts)
             if draft.layer.moe.shared:
                 self._add_uncached(draft.layer.moe.shared.expert)
-            self.kept_states = self._state((_REVISABLE, model.streams * model.hidden))  # a ring by position
+            self.kept_states = self._state((RING_ROWS, model.streams * model.hidden))  # a ring by position
         # The first and the last position that a running state can go on from. It is saved as part of that state.
         self.starts = self._state((2,), np.int64) if any(not region.page_bytes for region in self.regions) else None
 
@@ -131,7 +130,7 @@ class NativeBlocks:
             self._add_indexer(block.indexer, block.rope)
 
     def _add_indexer(self, block: Indexer, rope: Rope) -> None:
-        blocks, ring = -(-self._max_context // block.block_tokens), block.block_tokens + _REVISABLE
+        blocks, ring = -(-self._max_context // block.block_tokens), block.block_tokens + RING_ROWS
         self._structures[block] = structures.Indexer(
             rope=self._rope(rope),
             query_norm=self.floats(block.query_norm),
