@@ -24,6 +24,8 @@ FLASH_NEXT_HEADS |= {"delta_size": 128, "rank": 320, "used": 10, "layers": 2, "a
 class ListingGpu(EmulatedGpu):
     """Runs nothing, and notes the kernels that it is asked for."""
 
+    multiprocessors = 48
+
     def __init__(self):
         super().__init__(None)
         self.kernels = set()

@@ -61,6 +61,7 @@ class Workshop:
 
 class EmulatedGpu(RamSlots):
     device = torch.device("cpu")
+    multiprocessors = 5  # so few that small models fill them
 
     reaches_pageable_ram = False
 

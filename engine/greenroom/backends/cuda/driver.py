@@ -41,8 +41,8 @@ class CudaGpu:
             )
         gc.collect()  # an earlier engine's page-locked RAM must not be freed in the middle of a graph's capture
         self.device = torch.device("cuda", 0)
-        self._name = torch.cuda.get_device_name(self.device)
-        major, minor = torch.cuda.get_device_capability(self.device)
+        card = torch.cuda.get_device_properties(self.device)
+        self._name, self.multiprocessors, major, minor = card.name, card.multi_processor_count, card.major, card.minor
         self._architecture, self._starts_early = f"sm_{major}{minor}", major >= 9  # see await_inputs in intrinsics.cuh
         self._main = torch.cuda.default_stream(self.device)
         streams: list[Any] = [torch.cuda.Stream(self.device) for _ in range(3)]  # type: ignore[no-untyped-call]

@@ -26,6 +26,9 @@ class Gpu(SlotMemory, Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def multiprocessors(self) -> int: ...
+
+    @property
     def link(self) -> Link: ...
 
     def working(self) -> AbstractContextManager[None]:

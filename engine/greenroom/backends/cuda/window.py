@@ -15,8 +15,7 @@ from greenroom.settings import WINDOW_ROWS
 from greenroom.weights.types import Tensor
 
 _PROJECT_THREADS, _DISPATCH_THREADS, _EXPAND_THREADS, _CONTRACT_THREADS = 256, 512, 512, 256
-# 384 KiB in flight fill PCIe 5. A block takes a multiprocessor from the kernels beside it, so blocks are few.
-_FETCH_BLOCKS, _FETCH_THREADS = 12, 512
+_MOST_FETCH_BLOCKS, _FETCH_THREADS = 12, 512  # 384 KiB in flight fill PCIe 5
 _CONTRACT_OUTPUTS = 64  # of a block
 _UNITS_A_LANE = 6
 _DRAFTING_ROWS = (1, 2, 3, 4, 6, 8)  # that dense kernels are compiled for. A window in between computes idle rows
@@ -157,12 +156,18 @@ class WindowOps(CudaOps):
     def _project(self, x: Activation, outputs: dict[Tensor, torch.Tensor], sets: int) -> None:
         # Small matrices go first, so that they run beside the large ones and not after them.
         ordered, rows, weights = sorted(outputs, key=lambda matrix: matrix.nbytes), self._computed_rows, self.weights
-        shapes = [(m.type.id, m.rows, _lanes(m), _outputs_each(m, rows), bool(m.bias)) for m in ordered]
+        shapes = [(m.type.id, m.rows, _lanes(m), self._outputs_each(m), bool(m.bias)) for m in ordered]
         parts = (template("Part", *shape) for shape in shapes)
         name = template("project", ordered[0].columns, rows, *parts)
         blocks = sum(ceil_div(count * lanes, _PROJECT_THREADS * each) for _, count, lanes, each, _ in shapes)
         targets = tuple((weights.packed(matrix), outputs[matrix], weights.floats(matrix.bias)) for matrix in ordered)
         self.run("project", name, (blocks, sets), _PROJECT_THREADS, x, targets)
+
+    def _outputs_each(self, matrix: Tensor) -> int:
+        """Two outputs that share their loads of activations are faster, if that leaves enough threads to fill the
+        card. It changes no sum."""
+        enough = self.loaded.gpu.multiprocessors * (400 if self._computed_rows > 1 else 6000)
+        return 2 if matrix.rows % 2 == 0 and matrix.rows * _lanes(matrix) >= enough else 1
 
     def _mix_draft_experts(self, block: Moe, x: Activation) -> Activation:
         logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
@@ -175,7 +180,9 @@ class WindowOps(CudaOps):
     def _fetch(self, block: Moe, copy_list: Argument, stamp: Stamp) -> None:
         layout = ExpertLayout.of(block.experts)
         arguments = (copy_list, layout.nbytes // QUAD, self.loaded.gpu.link, self._links.timeline[block.layer, stamp:])
-        self.run("fetch", "fetch_experts", (_FETCH_BLOCKS,), _FETCH_THREADS, *arguments)
+        # Each block takes a multiprocessor from the kernels beside it.
+        blocks = min(_MOST_FETCH_BLOCKS, ceil_div(self.loaded.gpu.multiprocessors, 4))
+        self.run("fetch", "fetch_experts", (blocks,), _FETCH_THREADS, *arguments)
 
     def _run_experts(
         self, block: Moe, x: Activation, experts: torch.Tensor, slots: torch.Tensor
@@ -203,11 +210,6 @@ def _lanes(matrix: Tensor) -> int:
     """How many threads share a row. The order of the row's sum follows from it, so only the shape may decide."""
     units = matrix.columns // (8 if matrix.type.is_float else GROUP)
     return next((lanes for lanes in (4, 8, 16, 32, 64, 128) if units <= lanes * _UNITS_A_LANE), _PROJECT_THREADS)
-
-
-def _outputs_each(matrix: Tensor, rows: int) -> int:
-    """Two outputs that share their loads of activations are faster, if that leaves enough threads to fill a card."""
-    return 2 if matrix.rows % 2 == 0 and matrix.rows * _lanes(matrix) >= (2**16 if rows > 1 else 2**20) else 1
 
 
 def _expert(expert: FeedForward | None) -> str:
