@@ -123,7 +123,8 @@ class Settings:
         int,
         About(
             "Cache",
-            "The most swaps in a round, counting experts that are kept after a fetch. With 0 the cache is static.",
+            "The most swaps in a round, counting experts that are kept after a fetch. A batched read may keep as many "
+            "as its tokens would have had. With 0 the cache is static.",
             limits=(0, 1_000_000),
             planned="160, or fewer if the PCIe link cannot carry them",
         ),

@@ -13,7 +13,7 @@ Integers = NDArray[np.int64]
 
 
 class SizeClass:
-    """Decides, and tells the ledger. Each copy that is needed goes to `send`, with whether it is a prediction."""
+    """Decides, and tells the ledger. Each copy over the link goes to `send`, with whether it is a prediction."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class SizeClass:
             earned = (ledger.slot_of[used] != NONE) | (demand.counts[used] > USED_AGAIN)
             contenders = np.array(sorted(set(used[earned & self.fits[used]].tolist())), np.int64)
             victims, newcomers = demand.trades_among(cold, contenders, limit, vacancies)
-        self._evict(cold[victims])
+        self.evict(cold[victims])
         before, is_here = self._members, ledger.slot_of[newcomers] != NONE
         ledger.promote(newcomers[is_here])
         self._members += int(np.count_nonzero(is_here))
@@ -120,15 +120,19 @@ class SizeClass:
         return lent
 
     def keep(self, passing: Integers, limit: int) -> Lease:
-        """A prompt read has just run these absent experts, and so is done with all that are numbered lower. Up to
-        `limit` take the places of such members. The caller makes the copy."""
+        """A prompt read has just run these absent experts, and so is done with every member numbered below the last
+        of them. Up to `limit` take the places of such members. The caller makes the copy."""
         ledger = self._ledger
         done = self._free_to_leave(np.flatnonzero(ledger.is_member[: passing[-1]] & self.fits[: passing[-1]]))
         victims, newcomers = self._demand.trades_among(done, passing, limit, 0)
-        self._evict(done[victims])
+        self.evict(done[victims])
         slots = ledger.free(self.slots)[: len(newcomers)]
         self._members += len(slots)
         return ledger.start_filling(slots, newcomers[: len(slots)], Role.MEMBER)
+
+    def evict(self, members: Integers) -> None:
+        self._ledger.evict(self._ledger.slot_of[members])
+        self._members -= len(members)
 
     def _victims(self) -> Integers:
         return self._free_to_leave(self._cold)
@@ -141,8 +145,4 @@ class SizeClass:
     def _evict_coldest(self, count: int) -> None:
         if count > 0:
             cold = self._victims()
-            self._evict(cold[self._demand.coldest(cold, count)])
-
-    def _evict(self, members: Integers) -> None:
-        self._ledger.evict(self._ledger.slot_of[members])
-        self._members -= len(members)
+            self.evict(cold[self._demand.coldest(cold, count)])

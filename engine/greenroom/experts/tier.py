@@ -149,7 +149,7 @@ class ExpertTier:
             self._demand.note_prompt(routed, 1 / self._settings.adapt_every, first_layer)
 
     def settle(self) -> None:
-        """Wait for every copy under way. After this the table stays as it is until a window ends or slots are lent."""
+        """Wait for every copy under way. The table then stays as it is until a window ends or a read changes it."""
         self.conclude()
         self._copies.land(None)
         self._insist()
@@ -170,14 +170,20 @@ class ExpertTier:
         """Cache the most wanted of one layer's `experts`, which a batch has just run from these `addresses`. They
         ascend, and the batch has run all that come before them. So the reply need not send for them again.
 
-        `copy` must follow what the batch has launched so far, and land before the next window or `settle`.
+        `copy` must follow what the batch has launched so far, come before anything that overwrites the `addresses`,
+        and land before the next window or `settle`. The cache must be one that `adapts`.
         """
         size, settings = int(self._layer_sizes[experts[0] // self._model.experts_per_layer]), self._settings
         swaps = tokens * settings.adapt_swaps // settings.adapt_every  # as if the tokens had been decoded
         lease = self._classes[size].keep(experts, min(swaps * len(experts) // self._model.expert_count, len(experts)))
         sources = addresses[np.searchsorted(experts, lease.experts)]
-        copy(np.stack([self.ledger.addresses[lease.slots], sources, self.homes.lengths(lease.experts)], -1))
-        self._copies.adopt(lease)
+        try:
+            copy(np.stack([self.ledger.addresses[lease.slots], sources, self.homes.lengths(lease.experts)], -1))
+        except BaseException:
+            self._classes[size].evict(lease.experts)
+            raise
+        finally:
+            self._copies.adopt(lease)
         self.counters.swaps += len(lease.slots)
 
     def end_read(self) -> None:

@@ -57,18 +57,9 @@ class CudaBackend:
         with self._gpu.working():
             return self._decoder.draft(step)
 
-    def read(self, step: Step, warms_cache: bool = True) -> Floats:
+    def read(self, step: Step) -> Floats:
         with self._gpu.working():
-            model = self._loaded.model
-            self._decoder.conclude_window(step)
-            self._loaded.state.begin_batch(step)
-            self._stream.begin(step.rows, warms_cache)
-            ops = BatchOps(self._loaded, step, self._stream)
-            run_layers(model, ops)
-            last_row = ops.residual.last_row()
-            if model.draft:
-                prime_draft(model, model.draft, ops)
-            return self._decoder.head(last_row)
+            return self._read(step, warms_cache=True)
 
     def end_read(self) -> None:
         with self._gpu.working():
@@ -83,12 +74,24 @@ class CudaBackend:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _read(self, step: Step, warms_cache: bool) -> Floats:
+        model = self._loaded.model
+        self._decoder.conclude_window(step)
+        self._stream.begin(step.rows, warms_cache)
+        self._loaded.state.begin_batch(step)
+        ops = BatchOps(self._loaded, step, self._stream)
+        run_layers(model, ops)
+        last_row = ops.residual.last_row()
+        if model.draft:
+            prime_draft(model, model.draft, ops)
+        return self._decoder.head(last_row)
+
     def _warm_up(self, progress: Progress) -> None:
         """Reads one token as a batch, which compiles a batch's kernels and starts cuBLAS."""
         progress("Warming up", 0, 1)
         model = self._loaded.model
         ngram_rows = np.ones((1, model.ngram.key.columns), np.float32) if model.ngram else None
-        self.read(Step(0, np.ones((1, model.hidden), np.float32), ngram_rows), warms_cache=False)
+        self._read(Step(0, np.ones((1, model.hidden), np.float32), ngram_rows), warms_cache=False)
         self._stream.end()
         self._tier.settle()
         counters = self._tier.counters

@@ -10,7 +10,7 @@ from greenroom.backends.cuda.launch import Launch, ceil_div, template
 from greenroom.backends.cuda.ops import Activation, CudaOps, Loaded
 from greenroom.backends.cuda.state import KvCache
 from greenroom.backends.cuda.streaming import ExpertStream
-from greenroom.backends.cuda.transfer import between
+from greenroom.backends.cuda.transfer import copy_now
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, HyperMixer, Moe
 from greenroom.weights.types import Tensor
@@ -86,9 +86,9 @@ class BatchOps(CudaOps):
             return super().attend_in(cache, block, inputs)
         position = self._position if self.place is self.state.place else max(self._position - 1, 0)
         copy, size = self.state.whole_layer, record_bytes(block, self.loaded.settings)
-        self.submit(between(copy, cache.home, position * size))
+        copy_now(self.loaded.gpu, [(copy, cache.home, position * size)])
         out = super().attend_in(cache._replace(records=copy, home=0), block, inputs)
-        self.submit(between(cache.home + position * size, copy + position * size, self.rows * size))
+        copy_now(self.loaded.gpu, [(cache.home + position * size, copy + position * size, self.rows * size)])
         return out
 
     def mix_experts(self, block: Moe, x: Activation) -> Activation:

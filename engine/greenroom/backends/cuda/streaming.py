@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from greenroom.backends.cuda.footprint import STAGING_EXPERTS
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import ceil_div
-from greenroom.backends.cuda.transfer import in_turns, to_device, to_host, twin_of
+from greenroom.backends.cuda.transfer import copy_now, to_device, to_host, twin_of
 from greenroom.experts.layout import layouts
-from greenroom.experts.memory import Pieces
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
 
 Integers = NDArray[np.int64]
 
 _PAIRS_AN_EXPERT = 20
-"""From this many a batch asks for nearly every expert, and copies do better to run ahead than to wait for routing."""
+"""A batch with this many (row, choice) pairs for each expert asks for nearly all of them, so copies do better to run
+ahead than to wait for the routing."""
 
 
 @dataclass
@@ -57,13 +57,16 @@ class ExpertStream:
         """Where the current layer's experts are, or will be by their wave."""
         self._routing = gpu.shared((most_rows, self._used), np.int32)
         self.routed = twin_of(gpu, self._routing)
-        """For each row's experts in the current layer."""
+        """The batch writes each row's experts here, before it asks for a layer's waves."""
         self._rows, self._runs_ahead, self._warms_cache = 0, False, False
         self._loads: dict[int, list[_Load]] = {}  # by layer
         self._unstarted: deque[_Load] = deque()
 
     def begin(self, rows: int, warms_cache: bool) -> None:
         """Before each batch. What the first of a prompt borrows is kept until `end`."""
+        if rows > len(self._routing):
+            raise ValueError(f"A batch of {rows} rows is more than the {len(self._routing)} that were planned for")
+        self._gpu.synchronize()  # what the last batch kept has now landed
         self._tier.settle()
         self._banks = self._banks or self._borrow_banks()
         self._rows, self._warms_cache = rows, warms_cache and self._tier.adapts
@@ -96,10 +99,10 @@ class ExpertStream:
             tier.check_streamed(load.experts, load.addresses, gpu.synchronize)
             yield range(first, load.end)
             self._start_next_load()
-            if not first:  # only now, so that the card and the link have work while the host waits
+            if load is loads[0]:  # only now, so that the card and the link have work while the host waits
                 self._note(layer, is_routed)
             if self._warms_cache:
-                tier.keep(load.experts, load.addresses, self._rows, self._copy_on_card)
+                tier.keep(load.experts, load.addresses, self._rows, lambda pieces: copy_now(gpu, pieces.tolist()))
             load.bank.released, first = gpu.mark(), load.end
 
     def end(self) -> None:
@@ -144,7 +147,3 @@ class ExpertStream:
         if self._warms_cache:
             self._gpu.synchronize(is_routed)
             self._tier.note_prompt(self._routing[None, : self._rows], layer)
-
-    def _copy_on_card(self, pieces: Pieces) -> None:
-        for launch in in_turns(pieces):
-            self._gpu.launch(launch)

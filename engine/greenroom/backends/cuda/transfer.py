@@ -1,5 +1,6 @@
 """Transfers as kernels, over VRAM and mapped RAM."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from numpy.typing import NDArray
 
 from greenroom.backends.cuda.gpu import QUAD, Gpu
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
-from greenroom.experts.memory import Pieces
 
 _THREADS = 256
 _MOST_PIECES = 16  # as in elementwise.cuh
@@ -29,18 +29,15 @@ def to_host(*pairs: tuple[NDArray[Any], torch.Tensor]) -> Launch:
     return _copy([(array.ctypes.data, tensor.data_ptr(), ceil_div(array.nbytes, QUAD)) for array, tensor in pairs])
 
 
-def between(target: int, source: int, size: int) -> Launch:
-    """Either address may be in VRAM or in shared RAM."""
-    return _copy([(target, source, ceil_div(size, QUAD))])
-
-
-def in_turns(pieces: Pieces) -> list[Launch]:
-    """`between` for any number of pieces."""
-    quads = [(target, source, ceil_div(size, QUAD)) for target, source, size in pieces.tolist()]
-    return [_copy(quads[first : first + _MOST_PIECES]) for first in range(0, len(quads), _MOST_PIECES)]
+def copy_now(gpu: Gpu, pieces: Iterable[Sequence[int]]) -> None:
+    """Launches copies of (target, source, bytes). Either address may be in VRAM or in shared RAM."""
+    quads = [(target, source, ceil_div(size, QUAD)) for target, source, size in pieces]
+    for first in range(0, len(quads), _MOST_PIECES):
+        gpu.launch(_copy(quads[first : first + _MOST_PIECES]))
 
 
 def _copy(pieces: list[tuple[int, int, int]]) -> Launch:
+    assert len(pieces) <= _MOST_PIECES
     blocks = min(128, 1 + max(quads for *_, quads in pieces) // _THREADS)
     unused = [(0, 0, 0)] * (_MOST_PIECES - len(pieces))
     return Launch(Kernel("elementwise", "copy_pieces"), (blocks, len(pieces)), _THREADS, (*pieces, *unused))
