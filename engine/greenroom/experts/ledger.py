@@ -65,8 +65,13 @@ class Ledger:
         self.slot_leases, self.home_leases = Leases(len(slot_addresses)), Leases(len(homes.starts))
         self.in_window = False
 
+    def share(self, table: Integers, sources: Integers) -> None:
+        """Keep these two where windows read them. Copying them there would delay every window."""
+        table[:], sources[:] = self.table, self.sources
+        self.table, self.sources = table, sources
+
     def having(self, role: Role, slots: range) -> Integers:
-        return np.flatnonzero(self.role[slots.start : slots.stop] == role.value) + slots.start
+        return (self.role[slots.start : slots.stop] == role.value).nonzero()[0] + slots.start
 
     def free(self, slots: range) -> Integers:
         empty = self.having(Role.EMPTY, slots)
@@ -132,6 +137,10 @@ class Ledger:
     def take_back(self, slots: Integers, role: Role) -> None:
         """The window or the read that had these slots is over."""
         self._change(slots, role, Role.EMPTY)
+
+    def disown_visitors(self) -> None:
+        """A window failed, and may have entered copies in the table that will never be admitted."""
+        self.table[self.slot_of == NONE] = 0
 
     def admit(self, slots: Integers, experts: Integers) -> None:
         """A window filled these slots, which it was offered."""

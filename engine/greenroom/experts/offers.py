@@ -54,6 +54,7 @@ class Offers:
 
     def withdraw(self) -> None:
         """The window failed, so nothing is known of what the slots hold."""
+        self._ledger.disown_visitors()
         self._ledger.take_back(self._slots, Role.OFFERED)
 
     def collect(self, window: Window) -> tuple[Integers, Integers]:

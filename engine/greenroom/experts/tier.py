@@ -74,7 +74,6 @@ class ExpertTier:
         self.homes = Homes(model, housed, memory, progress)
         self.notices = self.homes.notices
         self.ledger = Ledger(np.concatenate(addresses), self.homes, model.expert_count)
-        self.table = self.ledger.table.reshape(layers, per_layer)
 
         self._verifier = Verifier(model, memory, self.counters) if settings.verify else None
         self._copies = Copies(self.ledger, self.homes, memory, self.counters, self._verifier, executor)
@@ -90,6 +89,8 @@ class ExpertTier:
         most_landing, most_ahead = sum(self._governor.most_landing.values()), int(self._governor.most_ahead.sum())
         self.fetches, self.looks_ahead = most_landing > 0, most_ahead > 0
         self.orders = Window(model, most_landing + most_ahead, memory.shared)
+        self.ledger.share(self.orders.table.ravel(), self.orders.sources.ravel())
+        self.table = self.orders.table
         self.orders.terms[Term.BALANCED] = settings.pcie_frac is None
         self.orders.terms[Term.REUSE] = not settings.verify  # a copy that is overwritten could not be checked
         self._has_guests = False
@@ -268,10 +269,7 @@ class ExpertTier:
     def _give_orders(self, rows: int) -> None:
         orders = self.orders
         orders.rows = rows
-        if self.has_misses or not self._windows:
-            orders.table[:] = self.table
         if self._offers.are_needed:
-            orders.sources.ravel()[:] = self.ledger.sources
             orders.terms[Term.SHARE] = self._governor.share_for(self._windows)
             orders.terms[Term.CARRY] = self._windows * 0.618034 % 1  # evenly spread, so that no rounding builds up
             self._offers.lease(orders)

@@ -52,15 +52,15 @@ class Window:
     first of them that have a source are fetched to landing slots, as many as the terms and the slots allow; the CPU
     computes the others. Then, if the next layer is offered slots, that layer's router is run on this layer's input.
     The distinct experts that it names, which the table lacks and which have a source, are copied to those slots in
-    the same order and entered in the window's table. Those copies must land before that layer's experts run.
+    the same order and entered in its table. Those copies must land before that layer's experts run.
 
     Nothing that a window started may still be running when it ends, even by an error.
     """
 
     def __init__(self, model: Model, offers: int, array: Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]) -> None:
         layers, by_expert = len(model.layers), (len(model.layers), model.experts_per_layer)
-        # From the tier.
-        self.table = array(by_expert, np.int64)  # a slot's address, or 0. The window's own copy
+        # From the tier. The first two are the ledger's own arrays; a card works on a copy of them.
+        self.table = array(by_expert, np.int64)  # a slot's address, or 0
         self.sources = array(by_expert, np.int64)  # the address of a home that the window may copy, or 0
         self.offers = array((offers,), np.int64)  # the addresses of empty slots, leased to this window
         self.spans = array((layers, len(Span)), np.int32)

@@ -241,7 +241,7 @@ class Model:
         """All that remember earlier tokens, the draft layer's included."""
         return [layer.mixer for layer in self.layers] + ([self.draft.attention] if self.draft else [])
 
-    @property
+    @cached_property
     def ngram(self) -> Ngram | None:
         return next((layer.ngram for layer in self.layers if layer.ngram), None)
 
