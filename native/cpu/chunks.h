@@ -5,8 +5,8 @@
 
 enum {
     GR_CHUNK_BYTES = 6144,  // half a microsecond of one core's bandwidth, and several times what it can have in flight
-    GR_MAX_CHUNK_ROWS = 64,
-    GR_LONG_JOB_BYTES = 400000,  // for each thread. Chunks twice as large then save more than their uneven ends cost
+    GR_MAX_CHUNK_ROWS = 128,
+    GR_LONG_JOB_BYTES = 400000,  // for each thread
 };
 
 typedef struct {
@@ -18,8 +18,13 @@ static inline gr_chunks gr_chunks_sized(int type, int rows, int columns, int chu
     return (gr_chunks){rows, chunk_rows, gr_parts(rows, chunk_rows), gr_row_bytes(type, columns)};
 }
 
+// In a longer job, larger chunks save more than their uneven ends cost.
+static inline int gr_chunk_bytes(size_t each_thread) {
+    return GR_CHUNK_BYTES * (each_thread < GR_LONG_JOB_BYTES ? 1 : each_thread < 4 * GR_LONG_JOB_BYTES ? 2 : 4);
+}
+
 static inline gr_chunks gr_chunks_of(int type, int rows, int columns, size_t bytes_each_thread) {
-    int chunk_rows = GR_ROW_BLOCK, bytes = bytes_each_thread < GR_LONG_JOB_BYTES ? GR_CHUNK_BYTES : 2 * GR_CHUNK_BYTES;
+    int chunk_rows = GR_ROW_BLOCK, bytes = gr_chunk_bytes(bytes_each_thread);
     while (chunk_rows < GR_MAX_CHUNK_ROWS && 2 * chunk_rows * gr_row_bytes(type, columns) <= bytes * 3 / 2)
         chunk_rows *= 2;
     return gr_chunks_sized(type, rows, columns, chunk_rows);

@@ -5,6 +5,9 @@
 
 enum { STEPS_ROUND = GR_LANES / GR_STEP, LARGEST_STEP_BYTES = GR_STEP * 34, ANY_COUNT = 0 };
 
+// The bytes ahead are prefetched in this many runs at once. A Xeon's own prefetcher then keeps more lines in flight.
+enum { STREAMS = 2 };
+
 // Takes the codes' bias back out of a dot product.
 SIMD ints dot_start(coding is, const unpacked *w, const gr_code_step *x) {
     if (!is.has_half_scales || !is.bias) return (ints)load_shared(x->minus_sum) * is.bias;
@@ -43,7 +46,8 @@ SIMD void add_bundle(int type, const unpacked *w, bundle x, floats *sums) {
 
 // One vector's rows.
 typedef struct {
-    const uint8_t *rows, *ahead, *end;  // nothing may be read from `end` on
+    const uint8_t *rows, *end;  // nothing may be read from `end` on
+    const uint8_t *ahead[STREAMS];
     size_t stride, steps;
     int spare_groups;          // after the whole steps
     const uint8_t *following;  // the rows whose first heads are unpacked during these rows' last steps
@@ -54,8 +58,11 @@ SIMD int step_values(int type) { return GR_STEP * (GR_IS_FLOAT(type) ? GR_RUN : 
 SIMD size_t step_bytes(int type) { return gr_row_bytes(type, 256) * step_values(type) / 256; }
 
 SIMD void prefetch_steps(int type, const strip *s, size_t first, int count) {
-    size_t bytes = VECTOR_ROWS * step_bytes(type);
-    UNROLLED for (size_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(s->ahead + first * bytes + at);
+    size_t bytes = VECTOR_ROWS * step_bytes(type) / STREAMS;
+    UNROLLED for (int i = 0; i < STREAMS; i++) {
+        const uint8_t *from = s->ahead[i] + first * bytes;
+        UNROLLED for (size_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(from + at);
+    }
 }
 
 // The heads of this step and the next. Unpacks those of the two after them.
@@ -147,7 +154,8 @@ SIMD void multiply_rows(int type, int count, const gr_product *product, floats *
                .spare_groups = has_small_blocks ? product->columns % step_values(type) / GR_GROUP : 0};
     for (int row = 0; row < product->rows; row += s.stride ? VECTOR_ROWS : 1) {
         s.rows = product->weights + row * row_bytes;
-        s.ahead = product->ahead + row * row_bytes;
+        UNROLLED for (int i = 0; i < STREAMS; i++)
+            s.ahead[i] = product->ahead + (i * product->rows + row) * row_bytes / STREAMS;
         s.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
         s.following = s.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
         if (has_heads(type) && (!row || !s.stride)) unpack_heads(type, s.rows, s.stride, s.heads);
