@@ -71,7 +71,8 @@ class Ledger:
         self.table, self.sources = table, sources
 
     def having(self, role: Role, slots: range) -> Integers:
-        return (self.role[slots.start : slots.stop] == role.value).nonzero()[0] + slots.start
+        found: Integers = (self.role[slots.start : slots.stop] == role.value).nonzero()[0]
+        return found + slots.start
 
     def free(self, slots: range) -> Integers:
         empty = self.having(Role.EMPTY, slots)
