@@ -63,12 +63,15 @@ __global__ void __launch_bounds__(ROUTE_THREADS)
     if (routing.slots) routing.slots[pair] = first_slot + choice.expert * slot_bytes;
 }
 
+// The clock is read before the flag: a shared card may stop this kernel for seconds, through no fault of the pool.
 GR_FN void wait_for_pool(Doorbell *doorbell, const gr_mailbox *mailbox) {
     Doorbell now = *doorbell;
-    int64_t deadline = nanoseconds() + POOL_TIMEOUT_NS;
-    while (!now.stalled && load_acquire(&mailbox->done) != now.rung) {
-        if (nanoseconds() > deadline) now.stalled = doorbell->stalled = 1;
+    if (now.stalled) return;
+    for (int64_t time = nanoseconds(), deadline = time + POOL_TIMEOUT_NS;; time = nanoseconds()) {
+        if (load_acquire(&mailbox->done) == now.rung) return;
+        if (time > deadline) break;
     }
+    doorbell->stalled = 1;
 }
 
 // The weighed sum of a row's experts in router order, wherever each ran, and then the shared expert if there is one.
