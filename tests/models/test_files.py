@@ -27,7 +27,8 @@ from tests.support.published import published
 from tests.support.tiny import FAMILIES, PUBLISHED_SIZES, fuse, write_hollow, write_sparse, write_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 20).tolist()
-PC = load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / "5070-12gb.json")
+MACHINES = Path(__file__).parents[1] / "hardware" / "machines"
+PC = load_hardware(MACHINES / "5070-12gb.json")
 sparse_files = pytest.mark.skipif(psutil.WINDOWS, reason="NTFS would fill a sparse file's 100 GB")
 
 
@@ -142,7 +143,9 @@ CATALOGUE = {
 
 @sparse_files
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outline(name, tmp_path):
+@pytest.mark.parametrize("machine", ["2060s-8gb-pcie3x8", "4070-laptop-8gb", "4090-48gb"])
+def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outline(name, machine, tmp_path):
+    """On each of the other two example cards, one model is within 1% of the speed at which its context doubles."""
     entry, (count, types) = find(name), CATALOGUE[name]
     same = {key: getattr(entry.shape, key) for key in ("layers", "vocab", "context", "experts", "attention_interval")}
     family = entry.shape.architecture
@@ -150,7 +153,7 @@ def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outlin
     assert len(GgufFile(path).tensors) == count
     assert 0 < entry.download_bytes - path.stat().st_size < 14e6, "all but the tokenizer"
 
-    sketched, real = (plan(PC, model, {}) for model in (outline(entry), load(path)))
+    sketched, real = (plan(load_hardware(MACHINES / f"{machine}.json"), model, {}) for model in (outline(entry), load(path)))
     assert real.fits and real.settings.device == "cuda"
     assert sketched.settings.max_context == real.settings.max_context
     assert sketched.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)
