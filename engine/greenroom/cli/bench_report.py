@@ -47,7 +47,7 @@ def _hardware_lines(report: Json) -> list[str]:
         rated = f"rated at {gpu['vram_gb_s']:,.0f} GB/s" if gpu["vram_gb_s"] else "of unknown speed"
         link = f"PCIe {gpu['pcie_link'] or 'link'} at {gpu['pcie_gb_s']:.1f} GB/s ({pc['sources']['pcie_gb_s']})"
         unused = " (not used)" * (settings["device"] == "cpu")
-        lines.append(f"- GPU{unused}: {gpu['name']}, {vram}, {rated}, {link}, driver {gpu['driver']}")
+        lines.append(f"- GPU{unused}: {gpu['name']}, {vram}, {rated}, {link}, driver {gpu['driver'] or 'unknown'}")
     return lines
 
 
