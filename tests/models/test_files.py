@@ -153,7 +153,8 @@ def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outlin
     assert len(GgufFile(path).tensors) == count
     assert 0 < entry.download_bytes - path.stat().st_size < 14e6, "all but the tokenizer"
 
-    sketched, real = (plan(load_hardware(MACHINES / f"{machine}.json"), model, {}) for model in (outline(entry), load(path)))
+    pc = load_hardware(MACHINES / f"{machine}.json")
+    sketched, real = (plan(pc, model, {}) for model in (outline(entry), load(path)))
     assert real.fits and real.settings.device == "cuda"
     assert sketched.settings.max_context == real.settings.max_context
     assert sketched.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)
