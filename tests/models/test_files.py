@@ -139,13 +139,15 @@ CATALOGUE = {
     "gpt-oss-20b": (459, {"": "Q8_0", "_exps": "MXFP4"}),
     "gpt-oss-120b": (687, {"": "Q8_0", "_exps": "MXFP4"}),
 }
+CARDS = "2060s-8gb-pcie3x8", "4070-laptop-8gb", "5070-12gb", "4080-32gb-ram", "4090-48gb"
+# These lie within 1% of the speed at which the context doubles, so an outline and its file fall on either side.
+ON_A_STEP = {("qwen3.6-35b", "5070-12gb"), ("qwen3-30b", "4080-32gb-ram")}
 
 
 @sparse_files
 @pytest.mark.parametrize("name", CATALOGUE)
-@pytest.mark.parametrize("machine", ["2060s-8gb-pcie3x8", "4070-laptop-8gb", "4090-48gb"])
+@pytest.mark.parametrize("machine", CARDS)
 def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outline(name, machine, tmp_path):
-    """On each of the other two example cards, one model is within 1% of the speed at which its context doubles."""
     entry, (count, types) = find(name), CATALOGUE[name]
     same = {key: getattr(entry.shape, key) for key in ("layers", "vocab", "context", "experts", "attention_interval")}
     family = entry.shape.architecture
@@ -154,7 +156,8 @@ def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outlin
     assert 0 < entry.download_bytes - path.stat().st_size < 14e6, "all but the tokenizer"
 
     pc = load_hardware(MACHINES / f"{machine}.json")
-    sketched, real = (plan(pc, model, {}) for model in (outline(entry), load(path)))
+    wishes = {"max_context": 32768} if (name, machine) in ON_A_STEP else {}
+    sketched, real = (plan(pc, model, wishes) for model in (outline(entry), load(path)))
     assert real.fits and real.settings.device == "cuda"
     assert sketched.settings.max_context == real.settings.max_context
     assert sketched.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)
