@@ -40,7 +40,7 @@ def load(file, slots, **wishes):
 @contextmanager
 def side_by_side():
     """Pinned homes never change, so every engine can use the first one's. They share their threads too, since two
-    pools differ by 15% in where the system runs them. None starts from another's profile."""
+    pools can differ by 15% in speed. None starts from another's profile."""
     shared, gpu = [], CudaGpu()
 
     def homes(model, housed, memory, progress):
