@@ -47,9 +47,9 @@ def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
     placements = [
         (standin.expert_count, {"ram_mode": "mmap"}),
         (0, {"pool_workers": 6, "cpu_isa": "avx2"}),
-        (fifth, {"adapt_lag": 1, "pool_workers": 1, "cpu_isa": "scalar"}),
+        (fifth, {"adapt_lag": 1, "pool_workers": 8, "cpu_isa": "scalar"}),
         (fifth, {"adapt_lag": "nowait", "pcie_frac": 1.0, "link_limit": 6}),
-        (half, {"ram_mode": "mmap", "adapt_lag": 4, **foresight}),
+        (half, {"ram_mode": "mmap", "adapt_lag": 4, "pool_workers": 1, **foresight}),
         (half, {"ram_mode": "resident", "pcie_frac": 0.5, **foresight}),
         (half, {"pcie_frac": None, "foresight_slots": 2}),
     ]
