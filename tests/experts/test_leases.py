@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from greenroom.experts import reads
 from greenroom.experts.homes import NONE
 from greenroom.experts.layout import layouts
 from greenroom.experts.ledger import Leases, Role
@@ -25,18 +26,17 @@ from tests.support.tiers import (
 )
 
 SEEDS = st.integers(0, 2**16)
-OPTIONS = {
-    "expert_cache": [18, 12, 30, 47],
-    "ram_mode": ["resident", "pinned", "mmap"],
-    "adapt_lag": [2, 1, 5, "nowait"],
-    "adapt_every": [2, 1],
-    "adapt_swaps": [50, 2, 0],
-    "pcie_frac": [0.5, 0.0, None],
-    "foresight_slots": [3, 1, 0],
+OPTIONS = {  # leases have most to do where homes change hands and copies may be late, so those values come more often
+    "expert_cache": [12, 18, 30, 47],
+    "ram_mode": ["resident", "resident", "resident", "pinned", "mmap"],
+    "adapt_lag": [1, 2, 5, "nowait", "nowait"],
+    "adapt_every": [1, 2],
+    "adapt_swaps": [0, 2, 50, 50],
+    "pcie_frac": [0.0, 0.5, None],
+    "foresight_slots": [0, 1, 3],
     "foresight_ahead": ["off", "on"],
-    "foresight_budget": [9, 2],
+    "foresight_budget": [2, 9],
 }
-SETTINGS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in OPTIONS.items()})
 
 
 def some_routing(rng, topic):
@@ -47,9 +47,10 @@ def drive_at_random(model):
     seen = set()
 
     class Tier(RuleBasedStateMachine):
-        @initialize(chosen=SETTINGS, seed=SEEDS)
-        def start(self, chosen, seed):
-            self.chosen, self.rng = chosen, np.random.default_rng(seed)
+        @initialize(seed=SEEDS)
+        def start(self, seed):
+            self.rng = np.random.default_rng(seed)
+            self.chosen = {name: values[self.rng.integers(len(values))] for name, values in OPTIONS.items()}
             self.copies = LateCopies()
             self.tier = tier_for(model, executor=self.copies, adapt_decay=0.6, **self.chosen)
 
@@ -58,6 +59,13 @@ def drive_at_random(model):
             for _ in range(count):
                 ask(self.tier, model, some_routing(self.rng, topic), some_routing(self.rng, topic))
                 self.copies_land(self.rng.integers(0, 9, self.rng.integers(3)).tolist())
+
+        @rule(topic=st.integers(0, EXPERTS), count=st.integers(2, 8))
+        def windows_overtake_their_copies(self, topic, count):
+            routed = some_routing(self.rng, topic)
+            for _ in range(count):
+                ask(self.tier, model, routed)
+            self.copies_land([0] * len(self.copies.queued))  # the newest first
 
         @rule(layer=st.integers(0, LAYERS - 1))
         def cancelled_window(self, layer):
@@ -73,12 +81,12 @@ def drive_at_random(model):
         @rule(layer=st.integers(0, LAYERS - 1), count=st.integers(1, 9), ends=st.booleans())
         def prompt(self, layer, count, ends):
             size = layouts(model)[layer].nbytes
-            for address in self.tier.borrow(size, count).tolist():
+            for address in reads.borrow(self.tier, size, count).tolist():
                 ctypes.memset(address, 0xFF, size)
                 seen.add("borrowing")
-            self.tier.note_prompt(some_routing(self.rng, count)[:, None])
+            reads.note_routing(self.tier, some_routing(self.rng, count)[:, None])
             if ends:
-                self.tier.end_read()
+                reads.end_read(self.tier)
 
         @rule(layer=st.integers(0, LAYERS - 1), topic=st.integers(0, EXPERTS))
         def streamed_layer(self, layer, topic):
@@ -98,7 +106,7 @@ def drive_at_random(model):
             seen.update(name for name, count in vars(self.tier.counters).items() if count)
 
     quick = settings(
-        max_examples=70,
+        max_examples=150,
         stateful_step_count=30,
         derandomize=True,
         deadline=None,

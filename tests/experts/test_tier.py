@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.backends.cpu.decisions import decide
 from greenroom.errors import EngineFault
-from greenroom.experts import copies, homes
+from greenroom.experts import copies, homes, reads
 from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_size
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.window import Ran
@@ -63,8 +63,8 @@ def test_while_windows_fetch_most_misses_a_single_use_earns_no_copy(mixed):
 
 def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
     tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1, adapt_swaps=2)
-    tier.note_prompt(np.broadcast_to(LAST, (LAYERS, 20, USED)))
-    tier.end_read()
+    reads.note_routing(tier, np.broadcast_to(LAST, (LAYERS, 20, USED)))
+    reads.end_read(tier)
     for _ in range(4):
         ask(tier, mixed, [0, 1])
     assert tier.table[:, LAST].all()
@@ -112,9 +112,9 @@ def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
     tier = tier_for(mixed, expert_cache=15, adapt_swaps=0, pcie_frac=0.5)
     first = tier.table != 0
     wander(tier, mixed, 5)
-    tier.note_prompt(np.full((LAYERS, 5, USED), LAST))
-    tier.borrow(layouts(mixed)[0].nbytes, 6)
-    tier.end_read()
+    reads.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
+    reads.borrow(tier, layouts(mixed)[0].nbytes, 6)
+    reads.end_read(tier)
     tier.settle()
     assert np.array_equal(tier.table != 0, first)
 
@@ -123,9 +123,9 @@ def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
 def test_a_prompt_warms_the_cache(mixed, borrowed):
     tier = tier_for(mixed, expert_cache=6)
     for size in slots_by_size(mixed, 6):
-        tier.borrow(size, borrowed)
-    tier.note_prompt(np.full((LAYERS, 5, USED), LAST))
-    tier.end_read()
+        reads.borrow(tier, size, borrowed)
+    reads.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
+    reads.end_read(tier)
     tier.settle()
     assert [np.flatnonzero(row).tolist() for row in tier.table] == [LAST] * LAYERS
 
@@ -154,9 +154,9 @@ def test_a_batch_keeps_no_more_than_its_tokens_could_have_swapped(mixed):
 
 def test_borrowed_slots_are_refilled_at_the_pace_of_the_swaps(mixed):
     tier = tier_for(mixed, expert_cache=15, adapt_swaps=2, adapt_lag=1)
-    assert sum(len(tier.borrow(size, 4)) for size in slots_by_size(mixed, 15)) > 4
-    tier.note_prompt(np.broadcast_to(np.arange(8).reshape(-1, USED), (LAYERS, 8 // USED, USED)))
-    tier.end_read()
+    assert sum(len(reads.borrow(tier, size, 4)) for size in slots_by_size(mixed, 15)) > 4
+    reads.note_routing(tier, np.broadcast_to(np.arange(8).reshape(-1, USED), (LAYERS, 8 // USED, USED)))
+    reads.end_read(tier)
     assert tier.describe()["copies_under_way"] == 2
     wander(tier, mixed, 10)
     tier.settle()

@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 import numpy as np
 
 from greenroom.backends.cpu.decisions import decide
+from greenroom.experts import reads
 from greenroom.experts.layout import ExpertLayout
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.tier import ExpertTier
@@ -82,9 +83,9 @@ def stream(tier, model, layer, routed, tokens=20):
     absent = layer * EXPERTS + np.flatnonzero(tier.table[layer] == 0)
     addresses = bank.allocate(size * len(absent)) + size * np.arange(len(absent))
     bank.copy(tier.homes.pieces(absent, addresses))
-    tier.note_prompt(np.broadcast_to(routed, (1, tokens, USED)), layer)
+    reads.note_routing(tier, np.broadcast_to(routed, (1, tokens, USED)), layer)
     if len(absent):
-        tier.keep(absent, addresses, tokens, bank.copy)
+        reads.keep(tier, absent, addresses, tokens, bank.copy)
     return tier.counters.swaps - before
 
 

@@ -1,148 +1,95 @@
-"""The slots and homes of the experts of one size, and the moves that keep the right experts in them."""
+"""The cache as a whole: shares each round's swaps and invitations among the expert sizes."""
 
-from collections.abc import Callable
+import sys
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.homes import NONE
+from greenroom.experts.copies import Copies
+from greenroom.experts.counters import Counters
+from greenroom.experts.governor import TRIAL_LAYERS, Governor
+from greenroom.experts.layout import layouts, slots_by_size
 from greenroom.experts.ledger import Lease, Ledger, Role
-from greenroom.experts.policy import USED_AGAIN, Demand
+from greenroom.experts.policy import Demand
+from greenroom.experts.size_class import SizeClass
+from greenroom.models.blocks import Model
+from greenroom.settings import Settings
 
 Integers = NDArray[np.int64]
 
 
-class SizeClass:
-    """Decides, and tells the ledger. Each copy over the link goes to `send`, with whether it is a prediction."""
-
+class Cache:
     def __init__(
         self,
-        slots: range,
-        fits: NDArray[np.bool_],
+        model: Model,
+        settings: Settings,
         ledger: Ledger,
         demand: Demand,
+        governor: Governor,
+        copies: Copies,
+        counters: Counters,
         exchanges: bool,
-        send: Callable[[Lease, bool], None],
     ) -> None:
-        """`fits` marks the experts of this size. With `exchanges`, only a member that has a home may leave."""
-        self.slots, self.fits = slots, fits
-        self._ledger, self._demand, self._exchanges, self._send = ledger, demand, exchanges, send
-        self._members = 0
-        self._cold = self._needing_homes = self._sparing_homes = np.empty(0, np.int64)
+        self.windows = 0
+        """How many have ended. Swaps are due, and sizes take turns, by this clock."""
+        self._settings, self._ledger, self._governor = settings, ledger, governor
+        self._copies, self._counters = copies, counters
+        self._layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
+        self.by_size: dict[int, SizeClass] = {}
+        slots = range(0)
+        for size, count in slots_by_size(model, settings.expert_cache).items():
+            slots = range(slots.stop, slots.stop + count)
+            fits = np.repeat(self._layer_sizes == size, model.experts_per_layer)
+            self.by_size[size] = SizeClass(slots, fits, ledger, demand, exchanges, self._send)
+        self._has_guests = False
+        self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
+        self.reserves: dict[int, int] = {}
+        """The slots of each size that the cache must leave to fetches and to Foresight."""
 
-    def fill(self, experts: Integers) -> None:
-        """Absent experts become members, as far as there are free slots."""
-        slots = self._ledger.free(self.slots)[: len(experts)]
-        if len(slots):
-            self._send(self._ledger.start_filling(slots, experts[: len(slots)], Role.MEMBER), False)
-            self._members += len(slots)
+    def set_reserves(self, adapts: bool) -> None:
+        governor = self._governor
+        if adapts:
+            foresight, landing = governor.ahead + governor.guests, governor.landing
+        else:  # a static cache cannot make use of a changing number
+            foresight, landing = governor.most_ahead + governor.most_guests, governor.most_landing
+        for size in landing:
+            layers = self._layer_sizes == size
+            most = int((governor.most_ahead + governor.most_guests) @ layers)
+            self.reserves[size] = landing[size] + min(most, max(int(foresight @ layers), TRIAL_LAYERS))
 
-    def refill(self, reserve: int) -> None:
-        """Fill all but `reserve` slots with the most wanted experts."""
-        absent = np.flatnonzero(self.fits & (self._ledger.slot_of == NONE))
-        self.fill(absent[self._demand.hottest(absent, max(0, len(self.slots) - reserve - self._members))])
+    def rank(self) -> None:
+        for size, size_class in self.by_size.items():
+            size_class.rank(2 * self._settings.adapt_swaps + self.reserves[size])
 
-    def rank(self, count: int) -> None:
-        """Shortlist `count` victims, and whose homes should change hands. This is the slow part of a round, and
-        changes nothing, so it is done while the device is busy."""
-        ledger, demand = self._ledger, self._demand
-        members = ledger.expert_in[ledger.having(Role.MEMBER, self.slots)]
-        if self._exchanges:
-            housed = ledger.home_of[members] != NONE
-            homeless, members = members[~housed], members[housed]
-            needing = homeless[demand.coldest(homeless, min(count, len(members)))]
-            sparing = members[demand.hottest(members, len(needing))]
-            worthwhile = demand.counts[sparing] > demand.counts[needing]
-            self._needing_homes, self._sparing_homes = needing[worthwhile], sparing[worthwhile]
-        self._cold = members[demand.coldest(members, count)]
+    def trade(self, used: Integers | None = None) -> None:
+        """One round of swaps. `used` is as in `SizeClass.trade`."""
+        used = None if self._is_behind else used
+        # Under `nowait` a slow link must not pile up swaps, each of which keeps a slot empty.
+        limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self.windows))
+        # The sizes take turns at going first; what one leaves of its share goes to the next.
+        sizes = deque(self.by_size)
+        sizes.rotate(self.windows // self._settings.adapt_every)
+        for turn, size in enumerate(sizes):
+            joined = self.by_size[size].trade(-(-limit // (len(sizes) - turn)), self.reserves[size], used)
+            self.by_size[size].exchange_homes()
+            self._counters.swaps += joined
+            limit -= joined
+        self._is_behind = used is None and limit == 0
 
-    def trade(self, limit: int, reserve: int, used: Integers | None = None) -> int:
-        """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
+    def invite(self, misses: Integers, budget: int) -> int:
+        """Foresight's copies of recent misses. Says how many it started."""
+        governor, invited = self._governor, 0
+        room = governor.guests_for(self.windows)
+        if self._has_guests or room.any():
+            for size, size_class in self.by_size.items():
+                spared = governor.landing[size] + int(governor.ahead @ (self._layer_sizes == size))
+                invited += size_class.invite(np.unique(misses), room, budget - invited, spared)
+            self._has_guests = bool((self._ledger.role == Role.GUEST.value).any())
+        return invited
 
-        Given the non-members that a window has just `used`, it spares the link. Only those may join, and none is
-        copied for a single use: should it return, a window will fetch it.
-        """
-        ledger, demand = self._ledger, self._demand
-        self._evict_coldest(self._members - (len(self.slots) - reserve))
-        vacancies, cold = max(0, len(self.slots) - reserve - self._members), self._victims()
-        if used is None:
-            victims, newcomers = demand.trades(cold, self.fits & ~ledger.is_member, limit, vacancies)
-        else:
-            earned = (ledger.slot_of[used] != NONE) | (demand.counts[used] > USED_AGAIN)
-            contenders = np.array(sorted(set(used[earned & self.fits[used]].tolist())), np.int64)
-            victims, newcomers = demand.trades_among(cold, contenders, limit, vacancies)
-        self.evict(cold[victims])
-        before, is_here = self._members, ledger.slot_of[newcomers] != NONE
-        ledger.promote(newcomers[is_here])
-        self._members += int(np.count_nonzero(is_here))
-        self.fill(newcomers[~is_here])
-        return self._members - before
-
-    def exchange_homes(self) -> None:
-        """The members least likely to leave hand their homes to those most likely to, ahead of their eviction."""
-        if len(self._needing_homes):
-            leaving = self._sparing_homes[self._ledger.can_give_up_home(self._sparing_homes)]
-            arriving = self._needing_homes[self._ledger.can_take_home(self._needing_homes)][: len(leaving)]
-            if len(arriving):
-                self._send(self._ledger.start_moving_home(leaving[: len(arriving)], arriving), False)
-
-    def invite(self, misses: Integers, room: Integers, budget: int, spared: int) -> int:
-        """Make guests of recent misses, in place of older guests, up to each layer's `room`. Leaves `spared` slots
-        free, and says how many copies it started."""
-        ledger, per_layer = self._ledger, len(self.fits) // len(room)
-        guests = ledger.expert_in[ledger.having(Role.GUEST, self.slots)]
-        # A guest whose copy is still on its way has had no chance yet, and its slot could not be reused anyway.
-        arrived = ledger.table[guests] != 0
-        room = room - np.bincount(guests[~arrived] // per_layer, minlength=len(room))
-        guests = guests[arrived]
-        misses = misses[self.fits[misses] & (ledger.slot_of[misses] == NONE) & (room[misses // per_layer] > 0)]
-        misses = misses[self._demand.hottest(misses, budget)]
-        hopefuls = np.concatenate([misses, guests[self._demand.hottest(guests, len(guests))]])
-        order = np.argsort(hopefuls // per_layer, kind="stable")
-        layers = hopefuls[order] // per_layer
-        stays = np.empty(len(hopefuls), np.bool_)
-        stays[order] = np.arange(len(layers)) - np.searchsorted(layers, layers) < room[layers]
-        ledger.evict(ledger.slot_of[hopefuls[len(misses) :][~stays[len(misses) :]]])
-        misses = misses[stays[: len(misses)]]
-        slots = ledger.free(self.slots)[spared:][: len(misses)]
-        if len(slots):
-            self._send(ledger.start_filling(slots, misses[: len(slots)], Role.GUEST), True)
-        return len(slots)
-
-    def lend(self, count: int, at_least: int) -> Integers:
-        """Up to `count` slots for a prompt read: the free ones, and then those of the least wanted members."""
-        self.rank(count)
-        if min(count, len(self._ledger.free(self.slots)) + len(self._victims())) < at_least:
-            return np.empty(0, np.int64)
-        self._evict_coldest(count - len(self._ledger.free(self.slots)))
-        lent = self._ledger.free(self.slots)[:count]
-        self._ledger.reserve(lent, Role.BORROWED)
-        return lent
-
-    def keep(self, passing: Integers, limit: int) -> Lease:
-        """A prompt read has just run these absent experts, and so is done with every member numbered below the last
-        of them. Up to `limit` take the places of such members. The caller makes the copy."""
-        ledger = self._ledger
-        done = self._free_to_leave(np.flatnonzero(ledger.is_member[: passing[-1]] & self.fits[: passing[-1]]))
-        victims, newcomers = self._demand.trades_among(done, passing, limit, 0)
-        self.evict(done[victims])
-        slots = ledger.free(self.slots)[: len(newcomers)]
-        self._members += len(slots)
-        return ledger.start_filling(slots, newcomers[: len(slots)], Role.MEMBER)
-
-    def evict(self, members: Integers) -> None:
-        self._ledger.evict(self._ledger.slot_of[members])
-        self._members -= len(members)
-
-    def _victims(self) -> Integers:
-        return self._free_to_leave(self._cold)
-
-    def _free_to_leave(self, experts: Integers) -> Integers:
-        """A member whose copy is still on its way would free no slot."""
-        cold: Integers = experts[self._ledger.is_member[experts] & (self._ledger.table[experts] != 0)]
-        return cold.compress(self._ledger.home_of[cold] != NONE) if self._exchanges else cold
-
-    def _evict_coldest(self, count: int) -> None:
-        if count > 0:
-            cold = self._victims()
-            self.evict(cold[self._demand.coldest(cold, count)])
+    def _send(self, lease: Lease, is_prediction: bool) -> None:
+        """No window ever waits for a prediction, and none is late."""
+        lag = self._settings.adapt_lag
+        due = self.windows - 1 + (2 if lag == "nowait" else lag)
+        self._copies.add(lease, sys.maxsize if is_prediction else due, awaited=lag != "nowait" and not is_prediction)

@@ -1,7 +1,5 @@
 """The expert tier at work: gives each window its orders, reads what it did, and moves experts behind it."""
 
-import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -10,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.cache import SizeClass
+from greenroom.experts.cache import Cache
 from greenroom.experts.copies import Copies
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.experts.governor import TRIAL_LAYERS, Governor, Measurement
+from greenroom.experts.governor import Governor, Measurement
 from greenroom.experts.homes import Homes
 from greenroom.experts.layout import homes_by_size, layouts, slots_by_size
-from greenroom.experts.ledger import Lease, Ledger, Role
-from greenroom.experts.memory import Pieces, SlotMemory
+from greenroom.experts.ledger import Ledger, Role
+from greenroom.experts.memory import SlotMemory
 from greenroom.experts.offers import Offers
 from greenroom.experts.policy import Demand
 from greenroom.experts.profile import load_profile, save_profile
@@ -39,7 +37,7 @@ def _nothing() -> None:
 
 class ExpertTier:
     """One thread drives the tier. All that it does between two windows delays the second, so whatever can wait is
-    done after the launch."""
+    done after the launch. `reads.py` has what a prompt read does with it."""
 
     def __init__(
         self,
@@ -50,24 +48,22 @@ class ExpertTier:
         executor: Executor | None = None,
     ) -> None:
         self.counters = Counters()
-        self._model, self._settings = model, settings
+        self._model, self.settings = model, settings
         layers, per_layer = len(model.layers), model.experts_per_layer
         self.has_misses = settings.expert_cache < model.expert_count
         self.adapts = settings.adapt_swaps > 0 and settings.expert_cache > 0 and self.has_misses
-        self._demand = Demand(layers, per_layer, settings.adapt_decay, load_profile(model))
+        self.demand = Demand(layers, per_layer, settings.adapt_decay, load_profile(model))
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
-        self._heat = self._demand if self.adapts else Demand(layers, per_layer, settings.adapt_decay)
+        self._heat = self.demand if self.adapts else Demand(layers, per_layer, settings.adapt_decay)
         self._unnoted = np.empty(0, np.int64)
-        self._layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
+        layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
         self._first_of_layer = (np.arange(layers) * per_layer)[:, None, None]
-        self._windows = 0
         self._unconcluded: tuple[Integers, NDArray[np.int32], Integers] | None = None
 
         counts = slots_by_size(model, settings.expert_cache)
-        fits = {size: np.repeat(self._layer_sizes == size, per_layer) for size in counts}
         addresses = [memory.allocate(size * count) + np.arange(count) * size for size, count in counts.items()]
-        ranked = {size: np.flatnonzero(mask) for size, mask in fits.items()}
-        ranked = {size: experts[self._demand.hottest(experts, len(experts))] for size, experts in ranked.items()}
+        ranked = {size: np.flatnonzero(np.repeat(layer_sizes == size, per_layer)) for size in counts}
+        ranked = {size: experts[self.demand.hottest(experts, len(experts))] for size, experts in ranked.items()}
         housed = np.zeros(model.expert_count, np.bool_)
         for size, count in homes_by_size(model, settings).items():
             housed[ranked[size][::-1][:count]] = True
@@ -75,16 +71,14 @@ class ExpertTier:
         self.notices = self.homes.notices
         self.ledger = Ledger(np.concatenate(addresses), self.homes, model.expert_count)
 
-        self._verifier = Verifier(model, memory, self.counters) if settings.verify else None
-        self._copies = Copies(self.ledger, self.homes, memory, self.counters, self._verifier, executor)
+        self.verifier = Verifier(model, memory, self.counters) if settings.verify else None
+        self.copies = Copies(self.ledger, self.homes, memory, self.counters, self.verifier, executor)
         self._governor = Governor(model, settings, bool(self.ledger.sources.any()))
         exchanges = settings.ram_mode == "resident" and self.homes.is_complete
-        starts = np.cumsum([0, *counts.values()]).tolist()
-        self._classes = {
-            size: SizeClass(range(start, start + count), fits[size], self.ledger, self._demand, exchanges, self._send)
-            for (size, count), start in zip(counts.items(), starts, strict=False)
-        }
-        self._reserves = self._work_out_reserves()
+        self.cache = Cache(
+            model, settings, self.ledger, self.demand, self._governor, self.copies, self.counters, exchanges
+        )
+        self.cache.set_reserves(self.adapts)
 
         most_landing, most_ahead = sum(self._governor.most_landing.values()), int(self._governor.most_ahead.sum())
         self.fetches, self.looks_ahead = most_landing > 0, most_ahead > 0
@@ -93,10 +87,9 @@ class ExpertTier:
         self.table = self.orders.table
         self.orders.terms[Term.BALANCED] = settings.pcie_frac is None
         self.orders.terms[Term.REUSE] = not settings.verify  # a copy that is overwritten could not be checked
-        self._has_guests = False
-        self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
         self._foresees = self.has_misses and settings.foresight_slots > 0
-        self._offers = Offers(self.ledger, {size: c.slots for size, c in self._classes.items()}, self._layer_sizes)
+        slots = {size: size_class.slots for size, size_class in self.cache.by_size.items()}
+        self._offers = Offers(self.ledger, slots, layer_sizes)
         self._offers.plan(self._governor.landing, self._governor.ahead_offers(0))
         self._to_measure: Callable[[], Measurement] | None = None
         self._fill_first(ranked, progress)
@@ -116,7 +109,7 @@ class ExpertTier:
         The round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
         """
         self.conclude()
-        self._copies.land(self._windows)
+        self.copies.land(self.cache.windows)
         self._insist()
         self._give_orders(rows)
         self.ledger.in_window = True
@@ -132,7 +125,7 @@ class ExpertTier:
             self._offers.withdraw()
             raise
         self.ledger.in_window = False
-        self._windows += 1
+        self.cache.windows += 1
         self._count()
         if not tentative:
             self.conclude()
@@ -144,63 +137,11 @@ class ExpertTier:
             self._adapt(experts[:, :kept_rows].ravel(), experts[ran == Ran.HOME.value], foretold)
             self._insist()
 
-    def note_prompt(self, routed: NDArray[np.integer[Any]], first_layer: int = 0) -> None:
-        """Let a batch's (layers, tokens, used) routing warm the cache."""
-        if self.adapts:
-            self._demand.note_prompt(routed, 1 / self._settings.adapt_every, first_layer)
-
     def settle(self) -> None:
         """Wait for every copy under way. The table then stays as it is until a window ends or a read changes it."""
         self.conclude()
-        self._copies.land(None)
+        self.copies.land(None)
         self._insist()
-
-    def borrow(self, size: int, count: int, at_least: int = 0) -> Integers:
-        """The addresses of up to `count` emptied slots of this size, until `end_read`; or of none."""
-        self.settle()
-        return self.ledger.addresses[self._classes[size].lend(count, at_least)]
-
-    def check_streamed(self, experts: Integers, addresses: Integers, wait: Callable[[], None]) -> None:
-        """With `--verify`, `wait` for a read's own copies to land, and check them."""
-        if self._verifier:
-            wait()
-            self._verifier.check_slots(experts, addresses)
-            self._insist()
-
-    def keep(self, experts: Integers, addresses: Integers, tokens: int, copy: Callable[[Pieces], None]) -> None:
-        """Cache the most wanted of one layer's `experts`, which a batch has just run from these `addresses`. They
-        ascend, and the batch has run all that come before them. So the reply need not send for them again.
-
-        `copy` must follow what the batch has launched so far, come before anything that overwrites the `addresses`,
-        and land before the next window or `settle`. The cache must be one that `adapts`.
-        """
-        size, settings = int(self._layer_sizes[experts[0] // self._model.experts_per_layer]), self._settings
-        swaps = tokens * settings.adapt_swaps // settings.adapt_every  # as if the tokens had been decoded
-        lease = self._classes[size].keep(experts, min(swaps * len(experts) // self._model.expert_count, len(experts)))
-        sources = addresses[np.searchsorted(experts, lease.experts)]
-        try:
-            copy(np.stack([self.ledger.addresses[lease.slots], sources, self.homes.lengths(lease.experts)], -1))
-        except BaseException:
-            self._classes[size].evict(lease.experts)
-            raise
-        finally:
-            self._copies.adopt(lease)
-        self.counters.swaps += len(lease.slots)
-
-    def end_read(self) -> None:
-        """Take back what was borrowed, which nothing may still use, and bring in what the prompt asked for most.
-
-        An adapting cache fills the emptied slots round by round. All at once, they would keep a window waiting.
-        """
-        self.conclude()
-        for size, size_class in self._classes.items():
-            self.ledger.take_back(self.ledger.having(Role.BORROWED, size_class.slots), Role.BORROWED)
-            if not self.adapts:
-                size_class.refill(self._reserves[size])
-        if self.adapts:
-            self._rank()
-            self._trade()
-        self._copies.dispatch()
 
     def expert_map(self) -> ExpertMap:
         """For display, from any thread: it may catch a round half done."""
@@ -209,10 +150,10 @@ class ExpertTier:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "windows": self._windows,
+            "windows": self.cache.windows,
             "slots": {role.name.lower(): int(np.count_nonzero(self.ledger.role == role)) for role in Role},
             "homes": len(self.homes.starts),
-            "copies_under_way": self._copies.under_way(),
+            "copies_under_way": self.copies.under_way(),
             "governor": self._governor.describe(),
         }
 
@@ -220,80 +161,55 @@ class ExpertTier:
         try:
             self.conclude()  # so that `--verify` sees the last window's copies too
         finally:
-            self._copies.close()
+            self.copies.close()
             self._save_profile()
 
     def _save_profile(self) -> None:
-        if self.adapts and self._windows:
-            save_profile(self._model, self._demand.profile())
+        if self.adapts and self.cache.windows:
+            save_profile(self._model, self.demand.profile())
 
     def _insist(self) -> None:
-        if self._verifier:
-            self._verifier.insist()
-
-    def _send(self, lease: Lease, is_prediction: bool) -> None:
-        """No window ever waits for a prediction, and none is late."""
-        lag = self._settings.adapt_lag
-        due = self._windows - 1 + (2 if lag == "nowait" else lag)
-        self._copies.add(lease, sys.maxsize if is_prediction else due, awaited=lag != "nowait" and not is_prediction)
+        if self.verifier:
+            self.verifier.insist()
 
     def _fill_first(self, ranked: dict[int, Integers], progress: Progress) -> None:
-        chosen = {
-            size: ranked[size][: max(0, len(c.slots) - self._reserves[size])] for size, c in self._classes.items()
-        }
+        classes, reserves = self.cache.by_size, self.cache.reserves
+        chosen = {size: ranked[size][: max(0, len(classes[size].slots) - reserves[size])] for size in classes}
         done, total = 0, sum(map(len, chosen.values()))
         for size, experts in chosen.items():
             experts = np.sort(experts)  # the file's order
             for start in range(0, len(experts), _FIRST_FILL_BATCH):
-                self._classes[size].fill(batch := experts[start : start + _FIRST_FILL_BATCH])
+                classes[size].fill(batch := experts[start : start + _FIRST_FILL_BATCH])
                 self.settle()
                 done += len(batch)
                 progress("Filling the expert cache", done, total)
         self.homes.release_file()
         self.counters.swap_wait_ms = 0.0
 
-    def _work_out_reserves(self) -> dict[int, int]:
-        """The slots of each size that the cache must leave to fetches and to Foresight."""
-        governor = self._governor
-        if not self.adapts:  # a static cache cannot make use of a changing number
-            foresight, landing = governor.most_ahead + governor.most_guests, governor.most_landing
-        else:
-            foresight, landing = governor.ahead + governor.guests, governor.landing
-        reserves = {}
-        for size in landing:
-            layers = self._layer_sizes == size
-            most = int((governor.most_ahead + governor.most_guests) @ layers)
-            reserves[size] = landing[size] + min(most, max(int(foresight @ layers), TRIAL_LAYERS))
-        return reserves
-
     def _give_orders(self, rows: int) -> None:
         orders = self.orders
         orders.rows = rows
         if self._offers.are_needed:
-            orders.terms[Term.SHARE] = self._governor.share_for(self._windows)
-            orders.terms[Term.CARRY] = self._windows * 0.618034 % 1  # evenly spread, so that no rounding builds up
+            orders.terms[Term.SHARE] = self._governor.share_for(self.cache.windows)
+            orders.terms[Term.CARRY] = self.cache.windows * 0.618034 % 1  # evenly spread, so that no rounding builds up
             self._offers.lease(orders)
 
     def _while_busy(self) -> None:
-        self._copies.dispatch()
+        self.copies.dispatch()
         if self._to_measure:
             self._governor.learn(self._to_measure())
             self._to_measure = None
-            self._reserves = self._work_out_reserves()
+            self.cache.set_reserves(self.adapts)
         if self.fetches or self.looks_ahead:
-            self._offers.plan(self._governor.landing, self._governor.ahead_offers(self._windows + 1))
+            self._offers.plan(self._governor.landing, self._governor.ahead_offers(self.cache.windows + 1))
         if not self.adapts:
             self._heat.note(self._unnoted)
             self._heat.age()
-        elif self._windows % self._settings.adapt_every == 0:
-            self._demand.age()
-            self._rank()
-        if self._windows % _SAVE_EVERY == 0:
+        elif self.cache.windows % self.settings.adapt_every == 0:
+            self.demand.age()
+            self.cache.rank()
+        if self.cache.windows % _SAVE_EVERY == 0:
             self._save_profile()
-
-    def _rank(self) -> None:
-        for size, size_class in self._classes.items():
-            size_class.rank(2 * self._settings.adapt_swaps + self._reserves[size])
 
     def _count(self) -> None:
         orders, counters = self.orders, self.counters
@@ -312,42 +228,19 @@ class ExpertTier:
     def _adapt(self, experts: Integers, misses: Integers, foretold: Integers) -> None:
         orders, ledger, counters = self.orders, self.ledger, self.counters
         visitors, foreseen = self._offers.collect(orders)
-        if self._verifier:
-            self._verifier.check_slots(visitors, ledger.table[visitors])
+        if self.verifier:
+            self.verifier.check_slots(visitors, ledger.table[visitors])
         if self.adapts:
-            self._demand.note(experts)
-            if (self._windows - 1) % self._settings.adapt_every == 0:
-                is_link_busy = self.fetches and self._governor.share >= 0.5 and self._settings.adapt_every == 1
-                self._trade(experts[~ledger.is_member[experts]] if is_link_busy and not self._is_behind else None)
+            self.demand.note(experts)
+            if (self.cache.windows - 1) % self.settings.adapt_every == 0:
+                is_link_busy = self.fetches and self._governor.share >= 0.5 and self.settings.adapt_every == 1
+                self.cache.trade(experts[~ledger.is_member[experts]] if is_link_busy else None)
         if len(visitors):
             ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
-        invited = self._invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
+        invited = self.cache.invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
         counters.foresight_copies += len(foreseen) + invited
         if self.fetches or self._foresees:
             self._to_measure = self._measurement(foreseen, foretold, misses, invited)
-
-    def _trade(self, used: Integers | None = None) -> None:
-        # Under `nowait` a slow link must not pile up swaps, each of which keeps a slot empty.
-        limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self._windows))
-        # The sizes take turns at going first; what one leaves of its share goes to the next.
-        sizes = deque(self._classes)
-        sizes.rotate(self._windows // self._settings.adapt_every)
-        for turn, size in enumerate(sizes):
-            joined = self._classes[size].trade(-(-limit // (len(sizes) - turn)), self._reserves[size], used)
-            self._classes[size].exchange_homes()
-            self.counters.swaps += joined
-            limit -= joined
-        self._is_behind = used is None and limit == 0
-
-    def _invite(self, misses: Integers, budget: int) -> int:
-        governor, invited = self._governor, 0
-        room = governor.guests_for(self._windows)
-        if self._has_guests or room.any():
-            for size, size_class in self._classes.items():
-                spared = governor.landing[size] + int(governor.ahead @ (self._layer_sizes == size))
-                invited += size_class.invite(np.unique(misses), room, budget - invited, spared)
-            self._has_guests = bool((self.ledger.role == Role.GUEST.value).any())
-        return invited
 
     def _measurement(
         self, foreseen: Integers, foretold: Integers, misses: Integers, invited: int

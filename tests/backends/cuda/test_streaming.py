@@ -10,7 +10,7 @@ import torch
 
 from greenroom.backends.cuda import streaming
 from greenroom.backends.cuda.gpu import QUAD
-from greenroom.experts.cache import SizeClass
+from greenroom.experts.size_class import SizeClass
 from tests.support.emulator import EmulatedGpu
 from tests.support.feeding import load
 from tests.support.tiers import Cancelled, LateCopies, assert_all_is_as_named, assert_slot_holds, tier_for

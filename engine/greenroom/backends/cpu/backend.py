@@ -14,6 +14,7 @@ from greenroom.backends.cpu.memory import Workspace
 from greenroom.backends.cpu.ops import CpuOps
 from greenroom.backends.guess import guess_from
 from greenroom.backends.sequence import SequenceMemory
+from greenroom.experts import reads
 from greenroom.experts.counters import ExpertMap
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.tier import ExpertTier
@@ -77,14 +78,14 @@ class CpuBackend:
         self._places[:] = self._tier.table
         with self._advancing(ops, step, certain=step.rows):
             ops.run()
-        self._tier.note_prompt(ops.routing)
+        reads.note_routing(self._tier, ops.routing)
         self._head.streams[0] = ops.streams[-1]
         self._head.run()
         return self._last_logits
 
     def end_read(self) -> None:
         self._courier.finish()
-        self._tier.end_read()
+        reads.end_read(self._tier)
 
     def draft(self, step: Step) -> Guess:
         self._check_bounds(step)

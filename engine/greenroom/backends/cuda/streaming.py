@@ -12,7 +12,9 @@ from greenroom.backends.cuda.footprint import STAGING_EXPERTS
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import ceil_div
 from greenroom.backends.cuda.transfer import copy_now, to_device, to_host, twin_of
+from greenroom.experts import reads
 from greenroom.experts.layout import layouts
+from greenroom.experts.memory import Pieces
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
 
@@ -81,8 +83,10 @@ class ExpertStream:
         """Ranges of experts that cover the layer, once it is `routed`. Kernels launched for one, before the next is
         asked for, find its experts in place."""
         gpu, tier, routing = self._gpu, self._tier, self._routing[: self._rows]
-        gpu.launch(to_host((routing, self.routed)))
-        is_routed = gpu.mark()
+        is_routed = None
+        if self._warms_cache or not self._runs_ahead:
+            gpu.launch(to_host((routing, self.routed)))
+            is_routed = gpu.mark()
         if not self._runs_ahead:
             gpu.synchronize(is_routed)
             asked = np.bincount(routing.ravel(), minlength=self._per_layer) > 0
@@ -96,13 +100,13 @@ class ExpertStream:
             self._note(layer, is_routed)
         for load in loads:
             gpu.await_copies()
-            tier.check_streamed(load.experts, load.addresses, gpu.synchronize)
+            reads.check_streamed(tier, load.experts, load.addresses, gpu.synchronize)
             yield range(first, load.end)
             self._start_next_load()
             if load is loads[0]:  # only now, so that the card and the link have work while the host waits
                 self._note(layer, is_routed)
             if self._warms_cache:
-                tier.keep(load.experts, load.addresses, self._rows, lambda pieces: copy_now(gpu, pieces.tolist()))
+                reads.keep(tier, load.experts, load.addresses, self._rows, self._copy_in_vram)
             load.bank.released, first = gpu.mark(), load.end
 
     def end(self) -> None:
@@ -110,7 +114,7 @@ class ExpertStream:
         self._gpu.synchronize()
         self._banks = {}
         self._tier.settle()
-        self._tier.end_read()
+        reads.end_read(self._tier)
 
     def _borrow_banks(self) -> dict[int, list[_Bank]]:
         """By expert size. Banks of larger slots serve smaller experts too, if they have enough."""
@@ -119,7 +123,7 @@ class ExpertStream:
             uncached = int(np.count_nonzero(self._tier.table[self._sizes == size] == 0, axis=1).max())
             # Half a layer takes longer to copy than a layer's other work, so larger banks would gain nothing.
             wanted, at_hand = 2 * min(ceil_div(self._per_layer, 2), uncached), sum(len(b.addresses) for b in banks)
-            if wanted > at_hand and len(borrowed := self._tier.borrow(size, wanted, at_least=at_hand + 2)):
+            if wanted > at_hand and len(borrowed := reads.borrow(self._tier, size, wanted, at_least=at_hand + 2)):
                 banks = [_Bank(half) for half in np.split(borrowed[len(borrowed) % 2 :], 2)]
             by_size[size] = banks
         return by_size
@@ -143,7 +147,10 @@ class ExpertStream:
             self._gpu.copy_ahead(pieces, load.bank.released)
             self._tier.counters.prompt_experts_streamed += len(load.experts)
 
+    def _copy_in_vram(self, pieces: Pieces) -> None:
+        copy_now(self._gpu, pieces.tolist())
+
     def _note(self, layer: int, is_routed: Any) -> None:
         if self._warms_cache:
             self._gpu.synchronize(is_routed)
-            self._tier.note_prompt(self._routing[None, : self._rows], layer)
+            reads.note_routing(self._tier, self._routing[None, : self._rows], layer)
