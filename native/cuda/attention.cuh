@@ -47,26 +47,37 @@ __global__ void __launch_bounds__(STAGE_THREADS) stage_blocks(KvCache cache, con
     for (int i = threadIdx.x; i < QUADS; i += STAGE_THREADS) target[i] = __ldcv(source + i);
 }
 
-// One warp takes the query heads of one KV head as the rows of a tile. A sum does not mind which dimension sits in
-// which column of a tile, so every lane loads 16 contiguous bytes and nothing passes through shared memory.
-// Grid: (SPLITS, KV_HEADS, rows).
+// One warp takes the query heads of one KV head as the lines of a tile. Where they leave it half empty or more, it can
+// take those of SHARING consecutive rows, which then load each key once. Those must see every earlier token, in a
+// single span: a row's sums then only gain terms of zero, and keep their bits.
+// A sum does not mind which dimension sits in which column of a tile, so every lane loads 16 contiguous bytes and
+// nothing passes through shared memory.
+// Grid: (SPLITS, KV_HEADS, enough for the rows from `first_row` up to `end_row`).
 //   partials: (rows, HEADS, SPLITS, SIZE), not yet divided
 //   totals:   (rows, HEADS, SPLITS) pairs of the highest score and the sum of exp(score - highest)
-template <class H, int SPLITS>
-__global__ void __launch_bounds__(32) attend_spans(const uint4 *queries, KvCache cache, const int *selected,
-                                                   const Place *place, float scale, float4 *partials, float2 *totals) {
+template <class H, int SPLITS, int SHARING>
+__global__ void __launch_bounds__(32)
+    attend_spans(const uint4 *queries, KvCache cache, const int *selected, const Place *place, int first_row,
+                 int end_row, float scale, float4 *partials, float2 *totals) {
+    static_assert(SHARING == 1 || (SPLITS == 1 && H::INDEX_HEADS == 0 && H::WINDOW == 0), "rows differ in their keys");
     constexpr int GROUP = H::HEADS / H::KV_HEADS, QUADS = H::SIZE / 8;
     constexpr float NOTHING = -3.0e38f;
     int g = threadIdx.x / 4, t = threadIdx.x % 4, split = blockIdx.x;
-    int64_t row = blockIdx.z, first_head = row * H::HEADS + blockIdx.y * GROUP;
+    int row = first_row + blockIdx.z * SHARING, rows = SHARING == 1 ? 1 : min(SHARING, end_row - row);
     await_inputs();
-    Visible<H, SPLITS> visible(place->position + row);
+    Visible<H, SPLITS> visible(place->position + row + rows - 1);
     int begin = split * visible.span, end = min(begin + visible.span, visible.count);
     if (begin >= end) return;
-    selected += row * H::KEPT_BLOCKS;
+    selected += (int64_t)row * H::KEPT_BLOCKS;
     int keys = blockIdx.y * QUADS, values = keys + H::KV_HEADS * QUADS;  // within a record
-    const uint4 *query[2] = {queries + (first_head + min(g, GROUP - 1)) * QUADS,
-                             queries + (first_head + min(g + 8, GROUP - 1)) * QUADS};
+    int64_t head[2];                                                     // of this lane's two lines, over all rows
+    int own_end[2];
+    GR_UNROLL for (int h = 0; h < 2; h++) {
+        int line = min(g + 8 * h, rows * GROUP - 1), later = SHARING == 1 ? 0 : line / GROUP;
+        head[h] = (int64_t)(row + later) * H::HEADS + blockIdx.y * GROUP + line - later * GROUP;
+        own_end[h] = end - (rows - 1 - later);
+    }
+    const uint4 *query[2] = {queries + head[0] * QUADS, queries + head[1] * QUADS};
 
     float mixed[H::SIZE / 64][8][4] = {}, highest[2] = {NOTHING, NOTHING}, total[2] = {};
     for (int first = begin; first < end; first += KEYS_AT_ONCE) {
@@ -87,10 +98,10 @@ __global__ void __launch_bounds__(32) attend_spans(const uint4 *queries, KvCache
         }
 
         uint32_t shares[4];
-        GR_UNROLL for (int h = 0; h < 2; h++) {  // this lane's two heads
+        GR_UNROLL for (int h = 0; h < 2; h++) {
             float mine[4], top = highest[h];
             GR_UNROLL for (int i = 0; i < 4; i++) {
-                bool live = first + i / 2 * 8 + 2 * t + i % 2 < end;
+                bool live = first + i / 2 * 8 + 2 * t + i % 2 < own_end[h];
                 mine[i] = live ? scores[i / 2][2 * h + i % 2] * scale : NOTHING;
                 top = fmaxf(top, mine[i]);
             }
@@ -120,8 +131,8 @@ __global__ void __launch_bounds__(32) attend_spans(const uint4 *queries, KvCache
 
     GR_UNROLL for (int h = 0; h < 2; h++) {
         float sum = fold<4>(total[h]);
-        if (g + 8 * h >= GROUP) continue;
-        int64_t at = (first_head + g + 8 * h) * SPLITS + split;
+        if (g + 8 * h >= rows * GROUP) continue;
+        int64_t at = head[h] * SPLITS + split;
         if (t == 0) totals[at] = {highest[h], sum};
         GR_UNROLL for (int quad = 0; quad < H::SIZE / 16; quad++) {
             int j = quad / 4, c = 2 * h + quad / 2 % 2, i = quad % 2 * 4;

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from greenroom.backends.cuda import streaming
+from greenroom.backends.cuda import ops, streaming
 from greenroom.errors import EngineFault
 from greenroom.models.inputs import embed
 from greenroom.native import ExpertService
@@ -112,6 +112,20 @@ def test_biases_sinks_and_a_ring_of_keys_change_no_bit_with_placement_or_rows(op
             results.append(np.vstack([read, in_windows(backend, model, tokens, rows, start=34)]))
             assert (backend.counters.cpu_experts > 0) == (rows != 8)
     assert np.isfinite(results[0]).all()
+    assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
+
+
+@pytest.mark.parametrize("heads", [2, 6, 16])
+def test_rows_that_share_a_tile_or_a_launch_of_attention_keep_their_bits(open_cuda, tmp_path, monkeypatch, heads):
+    model = small(tmp_path, "qwen3moe", "F32", heads=heads, kv_heads=2)
+    tokens, results = some_tokens(model, 39), []
+    for lines, rows in (16, 1024), (heads // 2, 1024), (16, 7):  # shared, not shared, and shared in slices
+        monkeypatch.setattr(ops, "_TILE_LINES", lines)
+        monkeypatch.setattr(ops, "_PAIRS_A_LAUNCH", 0)
+        monkeypatch.setattr(ops, "_LEAST_ROWS_A_LAUNCH", rows)
+        with open_cuda(model, expert_cache=model.expert_count) as backend:
+            results.append(in_batches(backend, model, tokens, [18, 39]))
+    assert errors(reference_logits(model, tokens)[[17, 38]], results[0]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
 
 

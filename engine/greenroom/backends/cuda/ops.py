@@ -20,6 +20,10 @@ from greenroom.weights.types import Tensor
 ELEMENTWISE_THREADS = 256
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
+_TILE_LINES = 16
+
+_PAIRS_A_LAUNCH, _LEAST_ROWS_A_LAUNCH = 2**27, 1024
+"""Of rows and keys. Windows may reset a card after a kernel of 2 s, and fewer rows would leave much of it idle."""
 
 
 Units = tuple[torch.Tensor | None, torch.Tensor | None]
@@ -144,9 +148,14 @@ class CudaOps(ABC):
             self.run("attention", template("stage_blocks", heads), grid, _STAGE_THREADS, cache, selected, self.place)
 
         spans = (self.buffer("partials", splits * width), self.buffer("totals", splits * block.heads * 2))
-        name = template("attend_spans", heads, splits)
-        arguments = (queries, cache, selected, self.place, float(block.scale), *spans)
-        self.run("attention", name, (splits, block.kv_heads, self.rows), 32, *arguments)
+        sees_all = not (indexer or block.window)
+        sharing = _TILE_LINES * block.kv_heads // block.heads if sees_all and splits == 1 else 1
+        name = template("attend_spans", heads, splits, sharing)
+        at_once = max(_PAIRS_A_LAUNCH // settings.max_context, _LEAST_ROWS_A_LAUNCH) if sees_all else self.rows
+        for first in range(0, self.rows, at_once):
+            end = min(first + at_once, self.rows)
+            arguments = (queries, cache, selected, self.place, first, end, float(block.scale), *spans)
+            self.run("attention", name, (splits, block.kv_heads, ceil_div(end - first, sharing)), 32, *arguments)
         out = self.activation("mixed", width)
         name = template("join_spans", heads, splits)
         joining = (*spans, inputs[0], self.place, out, self.weights.floats(block.sinks))
