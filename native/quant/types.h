@@ -3,7 +3,7 @@
 #include "portable.h"
 
 // Name, GGUF's number, and the values and bytes of a block. To add a type: list it here and in weights/types.py, and
-// unpack it in blocks.h, native/cpu/simd_unpack.h and weights/dequantize.py.
+// unpack it in blocks.h, native/cpu/simd_unpack.h, simd_lanes.h and weights/dequantize.py.
 #define GR_EACH_TYPE(X)         \
     X(GR_F32, 0, 1, 4)          \
     X(GR_F16, 1, 1, 2)          \

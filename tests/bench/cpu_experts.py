@@ -5,13 +5,12 @@
 A type after a slash is that of down, which is Q8_0 where a block does not fit its rows. Each cell is the median time
 from bell to done, and the weights' bytes over that time as a share of the RAM's speed. The column for 0 experts is the
 cost of the doorbell and of this script's polling, which takes a core of its own and is not subtracted. The cells of a
-line take turns with each other and with the RAM's timing.
+line take turns with each other and with the RAM's timing, which is `greenroom bench`'s.
 """
 
 import argparse
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 
@@ -19,20 +18,11 @@ import numpy as np
 
 from greenroom import native
 from greenroom.experts.layout import ExpertLayout
+from greenroom.hardware.host import measure_ram_gb_s
 from greenroom.weights.types import TYPES
 from tests.support.mailbox import Mailbox, model_of, random_experts
 
 HIDDEN, WIDTH, USED = 2560, 640, 10
-
-
-def ram_speed(memory, threads):
-    """GB/s of numpy's vectorised maximum, each thread over its own part. The first pass starts the threads."""
-    parts = np.array_split(memory.view(np.uint32), threads)
-    with ThreadPoolExecutor(threads) as readers:
-        list(readers.map(np.max, parts))
-        started = time.perf_counter()
-        list(readers.map(np.max, parts))
-        return memory.nbytes / (time.perf_counter() - started) / 1e9
 
 
 def spread_over(memory, name):
@@ -86,7 +76,8 @@ def report(options):
                 with native.Pool(threads, isa) as pool:
                     service = native.ExpertService(pool, model_of([expert], USED), homes, mailbox.address)
                     timed = partial(median_request, service, mailbox, order, rows=options.rows, seconds=options.seconds)
-                    turns = [[*map(timed, options.experts), ram_speed(memory, threads)] for _ in range(options.turns)]
+                    ram_speed = partial(measure_ram_gb_s, threads, 8 * memory.nbytes)
+                    turns = [[*map(timed, options.experts), ram_speed()] for _ in range(options.turns)]
                 *times, ram = np.median(turns, 0)
                 line = f"{name:15}{isa:7}{threads:7}{ram:10.1f}"
                 for count, seconds in zip(options.experts, times, strict=True):

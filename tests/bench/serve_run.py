@@ -16,8 +16,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from multiprocessing import get_context
 
-WARM_UP, STRETCHES = 28000, (1000, 9000, 14000)
-
 
 def streamed(port: int, prompt: list[int], generate: int) -> tuple[float, str]:
     """The rate and the text."""
@@ -40,6 +38,8 @@ def streamed(port: int, prompt: list[int], generate: int) -> tuple[float, str]:
 
 async def compare(args: argparse.Namespace, client: ProcessPoolExecutor) -> None:
     # Imported here, so that the client's process does without them.
+    from standard_run import STRETCHES, WARM_UP
+
     from greenroom.generation.sampling import GREEDY
     from greenroom.models import load_model
     from greenroom.progress import silent

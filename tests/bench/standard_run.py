@@ -15,14 +15,15 @@ from pathlib import Path
 from engines import load
 from timeline import time_by_kernel
 
+from greenroom.cli import bench
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
 from greenroom.weights.gguf import GgufFile
 
-PROMPT, GENERATE = 4096, 256
-WARM_UP, STRETCHES = 28000, (1000, 9000, 14000)
+WARM_UP, STRETCHES = bench.WARM_UP_START, bench.STARTS[:3]
+PROMPT, GENERATE = bench.PROMPT_TOKENS, bench.REPLY_TOKENS  # after the token that the prompt itself gives
 COUNTERS = (
     "foresight_hits",
     "pcie_fetches",

@@ -12,7 +12,7 @@ from greenroom.native.structures import Projection
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.types import TYPES
 from tests.support.blocks import MINIMUMS, with_scales
-from tests.support.mailbox import quantized, random_experts, random_tensor
+from tests.support.mailbox import compute_expert, quantized, random_experts, random_tensor
 
 MIXES = [(name,) * 3 for name in TYPES] + [
     ("Q2_0", "Q4_K", "F16"),
@@ -113,13 +113,13 @@ def test_experts_match_float64_and_have_the_same_bits_everywhere(pools, types):
 
     gate = linear(experts.gate, x)
     expected = linear(experts.down, gate / (1 + np.exp(-gate)) * linear(experts.up, x))
-    scalar = native.compute_expert(pools[0], experts, 2, x)
+    scalar = compute_expert(pools[0], experts, 2, x)
     # Now and then an inner activation rounds to the other code, so only most rows agree closely.
     errors = np.abs(scalar - expected).max(1) / expected.std(1)
     assert np.median(errors) < 1e-5 and errors.max() < 2e-2
     for pool in pools:
-        assert native.compute_expert(pool, experts, 2, x).tobytes() == scalar.tobytes()
-        assert native.compute_expert(pool, experts, 2, x[4:5]).tobytes() == scalar[4].tobytes()
+        assert compute_expert(pool, experts, 2, x).tobytes() == scalar.tobytes()
+        assert compute_expert(pool, experts, 2, x[4:5]).tobytes() == scalar[4].tobytes()
 
 
 @pytest.mark.parametrize("types", MIXES, ids="-".join)
@@ -129,5 +129,5 @@ def test_an_activation_that_is_not_finite_reaches_every_output_of_its_row(pools,
     experts, x = random_experts(types, 1, 256, 256, rng), activations(3, 256, rng)
     x[1, 100], x[2] = poison, 0
     for pool in pools:
-        out = native.compute_expert(pool, experts, 0, x)
+        out = compute_expert(pool, experts, 0, x)
         assert np.isfinite(out[0]).all() and not np.isfinite(out[1]).any() and not out[2].any()

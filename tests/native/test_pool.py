@@ -7,7 +7,7 @@ import pytest
 from greenroom import native
 from greenroom.errors import EngineFault, UserError
 from greenroom.native import library, pool
-from tests.support.mailbox import random_experts
+from tests.support.mailbox import compute_expert, random_experts
 
 
 def thread_times():
@@ -23,7 +23,7 @@ def test_threads_sleep_when_idle_and_end_with_the_pool():
     others = set(thread_times())
     with native.Pool(3) as opened:
         ours = set(thread_times()) - others
-        native.compute_expert(opened, experts, 0, np.ones((1, 256), np.float32))
+        compute_expert(opened, experts, 0, np.ones((1, 256), np.float32))
 
         def asleep():
             before = thread_times()
@@ -33,7 +33,7 @@ def test_threads_sleep_when_idle_and_end_with_the_pool():
         assert len(ours) == 3 and eventually(asleep)
     assert eventually(lambda: not ours & set(thread_times()))
     with pytest.raises(EngineFault, match="closed"):
-        native.compute_expert(opened, experts, 0, np.ones((1, 256), np.float32))
+        compute_expert(opened, experts, 0, np.ones((1, 256), np.float32))
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):

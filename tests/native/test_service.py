@@ -3,7 +3,7 @@ import pytest
 
 from greenroom import native
 from greenroom.errors import EngineFault
-from tests.support.mailbox import Mailbox, homes_of, model_of, random_experts
+from tests.support.mailbox import Mailbox, compute_expert, homes_of, model_of, random_experts
 
 HIDDEN, USED, EXPERTS = 256, 4, 6
 
@@ -39,10 +39,10 @@ def test_each_pair_gets_its_experts_output(stacks, workers, isa):
                 mailbox.wait()
                 expected = np.full_like(mailbox.outputs, 7)
                 for row, choice in np.argwhere(chosen >= 0):
-                    expected[row, choice] = native.compute_expert(judge, stack, chosen[row, choice], x[row : row + 1])
+                    expected[row, choice] = compute_expert(judge, stack, chosen[row, choice], x[row : row + 1])
                 assert mailbox.outputs.tobytes() == expected.tobytes()
             service.rest()
-            assert np.array_equal(native.compute_expert(pool, stack, 0, x), native.compute_expert(judge, stack, 0, x))
+            assert np.array_equal(compute_expert(pool, stack, 0, x), compute_expert(judge, stack, 0, x))
 
 
 def test_busy_time_grows_with_requests_alone(stacks):
@@ -102,6 +102,6 @@ def test_a_watching_pool_takes_no_other_work_and_can_be_closed(stacks):
         service, _ = serving(pool, stacks)
         service.watch()
         with pytest.raises(EngineFault, match="busy"):
-            native.compute_expert(pool, stacks[0], 0, np.ones((1, HIDDEN), np.float32))
+            compute_expert(pool, stacks[0], 0, np.ones((1, HIDDEN), np.float32))
     with pytest.raises(EngineFault, match="closed"):
         service.watch()

@@ -1,5 +1,6 @@
 """Plays the GPU's part of native/quant/mailbox.h, on models that are nothing but experts."""
 
+import ctypes
 import time
 from math import prod, sqrt
 from types import SimpleNamespace
@@ -9,9 +10,22 @@ import numpy as np
 from greenroom import native
 from greenroom.experts.layout import addresses_in_file
 from greenroom.models.blocks import FeedForward
+from greenroom.native.experts import describe_experts
+from greenroom.native.library import library
 from greenroom.settings import WINDOW_ROWS
 from greenroom.weights.types import TYPES, Tensor
 from tests.support.blocks import random_blocks
+
+
+def compute_expert(pool, experts, index, x):
+    """Expert `index` of each row of `x`, (rows, hidden), with the bits that a window gives it."""
+    x, homes = np.ascontiguousarray(x, np.float32), addresses_in_file(experts)
+    assert x.shape[1:] == (experts.gate.columns,) and 0 <= index < len(homes)
+    chosen, out = np.full(len(x), index, np.int32), np.empty_like(x)
+    described = ctypes.byref(describe_experts(experts, homes))
+    arguments = described, x.ctypes.data, len(x), chosen.ctypes.data, 1, out.ctypes.data
+    pool.check(library().gr_run_experts(pool.handle, *arguments), experts, described, homes, x, out)
+    return out
 
 
 def random_tensor(type_name, shape, rng):

@@ -52,7 +52,7 @@ class Guess(NamedTuple):
 
     token: int
     probability: float
-    logits: Callable[[], Floats]  # (vocab,), valid until the next step or draft
+    logits: Callable[[], Floats]  # (vocab,), valid until the next step or draft. Only comparisons need them
 
 
 class Backend(Protocol):

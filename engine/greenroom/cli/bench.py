@@ -27,8 +27,8 @@ from greenroom.settings import OFF
 from greenroom.weights.pull import obtain_model
 
 PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
-_STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
-_WARM_UP_START = 28000
+STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
+WARM_UP_START = 28000
 _FIRST_PROMPT_TOKENS = 16  # for the time to the first token, which is about starting and not about reading
 _SPAN = 33768  # all stretches lie below this id; in a smaller vocabulary, their starts shrink with it
 
@@ -143,9 +143,9 @@ class _Bench:
         began, kind = perf_counter(), "without drafts" if settings.spec == 1 else "with drafts"
         with progress_bars() as progress, timed_engine(self.opened, settings, progress) as engine:
             load_s = perf_counter() - began
-            list(engine.generate(self._ids(_WARM_UP_START)[:_FIRST_PROMPT_TOKENS], 1, GREEDY))
+            list(engine.generate(self._ids(WARM_UP_START)[:_FIRST_PROMPT_TOKENS], 1, GREEDY))
             first_token_s = perf_counter() - began
-            warm_up = engine.generate(self._ids(_WARM_UP_START), self.reply, GREEDY, progress=progress)
+            warm_up = engine.generate(self._ids(WARM_UP_START), self.reply, GREEDY, progress=progress)
             for made, _ in enumerate(warm_up, 1):
                 progress("Warming up", made, self.reply)
             warm = engine.counters
@@ -164,7 +164,7 @@ class _Bench:
         }
 
     def _run(self, engine: Engine, number: int, kind: str) -> dict[str, Any]:
-        ids, before = self._ids(_STARTS[number % len(_STARTS)]), engine.counters
+        ids, before = self._ids(STARTS[number % len(STARTS)]), engine.counters
         token_ids = [token.id for token in engine.generate(ids, self.reply, GREEDY)]
         counters = counted_since(engine.counters, before)
         note(f"Run {number + 1} {kind}: {speed_line(engine.prompt_tok_s, engine.decode_tok_s, counters)}")

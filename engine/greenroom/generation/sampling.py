@@ -90,7 +90,7 @@ class Sampler:
         greedy = sampling.temperature < _COLDEST
         self._delegates = not (self._penalises or guided) and (greedy or 1 <= sampling.top_k <= MOST_TOP_K)
         filters = sampling.top_k, sampling.top_p, sampling.min_p
-        self._rule = (0.0, 1, 1.0, 0.0) if greedy else (sampling.temperature / logit_scale, *filters)
+        self._rule: tuple[Any, ...] = () if greedy else (sampling.temperature / logit_scale, *filters)
 
     def draws(self, rows: int) -> Draws | None:
         """What lets a backend draw the next `rows` tokens itself, unless the rule is beyond it."""

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from greenroom.errors import EngineFault
-from greenroom.experts.layout import ExpertLayout, addresses_in_file
+from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import FeedForward, Model
 from greenroom.native.dequantize import dequantize_rows
 from greenroom.native.library import library
@@ -43,24 +43,6 @@ def _address_of(table: NDArray[np.int64], shape: tuple[int, ...]) -> int:
     if table.dtype != np.int64 or table.shape != shape or not table.flags.c_contiguous:
         raise ValueError(f"Expected contiguous int64 addresses of shape {shape}")
     return table.ctypes.data
-
-
-def compute_expert(pool: Pool, experts: FeedForward, index: int, x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Expert `index` of each row of `x`, (rows, hidden), with the bits that a window gives it."""
-    x = np.ascontiguousarray(x, np.float32)
-    if x.shape[1:] != (experts.gate.columns,):
-        raise ValueError(f"Expected rows of {experts.gate.columns} values, not the shape {x.shape}")
-    homes = addresses_in_file(experts)
-    if not 0 <= index < len(homes):
-        raise IndexError(f"{experts.gate.name} has no expert {index}")
-    chosen = np.full(len(x), index, np.int32)
-    out = np.empty_like(x)
-    described = ctypes.byref(describe_experts(experts, homes))
-    status = library().gr_run_experts(
-        pool.handle, described, x.ctypes.data, len(x), chosen.ctypes.data, 1, out.ctypes.data
-    )
-    pool.check(status, experts, described, homes, x, out)
-    return out
 
 
 def mailbox_bytes(hidden: int, used: int) -> int:

@@ -9,11 +9,12 @@ import torch
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div, template
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import FeedForward
-from greenroom.native import Pool, compute_expert, supported_isas
+from greenroom.native import Pool, supported_isas
 from greenroom.weights.dequantize import dequantize
 from greenroom.weights.types import TYPES, Tensor
 from tests.support.blocks import random_blocks
 from tests.support.feeding import load
+from tests.support.mailbox import compute_expert
 
 NO_BIASES = None, (None, None, None)  # a window's routed experts, and ExpertBiases
 

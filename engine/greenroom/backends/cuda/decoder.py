@@ -18,14 +18,14 @@ from greenroom.native import ExpertService, Pool
 from greenroom.progress import Progress
 from greenroom.settings import WINDOW_ROWS
 
-_FIRST_PART = 32  # launches: about three layers
+_FIRST_PART = 32  # launches: about two layers
 
 
 class Decoder:
     """There is a graph for each number of rows. With look-ahead there are two, so that it costs nothing while off.
 
-    The head has a graph of its own, so that the tier can adapt while it runs. So has the draft layer's priming, which
-    runs while the host takes the tokens.
+    The head has a graph of its own, so that the tier can adapt to a single row while it runs. So has the draft layer's
+    priming, which runs while the host takes the tokens.
     """
 
     def __init__(self, loaded: Loaded, tier: ExpertTier, pool: Pool, progress: Progress) -> None:

@@ -15,13 +15,13 @@ from greenroom.backends.cuda.window import WindowOps
 from greenroom.settings import WINDOW_ROWS
 
 _SURVEY_THREADS, _DRAW_THREADS = 256, 1024
-_GREEDY = (0.0, 1, 1.0, 0.0)
+_GREEDY = Draws(())
 
 
 class Drawing:
     def __init__(self, vocab: int, gpu: Gpu) -> None:
         self._gpu, self._vocab = gpu, vocab
-        self._rule = gpu.shared((len(_GREEDY) + WINDOW_ROWS,), np.float32)  # sampling.cuh's Draws
+        self._rule = gpu.shared((4 + WINDOW_ROWS,), np.float32)  # sampling.cuh's Draws
         self.inbound: Mirror = self._rule, twin_of(gpu, self._rule)
         self._drawn = gpu.shared((WINDOW_ROWS, 2), np.int32)  # its Drawn
         self._logits = gpu.shared((WINDOW_ROWS, vocab), np.float32)
@@ -36,9 +36,8 @@ class Drawing:
         ops.run("sampling", template("draw_tokens", self._vocab), (ops.rows,), _DRAW_THREADS, *arguments)
 
     def prepare(self, draws: Draws | None) -> None:
-        rule: tuple[float, ...] = _GREEDY
-        if draws and draws.temperature:
-            rule = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, *draws.uniforms)
+        chosen = draws if draws and draws.temperature else _GREEDY
+        rule = (chosen.temperature, chosen.top_k, chosen.top_p, chosen.min_p, *chosen.uniforms)
         self._rule[: len(rule)] = rule
 
     def tokens(self, rows: int) -> list[int | None]:

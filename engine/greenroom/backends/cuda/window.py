@@ -138,7 +138,7 @@ class WindowOps(CudaOps):
         )
         self.run("dispatch", name, (1,), _DISPATCH_THREADS, *arguments)
 
-        # The link does one thing at a time: this layer's look-ahead, its fetches, and then the next layer's look-ahead.
+        # A window's copies take turns: this layer's look-ahead, its fetches, and then the next layer's look-ahead.
         first = len(self.launches)
         if links.fetches:
             self._fetch(block, lists[0], Stamp.FETCH_BEGAN)
@@ -150,7 +150,7 @@ class WindowOps(CudaOps):
         return self.combine_experts(routing, outputs, (shared_output, shared_logit), pool)
 
     def foreseeing_router(self, block: Moe | None) -> Tensor | None:
-        """What predicts a block's routing from the input of the layer before: its own router."""
+        """What predicts a block's routing from the input of the layer before. A benchmark swaps in a poor one."""
         return block.router if block else None
 
     def _project(self, x: Activation, outputs: dict[Tensor, torch.Tensor], sets: int) -> None:
