@@ -5,9 +5,11 @@ import tracemalloc
 import pytest
 
 from greenroom.chat import sandbox
+from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.template import ChatTemplate
+from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
-from tests.support.dialects import NAMES, real_template
+from tests.support.dialects import NAMES, header, real_template
 
 USER = {"role": "user", "content": "Hi"}
 LONG = "{% set long = 'a' * 1000000 %}"
@@ -61,6 +63,15 @@ def test_a_template_that_would_not_end_is_stopped(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(UserError, match=r"ran for more than 0\.05 seconds"):
         ChatTemplate(source).render([USER])
+
+
+def test_a_stopped_template_is_not_tried_again_on_the_way_to_a_prompt(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    keys, runs, run = header(ENDLESS[0]), [], sandbox.Sandbox.run
+    monkeypatch.setattr(sandbox.Sandbox, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    with pytest.raises(UserError, match="ran for more than"):
+        ChatFormat(keys, Tokenizer(keys)).encode([USER])
+    assert len(runs) == 1
 
 
 @pytest.mark.parametrize("source", GREEDY, ids=lambda source: source[-50:])

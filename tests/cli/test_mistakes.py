@@ -30,7 +30,9 @@ def refused(cli, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("command", [("generate", "--prompt", "Hi", "--json"), ("chat",), ("bench",), ("plan",)])
+@pytest.mark.parametrize(
+    "command", [("generate", "--prompt", "Hi", "--json"), ("chat",), ("bench",), ("plan",), ("pull",)]
+)
 def test_a_missing_or_damaged_model(refused, command, tiny_qwen, tmp_path):
     assert "Check the path" in refused(*command, tmp_path / "missing.gguf")
     whole, damaged = tiny_qwen.read_bytes(), tmp_path / "damaged.gguf"
@@ -38,6 +40,12 @@ def test_a_missing_or_damaged_model(refused, command, tiny_qwen, tmp_path):
         damaged.write_bytes(content)
         message = refused(*command, damaged)
         assert "damaged.gguf" in message and "download" in message.lower()
+
+
+def test_a_download_of_full_length_that_is_not_yet_filled(refused, tiny_qwen, tmp_path):
+    whole, unfilled = tiny_qwen.read_bytes(), tmp_path / "unfilled.gguf"
+    unfilled.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert "download is not complete" in refused("generate", unfilled, "--prompt", "Hi")
 
 
 MISTAKEN = {

@@ -99,6 +99,13 @@ def test_a_newer_version_is_neither_read_nor_overwritten(model, values, saved, m
     assert saved.read_bytes() == newer
 
 
+def test_a_damaged_version_does_not_pass_for_a_newer_one(model, values, saved):
+    sound = saved.read_bytes()
+    saved.write_bytes(sound[:9] + b"\x10" + sound[10:])
+    save_profile(model, values)
+    assert saved.read_bytes() == sound
+
+
 def test_a_file_in_the_folders_place_is_no_error(model, values, folder):
     folder.parent.mkdir()
     folder.write_text("mine")

@@ -10,7 +10,7 @@ from greenroom.chat import fitting, harmony
 from greenroom.chat.conversation import Conversation
 from greenroom.chat.dialect import Dialect, Opening
 from greenroom.chat.parser import Parser, TagParser
-from greenroom.chat.template import ChatTemplate, Message
+from greenroom.chat.template import ChatTemplate, Message, Stopped
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
 
@@ -89,6 +89,8 @@ class ChatFormat:
         trial = [{"role": role, "content": f"The words of the {role}"} for role in roles]
         try:
             return trial[-1]["content"] in self._template.render(trial, bos_token="", eos_token="")
+        except Stopped:
+            raise
         except UserError:
             return False
 

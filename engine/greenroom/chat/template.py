@@ -14,8 +14,14 @@ from greenroom.errors import UserError
 Message = Mapping[str, Any]
 """`role` and `content`, and whatever else the template reads."""
 
-_STOPPED = "The model's chat template {}, so it was stopped. Use another file of the model."
 _TRAINING_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")  # transformers' own; it prints its body
+
+
+class Stopped(UserError):
+    """A template went past one of the sandbox's limits."""
+
+    def __init__(self, excess: Excess) -> None:
+        super().__init__(f"The model's chat template {excess}, so it was stopped. Use another file of the model.")
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -49,7 +55,7 @@ class ChatTemplate:
         try:
             self._template = self._sandbox.load(plain)
         except Excess as error:
-            raise UserError(_STOPPED.format(error)) from None
+            raise Stopped(error) from None
         except (TemplateError, SyntaxError, RecursionError, MemoryError, ValueError) as error:
             raise UserError(f"The model's chat template is damaged ({error}). Download the file again.") from None
 
@@ -61,7 +67,7 @@ class ChatTemplate:
         except UserError:
             raise
         except Excess as error:
-            raise UserError(_STOPPED.format(error)) from None
+            raise Stopped(error) from None
         except Exception as error:  # a template can fail in any way that Python can
             raise UserError(
                 f"The model's chat template failed on this conversation ({error}). "

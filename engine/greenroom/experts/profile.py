@@ -80,4 +80,5 @@ def _read(path: Path, most: int) -> bytes:
 
 
 def _is_newer(header: bytes) -> bool:
-    return len(header) == _HEADER.size and header.startswith(_MAGIC) and _HEADER.unpack(header)[1] > VERSION
+    """A version in the hundreds is damage."""
+    return len(header) == _HEADER.size and header.startswith(_MAGIC) and VERSION < _HEADER.unpack(header)[1] < 100

@@ -24,12 +24,10 @@ class Pulled:
 
 
 def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pulled:
-    """A model that is here already only gets the draft file that it lacks. A failure of that leaves it usable."""
+    """A model that is here already only gets the draft file that it lacks. A failure of that leaves it usable.
+    A file that cannot be run is kept, and refused with the reason."""
     path = resolve_model(name, progress, folder)
-    try:
-        model = load_with_draft(GgufFile(path))
-    except UserError:  # such a file is refused when it is run, with the reason
-        return Pulled(path)
+    model = load_with_draft(GgufFile(path))
     if model.draft or not (draft := published_draft(model)):
         return Pulled(path, model.draft.path if model.draft else None)
     try:

@@ -19,7 +19,8 @@ def reserve(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[An
         memory = np.zeros(size + CACHE_LINE, np.uint8)
     except MemoryError as error:
         raise UserError(
-            f"There is not enough RAM for a buffer of {size / 2**30:.1f} GiB. Lower --max-context or --prefill."
+            f"There is not enough RAM for a buffer of {size / 2**20:,.1f} MiB. "
+            "Lower --max-context or --prefill, or use --ram-mode mmap."
         ) from error
     return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
