@@ -181,6 +181,17 @@ def test_resident_mode_follows_the_conversation_with_fewer_homes_than_experts(mi
     assert tier.counters.verified_ok > 30 + tier.counters.swaps  # the write-backs too
 
 
+def test_an_expert_keeps_its_home_until_it_is_used_again(mixed):
+    tier = tier_for(mixed, expert_cache=30, ram_mode="resident", adapt_lag=1)
+    newcomers = np.arange(LAYERS) * EXPERTS + EXPERTS - 1
+    for routed in [0, EXPERTS - 1], [0, 1], [0, 1]:
+        ask(tier, mixed, routed)
+    assert tier.ledger.is_member[newcomers].all() and (tier.ledger.home_of[newcomers] != homes.NONE).all()
+    for _ in range(3):
+        ask(tier, mixed, [0, EXPERTS - 1])
+    assert (tier.ledger.home_of[newcomers] == homes.NONE).all()
+
+
 def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
     class Flaky(RamSlots):
         spoils = False

@@ -40,6 +40,7 @@ class Demand:
         self._per_layer, size = experts_per_layer, layers * experts_per_layer
         self._weights = np.array(_WEIGHTS, np.float32)[:, None]
         self._decays = decay ** np.array(_POWERS)[:, None]
+        self.more_than_one_use = RATIO * float((self._weights * self._decays).sum())  # as a count, after `age`
         self._parts = np.zeros((len(_WEIGHTS), size), np.float32)  # weighted, as of the last `age`
         self._fresh = np.zeros(size, np.float32)  # uses since then. `note` is in a hurry, so `age` sorts them in
         self._lasting = np.zeros(size) if profile is None else profile.astype(np.float64).reshape(size)

@@ -52,7 +52,8 @@ class SizeClass:
             homeless, members = members[~housed], members[housed]
             needing = homeless[demand.coldest(homeless, min(count, len(members)))]
             sparing = members[demand.hottest(members, len(needing))]
-            worthwhile = demand.counts[sparing] > demand.counts[needing]
+            # One that was used only once may well leave again soon, and would then have to be written back.
+            worthwhile = demand.counts[sparing] > np.maximum(demand.counts[needing], demand.more_than_one_use)
             self._needing_homes, self._sparing_homes = needing[worthwhile], sparing[worthwhile]
         self._cold = members[demand.coldest(members, count)]
 
