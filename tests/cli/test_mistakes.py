@@ -46,6 +46,7 @@ def test_a_download_of_full_length_that_is_not_yet_filled(refused, tiny_qwen, tm
     whole, unfilled = tiny_qwen.read_bytes(), tmp_path / "unfilled.gguf"
     unfilled.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
     assert "download is not complete" in refused("generate", unfilled, "--prompt", "Hi")
+    assert "download is not complete" in refused("pull", unfilled)
 
 
 MISTAKEN = {

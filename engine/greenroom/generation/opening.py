@@ -13,9 +13,8 @@ from greenroom.hardware.planner import Plan, plan
 from greenroom.hardware.probe import probe
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress
-from greenroom.weights.drafts import load_with_draft
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.pull import obtain_model
+from greenroom.weights.pull import load_complete, obtain_model
 
 Wishes = Mapping[str, object]
 """The settings that the user gave, by name. The others are the planner's."""
@@ -24,7 +23,6 @@ AGENT_CONTEXT = 65536
 """What a server aims for: a coding agent's instructions and tools alone take 10,000 to 20,000 tokens."""
 
 _AGENT_SPEED = 0.7  # the least share of the usual plan's expected speed that must be left with that context
-_PAGE = 4096
 _USUAL_REPLY = 1024  # tokens of room that a reply gets when its own limit is unknown or too much for the memory
 
 
@@ -43,8 +41,7 @@ class OpenedModel:
 def open_model(name: str, progress: Progress) -> OpenedModel:
     """Downloads, converts or generates the file first, if `name` calls for that."""
     file = GgufFile(obtain_model(name, progress))
-    model, tokenizer = load_with_draft(file), Tokenizer(file.metadata)
-    _check_filled(model)
+    model, tokenizer = load_complete(file), Tokenizer(file.metadata)
     chat, sampling = ChatFormat(file.metadata, tokenizer), default_sampling(file.metadata)
     return OpenedModel(file, model, tokenizer, chat, sampling, synthetic="greenroom.synthetic" in file.metadata)
 
@@ -85,17 +82,6 @@ def plan_for_prompt(model: Model, wishes: Wishes, prompt_ids: Sequence[int], max
             if chosen.fits:
                 break
     return _insist(chosen)
-
-
-def _check_filled(model: Model) -> None:
-    """Some downloaders make the file at its full length first. Routers lie all through it, and none is ever zero."""
-    for layer in reversed(model.layers):
-        data = layer.moe.router.data
-        if not (data[:_PAGE].any() or data.any()):  # of a sound file, this reads one page a layer
-            raise UserError(
-                f"The model's download is not complete: its tensor {layer.moe.router.name} is all zeros. "
-                "Let the download finish, or download the file again."
-            )
 
 
 def _insist(chosen: Plan) -> Plan:

@@ -15,6 +15,8 @@ from greenroom.weights.resolve import Recipe, is_ready, make_once, resolve_model
 DRAFT_STAGE = "Draft layer"
 """Stands before the name of each stage of a draft file's download."""
 
+_PAGE = 4096
+
 
 @dataclass(frozen=True)
 class Pulled:
@@ -27,7 +29,7 @@ def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pul
     """A model that is here already only gets the draft file that it lacks. A failure of that leaves it usable.
     A file that cannot be run is kept, and refused with the reason."""
     path = resolve_model(name, progress, folder)
-    model = load_with_draft(GgufFile(path))
+    model = load_complete(GgufFile(path))
     if model.draft or not (draft := published_draft(model)):
         return Pulled(path, model.draft.path if model.draft else None)
     try:
@@ -41,6 +43,22 @@ def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pul
 def obtain_model(name: str, progress: Progress) -> Path:
     """For commands that run a model: only a first download brings the draft file along, so no start waits for it."""
     return resolve_model(name, progress) if is_ready(name) else pull_model(name, progress).path
+
+
+def load_complete(file: GgufFile) -> Model:
+    """The model with its draft layer, unless its download is unfinished.
+
+    Some downloaders make the file at its full length first. Routers lie all through it, and none is ever zero.
+    """
+    model = load_with_draft(file)
+    for layer in reversed(model.layers):
+        data = layer.moe.router.data
+        if not (data[:_PAGE].any() or data.any()):  # of a sound file, this reads one page a layer
+            raise UserError(
+                f"The model's download is not complete: its tensor {layer.moe.router.name} is all zeros. "
+                "Let the download finish, or download the file again."
+            )
+    return model
 
 
 def _fetch_draft(draft: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:
