@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from greenroom.experts.copies import Copies
 from greenroom.experts.counters import Counters
 from greenroom.experts.governor import TRIAL_LAYERS, Governor
-from greenroom.experts.layout import layouts, slots_by_size
+from greenroom.experts.layout import cache_adapts, experts_of_size, layer_sizes, slots_by_size
 from greenroom.experts.ledger import Lease, Ledger, Role
 from greenroom.experts.policy import Demand
 from greenroom.experts.size_class import SizeClass
@@ -35,21 +35,21 @@ class Cache:
         """How many have ended. Swaps are due, and sizes take turns, by this clock."""
         self._settings, self._ledger, self._governor = settings, ledger, governor
         self._copies, self._counters = copies, counters
-        self._layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
+        self._layer_sizes, self._adapts = layer_sizes(model), cache_adapts(model, settings)
         self.by_size: dict[int, SizeClass] = {}
         slots = range(0)
         for size, count in slots_by_size(model, settings.expert_cache).items():
             slots = range(slots.stop, slots.stop + count)
-            fits = np.repeat(self._layer_sizes == size, model.experts_per_layer)
-            self.by_size[size] = SizeClass(slots, fits, ledger, demand, exchanges, self._send)
+            self.by_size[size] = SizeClass(slots, experts_of_size(model, size), ledger, demand, exchanges, self._send)
         self._has_guests = False
         self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
         self.reserves: dict[int, int] = {}
         """The slots of each size that the cache must leave to fetches and to Foresight."""
+        self.set_reserves()
 
-    def set_reserves(self, adapts: bool) -> None:
+    def set_reserves(self) -> None:
         governor = self._governor
-        if adapts:
+        if self._adapts:
             foresight, landing = governor.ahead + governor.guests, governor.landing
         else:  # a static cache cannot make use of a changing number
             foresight, landing = governor.most_ahead + governor.most_guests, governor.most_landing

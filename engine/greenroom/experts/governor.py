@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.layout import landing_slots, layouts
+from greenroom.experts.layout import landing_slots, layer_sizes
 from greenroom.experts.window import Stamp
 from greenroom.models.blocks import Model
 from greenroom.settings import Settings
@@ -57,7 +57,7 @@ class Governor:
     def __init__(self, model: Model, settings: Settings, can_copy: bool) -> None:
         """`can_copy` says whether a window can reach any home at all."""
         self._settings = settings
-        self._sizes = np.array([layout.nbytes for layout in layouts(model)])
+        self._sizes = layer_sizes(model)
         self._layers = np.arange(len(model.layers))
         is_full = settings.expert_cache == model.expert_count
         slots = 0 if is_full else settings.foresight_slots

@@ -52,6 +52,20 @@ def layouts(model: Model) -> list[ExpertLayout]:
     return list(_LAYOUTS[model])
 
 
+def layer_sizes(model: Model) -> NDArray[np.int64]:
+    """The bytes of one expert of each layer."""
+    return np.array([layout.nbytes for layout in layouts(model)], np.int64)
+
+
+def experts_of_size(model: Model, size: int) -> NDArray[np.bool_]:
+    """A mask over the experts of all layers."""
+    return np.repeat(layer_sizes(model) == size, model.experts_per_layer)
+
+
+def cache_adapts(model: Model, settings: Settings) -> bool:
+    return settings.adapt_swaps > 0 and 0 < settings.expert_cache < model.expert_count
+
+
 def layers_by_size(model: Model) -> dict[int, int]:
     return dict(sorted(Counter(layout.nbytes for layout in layouts(model)).items()))
 

@@ -13,7 +13,7 @@ from greenroom.experts.copies import Copies
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.experts.governor import Governor, Measurement
 from greenroom.experts.homes import Homes
-from greenroom.experts.layout import homes_by_size, layouts, slots_by_size
+from greenroom.experts.layout import cache_adapts, experts_of_size, homes_by_size, layer_sizes, slots_by_size
 from greenroom.experts.ledger import Ledger, Role
 from greenroom.experts.memory import SlotMemory
 from greenroom.experts.offers import Offers
@@ -51,18 +51,17 @@ class ExpertTier:
         self._model, self.settings = model, settings
         layers, per_layer = len(model.layers), model.experts_per_layer
         self.has_misses = settings.expert_cache < model.expert_count
-        self.adapts = settings.adapt_swaps > 0 and settings.expert_cache > 0 and self.has_misses
+        self.adapts = cache_adapts(model, settings)
         self.demand = Demand(layers, per_layer, settings.adapt_decay, load_profile(model))
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
         self._heat = self.demand if self.adapts else Demand(layers, per_layer, settings.adapt_decay)
         self._unnoted = np.empty(0, np.int64)
-        layer_sizes = np.array([layout.nbytes for layout in layouts(model)])
         self._first_of_layer = (np.arange(layers) * per_layer)[:, None, None]
         self._unconcluded: tuple[Integers, NDArray[np.int32], Integers] | None = None
 
         counts = slots_by_size(model, settings.expert_cache)
         addresses = [memory.allocate(size * count) + np.arange(count) * size for size, count in counts.items()]
-        ranked = {size: np.flatnonzero(np.repeat(layer_sizes == size, per_layer)) for size in counts}
+        ranked = {size: np.flatnonzero(experts_of_size(model, size)) for size in counts}
         ranked = {size: experts[self.demand.hottest(experts, len(experts))] for size, experts in ranked.items()}
         housed = np.zeros(model.expert_count, np.bool_)
         for size, count in homes_by_size(model, settings).items():
@@ -78,7 +77,6 @@ class ExpertTier:
         self.cache = Cache(
             model, settings, self.ledger, self.demand, self._governor, self.copies, self.counters, exchanges
         )
-        self.cache.set_reserves(self.adapts)
 
         most_landing, most_ahead = sum(self._governor.most_landing.values()), int(self._governor.most_ahead.sum())
         self.fetches, self.looks_ahead = most_landing > 0, most_ahead > 0
@@ -89,7 +87,7 @@ class ExpertTier:
         self.orders.terms[Term.REUSE] = not settings.verify  # a copy that is overwritten could not be checked
         self._foresees = self.has_misses and settings.foresight_slots > 0
         slots = {size: size_class.slots for size, size_class in self.cache.by_size.items()}
-        self._offers = Offers(self.ledger, slots, layer_sizes)
+        self._offers = Offers(self.ledger, slots, layer_sizes(model))
         self._offers.plan(self._governor.landing, self._governor.ahead_offers(0))
         self._to_measure: Callable[[], Measurement] | None = None
         self._fill_first(ranked, progress)
@@ -199,7 +197,7 @@ class ExpertTier:
         if self._to_measure:
             self._governor.learn(self._to_measure())
             self._to_measure = None
-            self.cache.set_reserves(self.adapts)
+            self.cache.set_reserves()
         if self.fetches or self.looks_ahead:
             self._offers.plan(self._governor.landing, self._governor.ahead_offers(self.cache.windows + 1))
         if not self.adapts:

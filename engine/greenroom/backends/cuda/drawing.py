@@ -21,7 +21,7 @@ _GREEDY = Draws(())
 class Drawing:
     def __init__(self, vocab: int, gpu: Gpu) -> None:
         self._gpu, self._vocab = gpu, vocab
-        self._rule = gpu.shared((4 + WINDOW_ROWS,), np.float32)  # sampling.cuh's Draws
+        self._rule = gpu.shared((len(_rule(_GREEDY)) + WINDOW_ROWS,), np.float32)
         self.inbound: Mirror = self._rule, twin_of(gpu, self._rule)
         self._drawn = gpu.shared((WINDOW_ROWS, 2), np.int32)  # its Drawn
         self._logits = gpu.shared((WINDOW_ROWS, vocab), np.float32)
@@ -36,8 +36,7 @@ class Drawing:
         ops.run("sampling", template("draw_tokens", self._vocab), (ops.rows,), _DRAW_THREADS, *arguments)
 
     def prepare(self, draws: Draws | None) -> None:
-        chosen = draws if draws and draws.temperature else _GREEDY
-        rule = (chosen.temperature, chosen.top_k, chosen.top_p, chosen.min_p, *chosen.uniforms)
+        rule = _rule(draws if draws and draws.temperature else _GREEDY)
         self._rule[: len(rule)] = rule
 
     def tokens(self, rows: int) -> list[int | None]:
@@ -61,3 +60,8 @@ class Drawing:
             return fetched[0]
 
         return fetch
+
+
+def _rule(draws: Draws) -> tuple[float, ...]:
+    """As sampling.cuh's Draws."""
+    return draws.temperature, draws.top_k, draws.top_p, draws.min_p, *draws.uniforms

@@ -14,13 +14,14 @@ from greenroom.backends.cuda.state import KvCache, SequenceState
 from greenroom.backends.cuda.weights import Weights
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, HyperMixer, Indexer, Model, Moe, Ngram, Reader
+from greenroom.models.parts import MAX_HEADS_PER_KV_HEAD
 from greenroom.settings import WINDOW_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 ELEMENTWISE_THREADS = 256
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
-_TILE_LINES = 16
+_TILE_LINES = MAX_HEADS_PER_KV_HEAD  # of attention: one for each query head, of one row or of several
 
 _PAIRS_A_LAUNCH, _LEAST_ROWS_A_LAUNCH = 2**27, 1024
 """Of rows and keys. Windows may reset a card after a kernel of 2 s, and fewer rows would leave much of it idle."""

@@ -13,7 +13,7 @@ from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import ceil_div
 from greenroom.backends.cuda.transfer import copy_now, to_device, to_host, twin_of
 from greenroom.experts import reads
-from greenroom.experts.layout import layouts
+from greenroom.experts.layout import layer_sizes
 from greenroom.experts.memory import Pieces
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
@@ -46,7 +46,7 @@ class ExpertStream:
     def __init__(self, model: Model, tier: ExpertTier, gpu: Gpu, most_rows: int) -> None:
         self._tier, self._gpu = tier, gpu
         self._per_layer, self._used = model.experts_per_layer, model.experts_used
-        self._sizes = np.array([layout.nbytes for layout in layouts(model)])
+        self._sizes = layer_sizes(model)
         self._banks: dict[int, list[_Bank]] = {}
         self._staging: list[_Bank] = []
         if tier.has_misses:
