@@ -7,6 +7,7 @@ import pytest
 from greenroom.backends.cpu.decisions import decide
 from greenroom.errors import EngineFault
 from greenroom.experts import copies, homes, reads
+from greenroom.experts.governor import TRIAL_EVERY, Governor
 from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_size
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.window import Ran
@@ -106,6 +107,17 @@ def test_foresight_keeps_to_its_budget_and_its_counters_add_up(mixed):
     done = tier.counters
     assert done.foresight_hits > 0 and 40 < done.foresight_copies <= 2 * 40
     assert done.cache_hits + done.foresight_hits + done.pcie_fetches + done.cpu_experts == 40 * LAYERS * USED
+
+
+def test_foresight_that_has_backed_off_is_measured_only_in_its_trials(mixed, monkeypatch):
+    measured, learn = [], Governor.learn
+    monkeypatch.setattr(Governor, "learn", lambda governor, seen: (measured.append(seen), learn(governor, seen)))
+    tier = tier_for(mixed, expert_cache=12, pcie_frac=0.0, foresight_slots=2, foresight_budget=None)
+    for _ in range(2):  # once to back off, and once to count
+        measured.clear()
+        for _ in range(2 * TRIAL_EVERY):
+            ask(tier, mixed, [0, 1], foreseen=LAST)
+    assert [(int(seen.foreseen.sum()), seen.foreseen_used) for seen in measured] == [(LAYERS - 1, 0)] * 2
 
 
 def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):

@@ -198,8 +198,9 @@ class ExpertTier:
             self._governor.learn(self._to_measure())
             self._to_measure = None
             self.cache.set_reserves()
-        if self.fetches or self.looks_ahead:
-            self._offers.plan(self._governor.landing, self._governor.ahead_offers(self.cache.windows + 1))
+        ahead = self._governor.ahead_offers(self.cache.windows + 1)
+        if self.fetches or ahead.any() or self._offers.are_needed:
+            self._offers.plan(self._governor.landing, ahead)
         if not self.adapts:
             self._heat.note(self._unnoted)
             self._heat.age()
@@ -237,7 +238,8 @@ class ExpertTier:
             ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
         invited = self.cache.invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
         counters.foresight_copies += len(foreseen) + invited
-        if self.fetches or self._foresees:
+        # Foresight that has backed off must cost nothing between its trials, and a measurement is not free.
+        if self.fetches or orders.looks_ahead or invited or len(foretold):
             self._to_measure = self._measurement(foreseen, foretold, misses, invited)
 
     def _measurement(
