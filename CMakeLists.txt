@@ -15,6 +15,7 @@ add_library(greenroom_cpu MODULE
     native/cpu/kernels_avx2.c
     native/cpu/kernels_avx512.c
     native/cpu/kernels_scalar.c
+    native/cpu/poll.c
     native/cpu/pool.c
     native/cpu/project.c
     native/cpu/recurrent.c

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class EngineFault(Exception):
     """A request failed through no mistake of the user's: a stalled pool, a CUDA error, logits that are not finite."""
+
+
+class LastingFault(EngineFault):
+    """Later requests will most likely fail too, until the engine is restarted."""

@@ -12,7 +12,7 @@
 #define GR_API __attribute__((visibility("default")))
 #endif
 
-enum { GR_ABI = 4 };  // raise it with every change to this header
+enum { GR_ABI = 5 };  // raise it with every change to this header
 enum { GR_SCALAR, GR_AVX2, GR_AVX512 };
 typedef enum { GR_OK, GR_NO_MEMORY, GR_STALLED, GR_BUSY, GR_BAD_REQUEST } gr_status;
 
@@ -22,6 +22,9 @@ GR_API int gr_best_isa(void);
 // Rows `picks` of a matrix of `rows` rows, as floats. If one has to come from disk, the rest are read ahead.
 GR_API gr_status gr_dequantize(int type, const uint8_t *matrix, int64_t rows, int columns, const int64_t *picks,
                                int64_t count, float *out);
+
+// Spins until `query(handle)` gives something other than `pending`, or the time is up. Returns its last answer.
+GR_API int gr_poll(int (*query)(void *), void *handle, int pending, double seconds);
 
 // Threads. After GR_STALLED they may still use the call's arrays, and the pool is GR_BUSY until they have finished.
 typedef struct gr_pool gr_pool;

@@ -4,9 +4,11 @@ import os
 import select
 from contextlib import closing
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 
+from greenroom.errors import EngineFault, LastingFault
 from greenroom.server.guards import BODY_LIMIT
 from greenroom.server.worker import QUEUE_LIMIT
 from tests.support.commands import wait_until
@@ -187,3 +189,13 @@ def test_requests_wait_their_turn_up_to_the_limit(server, backend):
         assert response.status == 429 or len(json.load(response)["choices"][0]["text"]) == length
         connection.close()
     assert sorted(statuses) == [200] * (QUEUE_LIMIT + 1) + [429]
+
+
+@pytest.mark.parametrize(("kind", "status"), [(LastingFault, "failed"), (EngineFault, "ok")])
+def test_health_reports_a_lasting_fault_until_a_reply_is_finished(server, backend, monkeypatch, kind, status):
+    asked = {"prompt": "Hi", "max_tokens": 2}
+    with monkeypatch.context() as broken:
+        broken.setattr(backend, "window", Mock(side_effect=kind("It broke.")))
+        assert server.ask("/v1/completions", asked)[0] == 500
+    assert server.ask("/health") == (200 if status == "ok" else 503, {"status": status})
+    assert server.ask("/v1/completions", asked)[0] == 200 == server.ask("/health")[0]

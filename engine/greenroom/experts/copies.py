@@ -1,12 +1,13 @@
 """The copies that run beside the windows: starts them, and enters them in the ledger when their time has come."""
 
 import time
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 import numpy as np
 
-from greenroom.errors import EngineFault
+from greenroom.errors import LastingFault
+from greenroom.experts.copy_thread import CopyThread
 from greenroom.experts.counters import Counters
 from greenroom.experts.homes import Homes
 from greenroom.experts.ledger import Lease, Ledger
@@ -42,8 +43,8 @@ class Copies:
     ) -> None:
         self._ledger, self._homes, self._memory = ledger, homes, memory
         self._counters, self._verifier = counters, verifier
-        self._to_slots = executor or ThreadPoolExecutor(1, "experts-to-slots")
-        self._to_homes = executor or ThreadPoolExecutor(1, "experts-to-homes")
+        self._to_slots = executor or CopyThread("experts-to-slots")
+        self._to_homes = executor or CopyThread("experts-to-homes")
         self._copies: list[_Copy] = []
         self._is_stuck = False
 
@@ -101,7 +102,7 @@ class Copies:
             self._start(copy).result(TIMEOUT_S)
         except TimeoutError as error:
             self._is_stuck = True
-            raise EngineFault(f"Copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.") from error
+            raise LastingFault(f"Copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.") from error
         if not had_landed:
             self._counters.swap_wait_ms += (time.perf_counter() - started) * 1e3
 

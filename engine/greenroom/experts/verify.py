@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.errors import EngineFault
+from greenroom.errors import LastingFault
 from greenroom.experts.counters import Counters
 from greenroom.experts.layout import layouts
 from greenroom.experts.memory import SlotMemory
@@ -49,7 +49,7 @@ class Verifier:
         """After one bad copy no answer can be trusted, so this goes on failing."""
         if self._first_bad is not None:
             layer, index = divmod(self._first_bad, self._model.experts_per_layer)
-            raise EngineFault(
+            raise LastingFault(
                 f"{self._counters.verified_bad} copies of experts differed from the file, first that of expert {index} "
                 f"in layer {layer}. Restart the engine. If it happens again, test the RAM and undo any overclocking."
             )

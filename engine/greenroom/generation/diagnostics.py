@@ -31,7 +31,7 @@ def with_dump(fault: EngineFault, sections: Sections) -> EngineFault:
         outcome = f"Diagnostics are in {_write(fault, sections)}"
     except Exception as error:
         outcome = f"Diagnostics could not be saved ({error})."
-    return EngineFault(f"{fault} {outcome}")
+    return type(fault)(f"{fault} {outcome}")
 
 
 def _write(fault: EngineFault, sections: Sections) -> Path:

@@ -28,6 +28,8 @@ class StatusRoutes:
         return MemoryGauge()
 
     async def health(self, request: web.Request) -> web.Response:
+        if self._worker.has_failed:
+            return web.json_response({"status": "failed"}, status=503)
         if self._worker.loaded:
             return web.json_response({"status": "ok"})
         stage, done, total = self._worker.loading

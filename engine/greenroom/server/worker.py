@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from threading import Event, Thread
 
 from greenroom.chat.dialect import TAGS
-from greenroom.errors import UserError
+from greenroom.errors import LastingFault, UserError
 from greenroom.generation.answer import Answer, Delta, Finish
 from greenroom.generation.engine import Engine
 from greenroom.generation.guide import Guide, Guides
@@ -142,6 +142,7 @@ class Worker:
     def __init__(self) -> None:
         self.loaded: Loaded | None = None
         self.loading = ("Starting", 0, 0)  # stage, done, total
+        self.has_failed = False  # there was a lasting fault, and no reply has been finished since
         self.history = History()
         self.places = 0  # requests that run or wait
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
@@ -208,8 +209,9 @@ class Worker:
                     yield deltas
                     if done and task.error:
                         outcome = "error"
+                        self.has_failed |= isinstance(task.error, LastingFault)
                         raise task.error
-            outcome = answer.finish
+            outcome, self.has_failed = answer.finish, False
         finally:
             counts = prompt_tokens, run.cached_tokens, answer.tokens
             self.history.add(Record(time.time(), route, *counts, *run.rates, outcome))

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import torch
 
-from greenroom.backends.cuda import ops, streaming
-from greenroom.errors import EngineFault
+from greenroom.backends.cuda import driver, ops, streaming
+from greenroom.errors import EngineFault, LastingFault
 from greenroom.models.inputs import embed
 from greenroom.native import ExpertService
-from tests.support.feeding import in_batches, in_windows, load, reference_logits
+from tests.support.feeding import in_batches, in_windows, load, opened, reference_logits
 from tests.support.tiny import FAMILIES, fuse, write_tiny
 
 # Two layers keep the emulator quick. The odd sizes leave part of a tile, a block or a warp unused.
@@ -148,6 +149,20 @@ def test_a_stalled_pool_ends_the_window_and_the_next_sequence_is_right(open_cuda
             patch.setattr(ExpertService, "watch", lambda self: None)
             in_windows(backend, model, tokens[::-1])
         assert in_windows(backend, model, tokens).tobytes() == before.tobytes()
+
+
+@pytest.mark.gpu
+def test_a_card_that_takes_too_long_ends_the_window_and_gets_no_more_work(tmp_path, monkeypatch):
+    model = small(tmp_path, "granitemoe", "Q8_0")
+    tokens = some_tokens(model, 3)
+    with opened(model, device="cuda", expert_cache=model.expert_count) as backend:
+        in_windows(backend, model, tokens)
+        monkeypatch.setattr(driver, "TIMEOUT_S", 0.02)
+        torch.cuda._sleep(10**9)  # cycles
+        for _ in range(2):
+            with pytest.raises(LastingFault, match="card did not finish"):
+                in_windows(backend, model, tokens)
+            torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("family", FAMILIES[:2])

@@ -18,9 +18,12 @@ from numpy.typing import DTypeLike, NDArray
 from greenroom.backends.cuda.compiler import cached_kernel
 from greenroom.backends.cuda.gpu import QUAD, Link
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
-from greenroom.errors import EngineFault, UserError
+from greenroom.errors import EngineFault, LastingFault, UserError
 from greenroom.hardware.cuda_child import checked
+from greenroom.native.library import library
 from greenroom.progress import Progress, silent
+
+TIMEOUT_S = 120.0
 
 _PACE = Kernel("fetch", "pace_link")
 _PAGE = 4096
@@ -28,7 +31,7 @@ _SHARED_BYTES = 64 * 2**20
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    return checked(result, lambda name: EngineFault(f"CUDA reported {name}. Restart the engine."))
+    return checked(result, lambda name: LastingFault(f"CUDA reported {name}. Restart the engine."))
 
 
 class CudaGpu:
@@ -48,6 +51,8 @@ class CudaGpu:
         streams: list[Any] = [torch.cuda.Stream(self.device) for _ in range(3)]  # type: ignore[no-untyped-call]
         self._copies, self._copies_back, self._aside = streams
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(0))))
+        self._event_query = int(_checked(driver.cuGetProcAddress(b"cuEventQuery", 12000, 0)[:2]))
+        self._is_stuck = False
         self._functions: dict[Kernel, Any] = {}
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
@@ -62,6 +67,7 @@ class CudaGpu:
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        self._insist()
         _checked(driver.cuCtxSetCurrent(self._context))
         try:
             yield
@@ -73,7 +79,7 @@ class CudaGpu:
                     "or choose a smaller --expert-cache, --max-context or --prefill."
                 ) from error
             if isinstance(error, torch.AcceleratorError) or summary.startswith("CUDA error"):
-                raise EngineFault(f"{summary}. Restart the engine.") from error
+                raise LastingFault(f"{summary}. Restart the engine.") from error
             raise
 
     def allocate(self, size: int) -> int:
@@ -157,7 +163,13 @@ class CudaGpu:
             _sleep_until_done(self._copies_back)
 
     def synchronize(self, mark: Any = None) -> None:
-        (mark or self._main).synchronize()
+        """The driver's own wait has no limit, and polling in Python would keep the copy threads from running."""
+        self._insist()
+        event, pending = mark or self.mark(), driver.CUresult.CUDA_ERROR_NOT_READY
+        status = driver.CUresult(library().gr_poll(self._event_query, event.cuda_event, pending, TIMEOUT_S))
+        self._is_stuck = status == pending
+        self._insist()
+        _checked((status,))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -169,13 +181,19 @@ class CudaGpu:
 
     def close(self) -> None:
         with suppress(EngineFault), self.working():  # after a CUDA error only the process's end frees anything
-            torch.cuda.synchronize()
+            for stream in self._main, self._copies, self._copies_back:
+                self.synchronize(stream.record_event())
             for store in self._locked:
                 driver.cuMemHostUnregister(store.ctypes.data)
             self._locked.clear()
             self._held.clear()
             self._shared.clear()
             torch.cuda.empty_cache()
+
+    def _insist(self) -> None:
+        """Work that was given up on may yet write to any slot."""
+        if self._is_stuck:
+            raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
 
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:
