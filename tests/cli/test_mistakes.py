@@ -135,3 +135,8 @@ def test_a_server_that_cannot_load_ends_with_the_message_alone(tmp_path):
     assert result.returncode == 2
     assert result.stdout.startswith("Listening on http://127.0.0.1:")
     assert result.stderr.startswith("Error: There is no model") and result.stderr.count("\n") == 1
+
+
+def test_running_out_of_ram(refused, tiny_qwen, monkeypatch):
+    monkeypatch.setattr("greenroom.generation.engine.open_backend", lambda *given: bytearray(2**62))
+    assert "not enough RAM" in refused("generate", tiny_qwen, "--prompt", "Hi")

@@ -10,6 +10,7 @@ from greenroom.experts import copies, homes, reads
 from greenroom.experts.governor import TRIAL_EVERY, Governor
 from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_size
 from greenroom.experts.memory import RamSlots
+from greenroom.experts.tier import ExpertTier
 from greenroom.experts.window import Ran
 from greenroom.settings import Settings
 from tests.support.tiers import EXPERTS, LAYERS, USED, LateCopies, ask, assert_all_is_as_named, stream, tier_for
@@ -87,6 +88,12 @@ def test_nowait_goes_on_without_a_slow_copy_and_takes_it_when_it_lands(mixed):
     assert (ask(tier, mixed, LAST) == Ran.TABLE).all() and tier.counters.swap_wait_ms == 0
 
 
+def test_nowait_piles_up_no_swaps_behind_a_slow_link(mixed):
+    tier = tier_for(mixed, executor=LateCopies(), expert_cache=24, adapt_lag="nowait", adapt_swaps=2)
+    wander(tier, mixed, 30)
+    assert 0 < tier.copies.under_way() <= 2 * 2  # the last two rounds'
+
+
 def test_a_round_swaps_no_more_than_it_may(mixed):
     tier = tier_for(mixed, expert_cache=12, adapt_swaps=2, adapt_every=3, adapt_decay=0.1, pcie_frac=0.5)
     wander(tier, mixed, 30)
@@ -118,6 +125,15 @@ def test_foresight_that_has_backed_off_is_measured_only_in_its_trials(mixed, mon
         for _ in range(2 * TRIAL_EVERY):
             ask(tier, mixed, [0, 1], foreseen=LAST)
     assert [(int(seen.foreseen.sum()), seen.foreseen_used) for seen in measured] == [(LAYERS - 1, 0)] * 2
+
+
+def test_the_slots_that_foresight_gives_up_go_to_the_cache(mixed):
+    tier = tier_for(mixed, expert_cache=24, pcie_frac=0.0, foresight_slots=6, foresight_budget=None)
+    before = tier.describe()["slots"]["member"]
+    rng = np.random.default_rng(0)
+    for _ in range(4 * TRIAL_EVERY - 8):
+        ask(tier, mixed, rng.permutation(EXPERTS - USED)[:USED], foreseen=LAST)
+    assert tier.describe()["governor"]["ahead_slots"] == 0 and tier.describe()["slots"]["member"] >= before + 4
 
 
 def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
@@ -221,6 +237,56 @@ def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
         with pytest.raises(EngineFault, match="differed from the file"):
             ask(tier, mixed, LAST)
     assert (tier.counters.verified_ok, tier.counters.verified_bad) == (10, 2)
+
+
+@pytest.mark.parametrize("copier", [{"pcie_frac": 1.0}, {"foresight_slots": 1, "foresight_budget": 9}])
+def test_verify_checks_the_copies_that_a_window_makes_itself(mixed, copier):
+    tier = tier_for(mixed, expert_cache=24, adapt_swaps=0, verify=True, **copier)
+    with pytest.raises(EngineFault, match="differed from the file"), tier.window(1) as window:
+        for layer in range(LAYERS):  # and it copies nothing
+            decide(window, layer, np.array([LAST]), np.array([LAST]) if layer + 1 < LAYERS else None)
+
+
+def test_verify_sees_every_fetch_though_they_outnumber_the_landing_slots(mixed):
+    tier = tier_for(mixed, expert_cache=12, adapt_swaps=0, verify=True, pcie_frac=1.0)
+    before = tier.counters.verified_ok
+    ask(tier, mixed, LAST)
+    assert 0 < tier.counters.pcie_fetches == tier.counters.verified_ok - before < LAYERS * USED
+
+
+@pytest.mark.parametrize(
+    ("mode", "slots", "is_released"), [("resident", 24, True), ("mmap", LAYERS * EXPERTS, True), ("mmap", 24, False)]
+)
+def test_loading_reports_progress_and_lets_go_of_the_file_as_it_goes(mixed, monkeypatch, mode, slots, is_released):
+    held, most_held, stages, pieces = set(), [], {}, homes.Homes.pieces
+
+    def copying(self, experts, targets):
+        held.update(mixed.layers[layer].moe.experts.up for layer in experts // EXPERTS)
+        most_held.append(len(held))
+        return pieces(self, experts, targets)
+
+    monkeypatch.setattr(homes.Homes, "pieces", copying)
+    monkeypatch.setattr(homes.paging, "release", held.discard)
+    monkeypatch.setattr("greenroom.experts.tier._FIRST_FILL_BATCH", 4)
+    settings = Settings(ram_mode=mode, expert_cache=slots)
+    ExpertTier(mixed, settings, RamSlots(), lambda stage, done, total: stages.update({stage: done / total}))
+    assert (max(most_held), len(held)) == ((1, 0) if is_released else (LAYERS, LAYERS))
+    assert stages == {"Filling the expert cache": 1} | ({"Loading experts into RAM": 1} if mode == "resident" else {})
+
+
+def test_homes_let_go_of_the_file_that_they_were_copied_from(mixed, monkeypatch):
+    released = set()
+    monkeypatch.setattr(homes.paging, "release", released.add)
+    tier_for(mixed, expert_cache=0, ram_mode="pinned")
+    assert released == {matrix for layer in mixed.layers for matrix in layer.moe.experts.matrices}
+
+
+@pytest.mark.parametrize(("mode", "reads_ahead"), [("mmap", True), ("pinned", False)])
+def test_a_copy_from_the_file_asks_for_all_its_pages_first(mixed, monkeypatch, mode, reads_ahead):
+    asked = []
+    monkeypatch.setattr(homes.paging, "read_ahead", asked.extend)
+    tier_for(mixed, expert_cache=6, ram_mode=mode)
+    assert sum(size for _, _, size in asked) == (cache_bytes(mixed, 6) if reads_ahead else 0)
 
 
 @pytest.mark.parametrize("mode", ["pinned", "resident"])

@@ -19,6 +19,9 @@ def main() -> None:
     except (UserError, EngineFault) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except MemoryError:
+        note("Error: There is not enough RAM. Close other programs, or choose --ram-mode mmap or a smaller model.")
+        sys.exit(2)
     except ModuleNotFoundError as error:
         if error.name != "torch":  # the Windows installer comes without it
             raise

@@ -104,7 +104,8 @@ class Governor:
         fetch_ns = (times[Stamp.FETCH_ENDED] - times[Stamp.FETCH_BEGAN]) @ (seen.fetches > 0)
         ahead_ns = (times[Stamp.AHEAD_ENDED] - times[Stamp.AHEAD_BEGAN]) @ (seen.foreseen > 0)
         self._link.add(float(fetch_ns + ahead_ns), float((seen.fetches + seen.foreseen) @ self._sizes))
-        self._pool.add(seen.pool_ns, float(seen.at_home @ self._sizes))
+        if seen.pool_ns:
+            self._pool.add(seen.pool_ns, float(seen.at_home @ self._sizes))
         free_from = times[[Stamp.ROUTED, Stamp.FETCH_ENDED, Stamp.AHEAD_ENDED]].max(0)
         self._idle_ns.add(float(np.maximum(times[Stamp.ROUTED, 1:] - free_from[:-1], 0).sum()), len(free_from) - 1)
         self._ahead_used.add(seen.foreseen_used, int(seen.foreseen.sum()))

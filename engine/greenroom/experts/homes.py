@@ -20,6 +20,8 @@ from greenroom.weights import paging
 Integers = NDArray[np.int64]
 NONE = -1
 
+_HEADROOM = 2**28  # bytes that homes leave to the rest of the load, where an allocation can fail
+
 
 class Homes:
     """Experts are numbered `layer * experts_per_layer + index`. One that has no home is read from the mapped file.
@@ -45,6 +47,11 @@ class Homes:
         self.first_experts, self.starts, self._locked_at = self._build(housed, memory, progress)
         self.move(self.first_experts, np.arange(len(self.starts)))
 
+    @property
+    def replace_file(self) -> bool:
+        """Whether homes and slots between them hold every expert."""
+        return bool(self._stores) and self.is_complete
+
     def move(self, experts: Integers, homes: Integers | None) -> None:
         """Point these experts at these homes, or at the file."""
         if homes is None:
@@ -68,15 +75,14 @@ class Homes:
 
     def read_ahead(self, pieces: Pieces) -> None:
         """Where sources may lie in the file, ask for all their pages at once."""
-        if not (self._stores and self.is_complete):
+        if not self.replace_file:
             paging.read_ahead(pieces)
 
-    def release_file(self) -> None:
-        """Once slots and homes hold every expert, the file's pages would only be a second copy."""
-        if self._stores and self.is_complete:
-            for layer in self._model.layers:
-                for matrix in layer.moe.experts.matrices:
-                    paging.release(matrix)
+    def release_file(self, experts: Integers) -> None:
+        """Let go of the file's pages of these experts' layers."""
+        for layer in np.unique(experts // self._per_layer).tolist():
+            for matrix in self._model.layers[layer].moe.experts.matrices:
+                paging.release(matrix)
 
     def lengths(self, experts: Integers) -> Integers:
         return self._lengths[experts // self._per_layer]
@@ -91,6 +97,7 @@ class Homes:
         starts: list[int] = []
         locked_at: list[int] = []
         unlocked_bytes = missing_bytes = 0
+        headroom = np.empty(min(_HEADROOM, int(self._lengths @ [len(some) for some in chosen])), np.uint8)  # untouched
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             for layer, store in enumerate(threads.map(_gather, stacks, chosen)):
                 if store is None:
@@ -103,6 +110,7 @@ class Homes:
                 starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
                 locked_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
                 progress("Loading experts into RAM", len(experts), int(housed.sum()))
+        del headroom
         if missing_bytes:
             self.is_complete = False
             self.notices.append(

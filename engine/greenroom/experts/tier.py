@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from greenroom.experts.cache import Cache
 from greenroom.experts.copies import Copies
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.experts.governor import Governor, Measurement
+from greenroom.experts.governor import TRIAL_EVERY, Governor, Measurement
 from greenroom.experts.homes import Homes
 from greenroom.experts.layout import cache_adapts, experts_of_size, homes_by_size, layer_sizes, slots_by_size
 from greenroom.experts.ledger import Ledger, Role
@@ -179,9 +179,10 @@ class ExpertTier:
             for start in range(0, len(experts), _FIRST_FILL_BATCH):
                 classes[size].fill(batch := experts[start : start + _FIRST_FILL_BATCH])
                 self.settle()
+                if self.homes.replace_file or not self.has_misses:  # its pages would only be a second copy
+                    self.homes.release_file(batch)
                 done += len(batch)
                 progress("Filling the expert cache", done, total)
-        self.homes.release_file()
         self.counters.swap_wait_ms = 0.0
 
     def _give_orders(self, rows: int) -> None:
@@ -191,6 +192,8 @@ class ExpertTier:
             orders.terms[Term.SHARE] = self._governor.share_for(self.cache.windows)
             orders.terms[Term.CARRY] = self.cache.windows * 0.618034 % 1  # evenly spread, so that no rounding builds up
             self._offers.lease(orders)
+        is_trial = self._foresees and self.cache.windows % TRIAL_EVERY == 0
+        orders.is_timed = self.fetches or orders.looks_ahead or is_trial
 
     def _while_busy(self) -> None:
         self.copies.dispatch()
@@ -239,7 +242,7 @@ class ExpertTier:
         invited = self.cache.invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
         counters.foresight_copies += len(foreseen) + invited
         # Foresight that has backed off must cost nothing between its trials, and a measurement is not free.
-        if self.fetches or orders.looks_ahead or invited or len(foretold):
+        if orders.is_timed or invited or len(foretold):
             self._to_measure = self._measurement(foreseen, foretold, misses, invited)
 
     def _measurement(

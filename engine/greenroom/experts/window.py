@@ -66,6 +66,7 @@ class Window:
         self.spans = array((layers, len(Span)), np.int32)
         self.terms = array((len(Term),), np.float32)
         self.looks_ahead = False  # whether any layer is offered slots for that
+        self.is_timed = False  # whether `timeline` and `pool_ns` are wanted, as they are of any window with offers
         # From the window.
         self.rows = 0
         self.routing = array((layers, WINDOW_ROWS, model.experts_used), np.int32)
@@ -73,4 +74,4 @@ class Window:
         self.filled = array((offers,), np.int32)  # preset to -1: `layer * experts + expert` last put in each offer
         self.fetches = array((layers,), np.int32)  # copies to landing slots
         self.timeline = array((layers, len(Stamp)), np.int64)
-        self.pool_ns = 0  # what the misses that ran at home took
+        self.pool_ns = 0  # what slots would have saved the misses that ran at home, or 0 if that is unknown

@@ -120,7 +120,15 @@ def test_what_a_window_copied_is_what_it_computes_from(model, expected, monkeypa
 def test_the_governor_measures_a_limited_link(model, expected):
     with opened(model, expert_cache=CACHE, pcie_frac=None, link_limit=0.05) as backend:
         assert in_windows(backend, model, TOKENS[:20], 2).tobytes() == expected[:20].tobytes()
-        assert 0 < backend.describe()["tier"]["governor"]["link_gb_s"] <= 0.05
+        measured = backend.describe()["tier"]["governor"]
+        assert 0 < measured["link_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first guess
+
+
+def test_foresight_that_has_backed_off_leaves_the_layers_to_native_code(model, expected, monkeypatch):
+    served, serve = [], courier.Courier.serve
+    monkeypatch.setattr(courier.Courier, "serve", lambda *arguments: served.append(serve(*arguments)))
+    counters_of(model, expected, foresight_slots=2, foresight_budget=None, link_limit=0.02)
+    assert 0 < len(served) < len(TOKENS) * len(model.layers) / 4
 
 
 def test_a_failed_copy_leaves_nothing_running(model, expected, monkeypatch):

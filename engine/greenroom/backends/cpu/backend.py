@@ -18,7 +18,7 @@ from greenroom.experts import reads
 from greenroom.experts.counters import ExpertMap
 from greenroom.experts.memory import RamSlots
 from greenroom.experts.tier import ExpertTier
-from greenroom.experts.window import Ran
+from greenroom.experts.window import Ran, Window
 from greenroom.models.blocks import Model
 from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
 from greenroom.native import Pool
@@ -38,10 +38,8 @@ class CpuBackend:
         self._layers = np.arange(len(model.layers))[:, None, None]
         self._blocks = NativeBlocks(model, settings, self._tier.homes.addresses, self._places)
         self._courier = Courier(self._tier.orders, self._tier.homes, memory, self._places)
-        # Foresight's governor needs the courier's timings even where windows copy nothing.
-        self._uses_courier = self._tier.fetches or settings.foresight_slots > 0
         self._batches, self._windows = Workspace(settings.prefill), Workspace(WINDOW_ROWS)
-        self._window_passes: dict[tuple[int, bool], tuple[CpuOps, Floats]] = {}
+        self._window_passes: dict[tuple[int, bool, bool], tuple[CpuOps, Floats]] = {}
         self._head = self._ops(self._windows, 1)
         self._last_logits: Floats = run_head(model, self._head)[0]
         self._draft_pass = self._ops(self._windows, 1)
@@ -53,20 +51,12 @@ class CpuBackend:
 
     def window(self, step: Step, draws: Draws | None = None) -> Output:
         self._check(step)
-        ops, logits = self._window_pass(step.rows, at_start=step.position == 0)
-        with self._advancing(ops, step, certain=1), self._tier.window(step.rows) as window:
-            if self._uses_courier:
-                window.pool_ns = 0
-                try:
-                    ops.run()
-                finally:
-                    self._courier.finish()
-            else:
-                self._places[:] = window.table
-                ops.run()
-                window.routing[:, : step.rows] = ops.routing
-                slots = window.table[self._layers, ops.routing]
-                window.ran[:, : step.rows] = np.where(slots, Ran.TABLE.value, Ran.HOME.value)
+        with self._tier.window(step.rows) as window:
+            # The courier runs Python in every layer, which costs a small model 7%.
+            ops, logits = self._window_pass(step.rows, step.position == 0, window.is_timed)
+            window.pool_ns = 0
+            with self._advancing(ops, step, certain=1):
+                self._run_window(ops, window)
         return Output(lambda: logits, [None] * step.rows)
 
     def read(self, step: Step) -> Floats:
@@ -122,16 +112,29 @@ class CpuBackend:
     def _ops(self, workspace: Workspace, rows: int, courier: Courier | None = None, at_start: bool = False) -> CpuOps:
         return CpuOps(self._model, self._blocks, self._pool, workspace, rows, courier, at_start)
 
-    def _window_pass(self, rows: int, at_start: bool) -> tuple[CpuOps, Floats]:
+    def _run_window(self, ops: CpuOps, window: Window) -> None:
+        if window.is_timed:
+            try:
+                ops.run()
+            finally:
+                self._courier.finish()
+        else:
+            self._places[:] = window.table
+            ops.run()
+            window.routing[:, : window.rows] = ops.routing
+            slots = window.table[self._layers, ops.routing]
+            window.ran[:, : window.rows] = np.where(slots, Ran.TABLE.value, Ran.HOME.value)
+
+    def _window_pass(self, rows: int, at_start: bool, is_timed: bool) -> tuple[CpuOps, Floats]:
         at_start &= self._model.draft is not None
-        if (rows, at_start) not in self._window_passes:
-            ops = self._ops(self._windows, rows, self._courier if self._uses_courier else None, at_start)
+        if (kind := (rows, at_start, is_timed)) not in self._window_passes:
+            ops = self._ops(self._windows, rows, self._courier if is_timed else None, at_start)
             run_layers(self._model, ops)
             logits = run_head(self._model, ops)
             if self._model.draft:
                 prime_draft(self._model, self._model.draft, ops)
-            self._window_passes[rows, at_start] = ops, logits
-        return self._window_passes[rows, at_start]
+            self._window_passes[kind] = ops, logits
+        return self._window_passes[kind]
 
     @contextmanager
     def _advancing(self, ops: CpuOps, step: Step, certain: int) -> Iterator[None]:

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.backends.cpu.decisions import Choices, decide
-from greenroom.errors import EngineFault
+from greenroom.errors import LastingFault
 from greenroom.experts.copies import TIMEOUT_S
+from greenroom.experts.copy_thread import CopyThread
 from greenroom.experts.homes import Homes
 from greenroom.experts.memory import Pieces, SlotMemory
 from greenroom.experts.window import Ran, Span, Stamp, Window
@@ -20,7 +21,7 @@ class Courier:
 
     def __init__(self, window: Window, homes: Homes, memory: SlotMemory, places: NDArray[np.int64]) -> None:
         self._window, self._homes, self._memory, self._places = window, homes, memory, places
-        self._thread = ThreadPoolExecutor(1, "window-copies")
+        self._thread = CopyThread("window-copies")
         self._copies: list[Future[None]] = []  # oldest first
         self._deadline = 0.0
 
@@ -39,13 +40,13 @@ class Courier:
         self._places[layer] = window.table[layer]
         self._places[layer, list(copies.fetched)] = list(copies.fetched.values())
         at_home = window.ran[layer, : len(routed)] == Ran.HOME.value
-        if at_home.any():
-            started = time.perf_counter_ns()
-            compute(np.where(at_home, routed, -1))
-            window.pool_ns += time.perf_counter_ns() - started
+        at_home_ns = _timed(compute, np.where(at_home, routed, -1)) if at_home.any() else 0
         for copy in self._join(needed):
             copy.result()
-        compute(np.where(at_home, -1, routed))
+        from_slots_ns = _timed(compute, np.where(at_home, -1, routed))
+        # The same threads compute both, so a slot saves only what a home takes longer, as when it must be paged in.
+        misses = int(np.count_nonzero(at_home))
+        window.pool_ns += max(at_home_ns - from_slots_ns * misses // max(at_home.size - misses, 1), misses)
 
     def finish(self) -> None:
         """Leaves no copy running, or raises. Until it has returned, the tier must not hand out the window's slots."""
@@ -78,6 +79,12 @@ class Courier:
         """Waits for the oldest copies, and hands them over."""
         oldest = self._copies[:count]
         if oldest and wait(oldest, max(0.0, self._deadline - time.monotonic())).not_done:
-            raise EngineFault(f"A window's copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.")
+            raise LastingFault(f"A window's copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.")
         del self._copies[:count]
         return oldest
+
+
+def _timed(compute: Callable[[Choices], None], pairs: Choices) -> int:
+    started = time.perf_counter_ns()
+    compute(pairs)
+    return time.perf_counter_ns() - started
