@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.experts.policy import Demand
 from greenroom.settings import Settings
-from tests.bench import replay
+from tests.bench import replay, replay_tier
 
 DEFAULTS = Settings()
 
@@ -74,6 +74,14 @@ def test_the_replays_belady_agrees_with_trying_every_choice():
             for kept in combinations(held, min(3, len(held))):
                 best[kept] = max(best.get(kept, 0), hits + len(experts.intersection(cached)))
     assert replay.replay_belady(trace, 3).sum() * 2 == max(best.values())
+
+
+@pytest.mark.parametrize("share", replay.SHARES)
+@pytest.mark.parametrize("name", replay.TRACES)
+def test_the_whole_tier_hits_at_least_as_often_as_lru(name, share, tmp_path):
+    trace = replay.named_trace(name)
+    slots, model = trace.slots(share), replay_tier.model_for(trace, tmp_path)
+    assert replay_tier.replay_tier(trace, model, slots) >= replay.replay_better_lru(trace, slots, replay_tier.LAG)
 
 
 def test_near_equals_do_not_trade_places():
