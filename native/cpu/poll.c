@@ -7,9 +7,9 @@ enum { BETWEEN_NS = 2000 };  // other threads need the driver's lock too
 int gr_poll(int (*query)(void *), void *handle, int pending, double seconds) {
     int64_t deadline = gr_nanoseconds() + (int64_t)(seconds * 1e9);
     for (;;) {
+        int64_t now = gr_nanoseconds();  // first, so that a process that was suspended asks once more
         int status = query(handle);
-        int64_t now = gr_nanoseconds();
         if (status != pending || now > deadline) return status;
-        while (gr_nanoseconds() < now + BETWEEN_NS) gr_pause();
+        for (int64_t next = gr_nanoseconds() + BETWEEN_NS; gr_nanoseconds() < next;) gr_pause();
     }
 }

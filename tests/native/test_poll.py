@@ -1,4 +1,5 @@
 import ctypes
+import time
 
 from greenroom.native.library import library
 
@@ -16,3 +17,8 @@ def test_the_first_other_answer_ends_the_wait():
 
 def test_so_does_the_limit():
     assert poll(lambda handle: PENDING, 0.01) == PENDING
+
+
+def test_an_answer_from_before_a_suspension_is_not_the_last():
+    answers = [0, PENDING]
+    assert poll(lambda handle: time.sleep(0.6) or answers.pop(), 0.5) == 0

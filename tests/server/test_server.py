@@ -4,6 +4,7 @@ import os
 import select
 from contextlib import closing
 from itertools import islice
+from threading import Event
 from unittest.mock import Mock
 
 import pytest
@@ -192,10 +193,27 @@ def test_requests_wait_their_turn_up_to_the_limit(server, backend):
 
 
 @pytest.mark.parametrize(("kind", "status"), [(LastingFault, "failed"), (EngineFault, "ok")])
-def test_health_reports_a_lasting_fault_until_a_reply_is_finished(server, backend, monkeypatch, kind, status):
+def test_health_reports_a_lasting_fault_until_a_request_succeeds(server, backend, monkeypatch, kind, status):
     asked = {"prompt": "Hi", "max_tokens": 2}
     with monkeypatch.context() as broken:
         broken.setattr(backend, "window", Mock(side_effect=kind("It broke.")))
-        assert server.ask("/v1/completions", asked)[0] == 500
+        assert server.ask(COMPLETE, asked)[0] == 500
     assert server.ask("/health") == (200 if status == "ok" else 503, {"status": status})
-    assert server.ask("/v1/completions", asked)[0] == 200 == server.ask("/health")[0]
+    assert server.ask(COMPLETE, asked)[0] == 200
+    wait_until(lambda: server.ask("/health")[0] == 200)
+
+
+def test_health_reports_a_fault_that_outlasted_its_client(server, backend, monkeypatch):
+    began, left = Event(), Event()
+
+    def stuck(*given):
+        began.set()
+        left.wait(60)
+        raise LastingFault("It is stuck.")
+
+    monkeypatch.setattr(backend, "window", stuck)
+    with closing(server.send(COMPLETE, {"prompt": "Hi"})):
+        began.wait(60)
+    wait_until(lambda: not server.stats()["busy"])
+    left.set()
+    wait_until(lambda: server.ask("/health") == (503, {"status": "failed"}))

@@ -43,8 +43,8 @@ class Copies:
     ) -> None:
         self._ledger, self._homes, self._memory = ledger, homes, memory
         self._counters, self._verifier = counters, verifier
-        self._to_slots = executor or CopyThread("experts-to-slots")
-        self._to_homes = executor or CopyThread("experts-to-homes")
+        self._to_slots = executor or CopyThread("experts-to-slots", TIMEOUT_S)
+        self._to_homes = executor or CopyThread("experts-to-homes", TIMEOUT_S)
         self._copies: list[_Copy] = []
         self._is_stuck = False
 
@@ -85,7 +85,7 @@ class Copies:
             lease, slots = copy.lease, self._ledger.addresses[copy.lease.slots]
             if lease.to_home:
                 pieces = np.stack([self._homes.starts[lease.homes], slots, self._homes.lengths(lease.experts)], -1)
-                copy.running = self._to_homes.submit(self._memory.copy_back, pieces)
+                copy.running = self._to_homes.submit(self._write_back, pieces)
             else:
                 copy.running = self._to_slots.submit(self._fill, self._homes.pieces(lease.experts, slots))
         return copy.running
@@ -93,6 +93,10 @@ class Copies:
     def _fill(self, pieces: Pieces) -> None:
         self._homes.read_ahead(pieces)
         self._memory.copy(pieces)
+
+    def _write_back(self, pieces: Pieces) -> None:
+        """A method, like `_fill`, so that a copy that was given up on keeps both of its ends alive."""
+        self._memory.copy_back(pieces)
 
     def _wait_for(self, copy: _Copy) -> None:
         started, had_landed = time.perf_counter(), copy.has_landed

@@ -17,7 +17,9 @@ class CopyThread(Executor):
     """Runs its work in order. Python would join a `ThreadPoolExecutor`'s thread at exit, however long that took, and
     the process would keep all its memory meanwhile."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, patience: float) -> None:
+        """`shutdown` waits for no more than `patience` seconds."""
+        self._patience = patience
         self._queue: SimpleQueue[_Work | None] = SimpleQueue()
         self._thread = Thread(target=_serve, args=(self._queue,), name=name, daemon=True)
         self._thread.start()
@@ -38,7 +40,7 @@ class CopyThread(Executor):
                     queued[0].cancel()
             except Empty:
                 break
-        _end(self._queue, self._thread, None if wait else 0)
+        _end(self._queue, self._thread, self._patience if wait else 0)
 
 
 def _serve(queue: SimpleQueue[_Work | None]) -> None:
@@ -55,7 +57,7 @@ def _run(future: Future[Any], work: Callable[[], Any]) -> None:
             future.set_exception(error)
 
 
-def _end(queue: SimpleQueue[_Work | None], thread: Thread, patience: float | None) -> None:
+def _end(queue: SimpleQueue[_Work | None], thread: Thread, patience: float) -> None:
     queue.put(None)
     if thread is not current_thread():
         thread.join(patience)

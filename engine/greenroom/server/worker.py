@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from threading import Event, Thread
 
@@ -142,7 +143,7 @@ class Worker:
     def __init__(self) -> None:
         self.loaded: Loaded | None = None
         self.loading = ("Starting", 0, 0)  # stage, done, total
-        self.has_failed = False  # there was a lasting fault, and no reply has been finished since
+        self.has_failed = False  # there was a lasting fault, and no reply has come since
         self.history = History()
         self.places = 0  # requests that run or wait
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
@@ -195,7 +196,7 @@ class Worker:
         engine, answer = self.ready().engine, job.answer
         run, prompt_tokens, outcome = _Run(job, engine), len(job.prompt_ids), "cancelled"
         try:
-            with closing(_Task(run.work)) as task:
+            with closing(_Task(partial(self._work_on, run))) as task:
                 self._tasks.put(task)
                 while True:
                     await task.wait(_COLLECT_SECONDS if run.begun else _WAITING_SECONDS)
@@ -209,9 +210,8 @@ class Worker:
                     yield deltas
                     if done and task.error:
                         outcome = "error"
-                        self.has_failed |= isinstance(task.error, LastingFault)
                         raise task.error
-            outcome, self.has_failed = answer.finish, False
+            outcome = answer.finish
         finally:
             counts = prompt_tokens, run.cached_tokens, answer.tokens
             self.history.add(Record(time.time(), route, *counts, *run.rates, outcome))
@@ -222,6 +222,15 @@ class Worker:
         """Call it once no request is left."""
         self._tasks.put(None)
         await asyncio.to_thread(self._thread.join, _CLOSE_SECONDS if self.loaded else _ABANDON_SECONDS)
+
+    def _work_on(self, run: _Run, task: _Task) -> None:
+        """On the thread, since the client may have left by the time of a fault."""
+        try:
+            run.work(task)
+        except LastingFault:
+            self.has_failed = True
+            raise
+        self.has_failed &= not run.begun
 
     def _run(self) -> None:
         for task in iter(self._tasks.get, None):

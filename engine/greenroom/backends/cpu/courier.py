@@ -21,7 +21,7 @@ class Courier:
 
     def __init__(self, window: Window, homes: Homes, memory: SlotMemory, places: NDArray[np.int64]) -> None:
         self._window, self._homes, self._memory, self._places = window, homes, memory, places
-        self._thread = CopyThread("window-copies")
+        self._thread = CopyThread("window-copies", TIMEOUT_S)
         self._copies: list[Future[None]] = []  # oldest first
         self._deadline = 0.0
 

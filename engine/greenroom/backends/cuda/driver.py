@@ -29,6 +29,9 @@ _PACE = Kernel("fetch", "pace_link")
 _PAGE = 4096
 _SHARED_BYTES = 64 * 2**20
 
+_STUCK: list["CudaGpu"] = []
+"""Kept for good, with their memory: the card may yet use it, and freeing it would wait for the card."""
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
     return checked(result, lambda name: LastingFault(f"CUDA reported {name}. Restart the engine."))
@@ -52,7 +55,6 @@ class CudaGpu:
         self._copies, self._copies_back, self._aside = streams
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(0))))
         self._event_query = int(_checked(driver.cuGetProcAddress(b"cuEventQuery", 12000, 0)[:2]))
-        self._is_stuck = False
         self._functions: dict[Kernel, Any] = {}
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
@@ -167,7 +169,8 @@ class CudaGpu:
         self._insist()
         event, pending = mark or self.mark(), driver.CUresult.CUDA_ERROR_NOT_READY
         status = driver.CUresult(library().gr_poll(self._event_query, event.cuda_event, pending, TIMEOUT_S))
-        self._is_stuck = status == pending
+        if status == pending:
+            _STUCK.append(self)
         self._insist()
         _checked((status,))
 
@@ -192,7 +195,7 @@ class CudaGpu:
 
     def _insist(self) -> None:
         """Work that was given up on may yet write to any slot."""
-        if self._is_stuck:
+        if self in _STUCK:
             raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
 
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
