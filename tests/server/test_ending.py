@@ -12,6 +12,14 @@ from tests.support.commands import PATIENCE, Client, command_line, wait_until
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send a process this signal")
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and the server would inherit that."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 @pytest.mark.parametrize("ending", ["stdin", *(pytest.param(name, marks=POSIX) for name in ("SIGTERM", "SIGINT"))])
 def test_the_profile_is_saved_even_during_a_reply(tiny_qwen, tmp_path, ending):
     line = command_line("serve", tiny_qwen, "--port", 0, "--exit-with-stdin", "--device", "cpu", "--expert-cache", 20)
