@@ -45,9 +45,10 @@ def test_the_thread_ends_with_its_owner():
     assert "forgotten" not in {each.name for each in threading.enumerate()}
 
 
-@pytest.mark.parametrize(("flags", "status"), [([], 1), (["--pcie-frac", "0.2"], 1), (["--adapt-lag", "nowait"], 0)])
-def test_a_command_exits_though_a_copy_never_ends(tiny_qwen, flags, status):
+@pytest.mark.parametrize("flags", [[], ["--pcie-frac", "0.2"], ["--adapt-lag", "nowait"]])
+def test_a_command_says_so_and_exits_when_a_copy_never_ends(tiny_qwen, flags):
     asked = ["generate", tiny_qwen, "--prompt", "Hello there", "--max-tokens", "60", "--temperature", "0"]
     line = [sys.executable, "-c", STUCK, *asked, "--device", "cpu", "--expert-cache", "12", *flags]
     result = subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE / 5)
-    assert result.returncode == status and ("did not finish" in result.stderr) == bool(status)
+    assert result.returncode == 1 and result.stderr.count("did not finish") == 1
+    assert ("tok/s" in result.stderr) == ("nowait" in flags), "only a reply that waits for no copy reaches its end"

@@ -318,6 +318,20 @@ def test_a_window_copies_from_where_the_card_finds_a_home(mixed):
     assert absent.any() and (tier.ledger.sources == (tier.homes.addresses[..., 0].ravel() + 2**50) * absent).all()
 
 
+def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_window_waited_for(mixed, monkeypatch, tmp_path):
+    memory, began, freed = RamSlots(), threading.Event(), threading.Event()
+    tier = tier_for(mixed, memory, expert_cache=6, adapt_lag="nowait")
+    monkeypatch.setattr(tier.copies._to_slots, "_patience", 0.01)
+    monkeypatch.setattr(memory, "copy", lambda pieces: (began.set(), freed.wait(60)))
+    for _ in range(3):
+        ask(tier, mixed, LAST)
+    assert began.wait(60)
+    with pytest.raises(EngineFault, match="did not finish"):
+        tier.close()
+    freed.set()
+    assert any(tmp_path.glob("profiles/*"))
+
+
 def test_neither_a_window_nor_closing_waits_for_a_stuck_copy(mixed, monkeypatch):
     memory, freed, landed = RamSlots(), threading.Event(), []
     tier = tier_for(mixed, memory, expert_cache=6, adapt_lag=1)

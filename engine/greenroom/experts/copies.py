@@ -77,8 +77,11 @@ class Copies:
         return sum(len(copy.lease.slots) for copy in copies if not copy.lease.to_home)
 
     def close(self) -> None:
+        """Reports a stuck copy that no window has reported: it may yet write to memory that a next engine would get."""
         for executor in self._to_slots, self._to_homes:
             executor.shutdown(wait=not self._is_stuck, cancel_futures=True)
+        if not self._is_stuck and any(copy.running and copy.running.running() for copy in self._copies):
+            raise self._give_up()
 
     def _start(self, copy: _Copy) -> Future[None]:
         if copy.running is None:
@@ -95,7 +98,7 @@ class Copies:
         self._memory.copy(pieces)
 
     def _write_back(self, pieces: Pieces) -> None:
-        """A method, like `_fill`, so that a copy that was given up on keeps both of its ends alive."""
+        """A method, like `_fill`, so that a copy that was given up on keeps its homes alive."""
         self._memory.copy_back(pieces)
 
     def _wait_for(self, copy: _Copy) -> None:
@@ -105,10 +108,13 @@ class Copies:
         try:
             self._start(copy).result(TIMEOUT_S)
         except TimeoutError as error:
-            self._is_stuck = True
-            raise LastingFault(f"Copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.") from error
+            raise self._give_up() from error
         if not had_landed:
             self._counters.swap_wait_ms += (time.perf_counter() - started) * 1e3
+
+    def _give_up(self) -> LastingFault:
+        self._is_stuck = True
+        return LastingFault(f"Copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.")
 
     def _verify(self, lease: Lease) -> None:
         if self._verifier and lease.to_home:

@@ -159,8 +159,8 @@ class ExpertTier:
         try:
             self.conclude()  # so that `--verify` sees the last window's copies too
         finally:
+            self._save_profile()  # first, as a stuck copy can outlast the process
             self.copies.close()
-            self._save_profile()
 
     def _save_profile(self) -> None:
         if self.adapts and self.cache.windows:
