@@ -140,12 +140,34 @@ def replay_the_race(model):
     assert_all_is_as_named(model, tier)
 
 
-@pytest.mark.parametrize("scenario", [drive_at_random, replay_the_race])
+def refill_a_slot_early(model):
+    """An expert loses its slot before its copy has run, another wants a slot, and the older copy runs last."""
+    copies = LateCopies()
+    tier = tier_for(model, executor=copies, expert_cache=12, adapt_swaps=0)
+    ledger, slots = tier.ledger, tier.cache.by_size[layouts(model)[0].nbytes].slots
+    ledger.evict(np.array(slots[:2]))
+    for expert in EXPERTS - 1, EXPERTS - 2:
+        slot = ledger.free(slots)[:1]
+        tier.copies.add(ledger.start_filling(slot, np.array([expert]), Role.MEMBER), 0, awaited=False)
+        if expert == EXPERTS - 1:
+            ledger.evict(slot)
+    tier.copies.dispatch()
+    for copy in copies.queued[::-1]:
+        copy.run()
+    tier.settle()
+    assert tier.table[0, EXPERTS - 2] and not tier.table[0, EXPERTS - 1]
+    assert_all_is_as_named(model, tier)
+
+
+SCENARIOS = [drive_at_random, replay_the_race, refill_a_slot_early]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_slot_holds_only_its_expert(mixed, scenario):
     scenario(mixed)
 
 
-@pytest.mark.parametrize("scenario", [drive_at_random, replay_the_race])
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_without_leases_it_does_not(mixed, scenario, monkeypatch):
     monkeypatch.setattr(Leases, "take", lambda self, places: None)
     monkeypatch.setattr(Leases, "give_back", lambda self, places: None)
