@@ -7,8 +7,8 @@ import pytest
 
 from greenroom.errors import UserError
 from greenroom.hardware.probe import probe
-from greenroom.weights.catalogue import STARTER
-from greenroom.weights.resolve import is_ready, resolve_model
+from greenroom.hub.catalogue import STARTER
+from greenroom.hub.resolve import is_ready, resolve_model
 from tests.support.tiny import write_tiny
 
 MOST_PROCESSES = 4
@@ -77,7 +77,7 @@ def granite(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite_checkpoint():
     """The starter model's safetensors, in Hugging Face's cache."""
-    from greenroom.weights.download import fetch_checkpoint
+    from greenroom.hub.safetensors_download import fetch_checkpoint
 
     try:
         return fetch_checkpoint(STARTER.repository)

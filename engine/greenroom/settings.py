@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from greenroom.errors import UserError
 
-WINDOW_ROWS = 8
+MAX_STEP_ROWS = 8
 """The most tokens in one decode window."""
 
-RING_ROWS = 2 * WINDOW_ROWS
+RING_ROWS = 2 * MAX_STEP_ROWS
 """The most positions that may yet be rejected: a window, and a chain of drafts after it."""
 
 AUTO = "auto"
@@ -196,7 +196,7 @@ class Settings:
         About(
             "Prompt",
             "The most tokens in a conversation, prompt and reply together. At most the model's own limit.",
-            limits=(WINDOW_ROWS, 16_777_216),
+            limits=(MAX_STEP_ROWS, 16_777_216),
             planned="up to 65,536, less where that would cost much speed",
         ),
     ] = 4096
@@ -261,7 +261,7 @@ class Settings:
         About(
             "Drafts",
             "The most rows in a decode window: the last token and its drafts. With 1 drafting is off.",
-            limits=(1, WINDOW_ROWS),
+            limits=(1, MAX_STEP_ROWS),
             planned="follows the measured tokens a millisecond; 1 with the reference backend",
         ),
     ] = 1

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom.flags import to_wishes
+from greenroom.flags import to_overrides
 from greenroom_app.main import run
 
 ERROR_ICON = 0x10
@@ -15,7 +15,7 @@ ERROR_ICON = 0x10
 def start(words: list[str]) -> int:
     model = words.pop(0) if words and not words[0].startswith("-") else None
     try:
-        to_wishes(words)
+        to_overrides(words)
     except (KeyError, StopIteration):
         raise UserError(f"These are not settings: {' '.join(words)}. `greenroom --help` lists them.") from None
     return run(model, words)

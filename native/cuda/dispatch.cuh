@@ -1,5 +1,5 @@
 // A window's routing: sorts a layer's experts into hits, fetches and work for the CPU, and foresees the next layer's.
-// The rules, and the arrays of Orders, are those of experts/window.py.
+// The rules, and the arrays of Orders, are those of experts/dispatch.py.
 #pragma once
 #include "fetch.cuh"
 #include "routing.cuh"

@@ -43,7 +43,7 @@ def open_window(qtbot, theme, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def talker(tmp_path_factory):
     """The demo model, made to recite thousands of words, so that a reply is still running when a test steps in."""
-    from greenroom.weights import demo
+    from greenroom.hub import demo
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(demo, "REPLY", " ".join(f"word{number}" for number in range(3000)))

@@ -9,8 +9,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 
 from greenroom.hardware.description import load_hardware
-from greenroom.hardware.planner import plan
 from greenroom.models import load_model
+from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
 from greenroom_app import units
 from greenroom_app.monitor import plot
@@ -43,8 +43,8 @@ def test_the_plan_is_shown_with_its_reasons(talker, machine, device):
 
 
 def test_a_governed_setting_is_shown_as_automatic(talker):
-    wishes = {"expert_cache": 100, "foresight_slots": 1, "link_limit": 20.0, "verify": True}
-    made = plan(load_hardware(MACHINES / "5070-12gb.json"), load_model(GgufFile(talker)), wishes)
+    overrides = {"expert_cache": 100, "foresight_slots": 1, "link_limit": 20.0, "verify": True}
+    made = plan(load_hardware(MACHINES / "5070-12gb.json"), load_model(GgufFile(talker)), overrides)
     values = {fact.name: fact.value for fact in plan_facts(made.to_json())}
     assert values["PCIe share"] == "adaptive"
     assert (values["Foresight"], values["Link limit"], values["Verify copies"]) == ("1 slot a layer", "20 GB/s", "on")

@@ -13,7 +13,7 @@ from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFileDialog
 
 from greenroom.errors import UserError
-from greenroom.flags import to_flags, to_wishes
+from greenroom.flags import to_flags, to_overrides
 from greenroom.server.listener import listen
 from greenroom.settings import SPECS
 from greenroom_app.engine import access
@@ -35,7 +35,7 @@ def test_every_value_of_every_setting_survives_being_a_flag():
     for spec in SPECS:
         numbers = map(spec.number, spec.about.limits) if spec.number else ()
         for value in (True,) if spec.is_switch else (*spec.words, *numbers):
-            assert to_wishes(to_flags({spec.name: value})) == {spec.name: value}
+            assert to_overrides(to_flags({spec.name: value})) == {spec.name: value}
     assert to_flags({"verify": False}) == []
 
 

@@ -10,12 +10,12 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
+from greenroom.hub.synthetic import END_OF_TEXT, Sizes
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.quantize import quantize
-from greenroom.weights.synthetic import END_OF_TEXT, Sizes
 from greenroom.weights.types import TYPES
 from tests.support.checkpoints import PAIRS, qwen3moe_pair, transformers_logits
 from tests.support.exchanges import granite_conversations

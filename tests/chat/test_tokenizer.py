@@ -8,9 +8,9 @@ import tokenizers
 from greenroom.chat.stream import TextStream
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
-from greenroom.weights.catalogue import STARTER
+from greenroom.hub.catalogue import STARTER
+from greenroom.hub.synthetic import END_OF_TEXT, FIRST_WORD, byte_tokenizer
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.synthetic import END_OF_TEXT, FIRST_WORD, byte_tokenizer
 
 SAMPLES = [
     "def f(x):\n\tif x  >= 10:\r\n        return x**2  # it's I'LL\n\n\n",

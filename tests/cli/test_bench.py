@@ -11,9 +11,9 @@ from greenroom.cli import bench
 from greenroom.cli.bench import run_lengths, stretch
 from greenroom.cli.bench_report import report_lines
 from greenroom.experts.profile import load_profile, save_profile
-from greenroom.hardware import expert_speed
 from greenroom.hardware.description import load_hardware
 from greenroom.models.parts import Parts
+from greenroom.planner import expert_speed
 from tests.support.feeding import load
 from tests.support.tiny import write_tiny_draft
 

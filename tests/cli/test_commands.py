@@ -10,12 +10,12 @@ import pytest
 
 from greenroom.cli.display import explain_qt_failure
 from greenroom.cli.stdin import lines_of
-from greenroom.generation.opening import open_model, plan_for_prompt
+from greenroom.generation.loading import open_model, plan_for_prompt
 from greenroom.hardware.description import load_hardware
+from greenroom.hub import demo
+from greenroom.hub.synthetic import TURN_END
 from greenroom.progress import silent
 from greenroom.settings import SPECS
-from greenroom.weights import demo
-from greenroom.weights.synthetic import TURN_END
 from tests.support.commands import greenroom, headless
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny import write_tiny, write_tiny_draft
@@ -23,7 +23,7 @@ from tests.support.tiny import write_tiny, write_tiny_draft
 
 def prompt_lengths(backend):
     """Of prompts that went through batched reads."""
-    ends = [at for at, call in enumerate(backend.calls) if call == "end_read"]
+    ends = [at for at, call in enumerate(backend.calls) if call == "end_prefill"]
     return [sum(backend.calls[at - 1][1:]) for at in ends]
 
 
@@ -37,7 +37,7 @@ def test_generate_prints_one_object(cli):
 
 
 def test_every_flag_of_the_expert_tier_works_on_the_cpu_and_changes_no_bit(cli, tiny_qwen, tmp_path):
-    wishes = {
+    overrides = {
         "expert_cache": 24,
         "ram_mode": "resident",
         "adapt_lag": "nowait",
@@ -47,12 +47,15 @@ def test_every_flag_of_the_expert_tier_works_on_the_cpu_and_changes_no_bit(cli, 
         "foresight_budget": 6,
         "link_limit": 2.5,
     }
-    flags = ["--verify", *(word for name, value in wishes.items() for word in ("--" + name.replace("_", "-"), value))]
+    flags = [
+        "--verify",
+        *(word for name, value in overrides.items() for word in ("--" + name.replace("_", "-"), value)),
+    ]
     command = "generate", tiny_qwen, "--device", "cpu", "--prompt-ids", "5..24", "--max-tokens", 30, "--temperature", 0
     plain = cli(*command, "--save-logits", tmp_path / "plain.npy")
     report = json.loads(cli(*command, *flags, "--save-logits", tmp_path / "tier.npy", "--json").out)
     assert (tmp_path / "tier.npy").read_bytes() == (tmp_path / "plain.npy").read_bytes()
-    assert report["settings"].items() >= (wishes | {"verify": True}).items()
+    assert report["settings"].items() >= (overrides | {"verify": True}).items()
     counters = report["counters"]
     sources = [counters[name] for name in ("cache_hits", "foresight_hits", "pcie_fetches", "cpu_experts")]
     assert all(sources) and sum(sources) == counters["expert_lookups"]

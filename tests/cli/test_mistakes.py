@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from greenroom.hardware.description import Gpu, Hardware
-from greenroom.weights.writer import write_gguf
+from greenroom.weights.gguf_writer import write_gguf
 from tests.support.commands import greenroom
 from tests.support.tiny import float_tensor, write_tiny
 
@@ -95,7 +95,7 @@ def test_a_cache_that_cannot_fit(refused, cli, monkeypatch, tmp_path):
     def fits(free, slots):
         pc = replace(PC, gpus=(Gpu("Small card", 8 * GIB, free, 20.0, False),))
         hardware_file.write_text(json.dumps(pc.to_json()))
-        monkeypatch.setattr("greenroom.generation.opening.probe", lambda: pc)
+        monkeypatch.setattr("greenroom.generation.loading.probe", lambda: pc)
         result = cli("plan", model, "--hardware", hardware_file, "--expert-cache", slots, "--json")
         assert result.status == 0
         return json.loads(result.out)["fits"]

@@ -9,13 +9,14 @@ from tests.support.commands import PATIENCE
 
 STUCK = """
 import itertools, threading
-from greenroom.backends.cpu import courier
+from greenroom.backends.cpu import fetch_thread
 from greenroom.cli import main
-from greenroom.experts import copies, memory
+from greenroom.experts import copy_queue
+from greenroom.experts import slot_memory
 
-copies.TIMEOUT_S = courier.TIMEOUT_S = 1
-copy, count = memory.RamSlots.copy, itertools.count()
-memory.RamSlots.copy = lambda *given: copy(*given) if next(count) < 3 else threading.Event().wait()
+copy_queue.TIMEOUT_S = fetch_thread.TIMEOUT_S = 1
+copy, count = slot_memory.RamSlots.copy, itertools.count()
+slot_memory.RamSlots.copy = lambda *given: copy(*given) if next(count) < 3 else threading.Event().wait()
 main()
 """
 

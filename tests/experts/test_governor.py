@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from greenroom.experts.governor import TRIAL_EVERY, Governor, Measurement
+from greenroom.experts.dispatch import Timestamp
 from greenroom.experts.layout import layouts
-from greenroom.experts.window import Stamp
+from greenroom.experts.pcie_governor import TRIAL_EVERY, Measurement, PcieGovernor
 from greenroom.settings import Settings
 from tests.support.tiers import LAYERS
 
@@ -13,9 +13,9 @@ from tests.support.tiers import LAYERS
 def after_measuring(model, link_ns, pool_ns, idle_ns, used, governor=None, **given):
     """Each is the time for one expert. In every layer one is fetched, one is foreseen and one runs at home."""
     settings = Settings(**{"expert_cache": 24, "pcie_frac": None, "foresight_slots": 2} | given)
-    governor = governor or Governor(model, settings, can_copy=True)
+    governor = governor or PcieGovernor(model, settings, can_copy=True)
     sizes = np.array([layout.nbytes for layout in layouts(model)])
-    scale, timeline, now = sizes / sizes.mean(), np.zeros((LAYERS, len(Stamp)), np.int64), 10**9
+    scale, timeline, now = sizes / sizes.mean(), np.zeros((LAYERS, len(Timestamp)), np.int64), 10**9
     for layer, copy_ns in enumerate(link_ns * scale):
         timeline[layer] = now + np.array([0, 0, copy_ns, -copy_ns, 0])
         now += copy_ns + idle_ns
@@ -42,11 +42,11 @@ def test_look_ahead_gets_only_the_copies_that_pay(mixed, link_ns, idle_ns, used,
 def test_foresight_that_has_backed_off_is_tried_now_and_then_and_can_return(mixed):
     governor = after_measuring(mixed, 30_000, 45_000, 60_000, 0)
     assert not governor.guests.any()
-    assert sum(governor.ahead_offers(window).any() for window in range(4 * TRIAL_EVERY)) == 4
+    assert sum(governor.ahead_offers(dispatch).any() for dispatch in range(4 * TRIAL_EVERY)) == 4
     assert after_measuring(mixed, 30_000, 45_000, 60_000, 0.9, governor).ahead.any()
 
 
 def test_given_settings_are_left_alone(mixed):
     governor = after_measuring(mixed, 230_000, 45_000, 60_000, 0, pcie_frac=0.75, foresight_budget=3)
-    assert {governor.share_for(window) for window in range(2 * TRIAL_EVERY)} == {0.75}
-    assert {int(governor.ahead_offers(window).sum()) for window in range(5)} == {3}
+    assert {governor.share_for(dispatch) for dispatch in range(2 * TRIAL_EVERY)} == {0.75}
+    assert {int(governor.ahead_offers(dispatch).sum()) for dispatch in range(5)} == {3}

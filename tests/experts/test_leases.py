@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from greenroom.experts import reads
-from greenroom.experts.homes import NONE
+from greenroom.experts import prefill
+from greenroom.experts.allocator import Leases, Role
+from greenroom.experts.host_copies import NONE
 from greenroom.experts.layout import layouts
-from greenroom.experts.ledger import Leases, Role
 from tests.support.tiers import (
     EXPERTS,
     LAYERS,
@@ -57,7 +57,7 @@ def drive_at_random(model):
             self.tier = tier_for(model, executor=self.copies, adapt_decay=0.6, **self.chosen)
 
         @rule(topic=st.integers(0, EXPERTS), count=st.integers(1, 6))
-        def windows(self, topic, count):
+        def steps(self, topic, count):
             for _ in range(count):
                 ask(self.tier, model, some_routing(self.rng, topic), some_routing(self.rng, topic))
                 self.copies_land(self.rng.integers(0, 9, self.rng.integers(3)).tolist())
@@ -85,10 +85,10 @@ def drive_at_random(model):
             resize(self.tier, share)
             self.was_shrunk = True
             seen.add("borrowing")
-            reads.note_routing(self.tier, some_routing(self.rng, topic)[:, None])
+            prefill.note_routing(self.tier, some_routing(self.rng, topic)[:, None])
             if ends:
                 resize(self.tier, 1)
-                reads.end_read(self.tier)
+                prefill.end_prefill(self.tier)
                 self.was_shrunk = False
 
         @rule(layer=st.integers(0, LAYERS - 1), topic=st.integers(0, EXPERTS))
@@ -102,10 +102,10 @@ def drive_at_random(model):
 
         @invariant()
         def an_expert_outside_the_cache_has_a_home(self):
-            ledger = self.tier.ledger
+            allocator = self.tier.allocator
             may_use_file = self.chosen["ram_mode"] == "mmap" or self.was_shrunk
-            assert may_use_file or (ledger.home_of[~ledger.is_member] != NONE).all()
-            if (ledger.home_of[self.tier.homes.first_experts] == NONE).any():
+            assert may_use_file or (allocator.host_of[~allocator.is_cached] != NONE).all()
+            if (allocator.host_of[self.tier.host_copies.first_experts] == NONE).any():
                 seen.add("exchanges")
             seen.update(name for name, count in vars(self.tier.counters).items() if count)
 
@@ -127,20 +127,20 @@ def replay_the_race(model):
     copies = LateCopies()
     foresight = {"foresight_slots": 1, "foresight_ahead": "off", "foresight_budget": 9}
     tier = tier_for(model, executor=copies, expert_cache=12, ram_mode="resident", adapt_every=2, **foresight)
-    ledger, late = tier.ledger, EXPERTS - 1
+    allocator, late = tier.allocator, EXPERTS - 1
     ask(tier, model, [0, 1])
     ask(tier, model, [0, late])  # no round of swaps follows this window, so the miss is left to Foresight
-    assert ledger.role[ledger.slot_of[late]] == Role.GUEST
-    homes = ledger.home_of.copy()
+    assert allocator.role[allocator.slot_of[late]] == Role.PREFETCHED
+    host_copies = allocator.host_of.copy()
     for _ in range(8):  # it joins the cache and becomes its most wanted member, whose home an exchange takes first
         ask(tier, model, [0, late])
-    assert ledger.is_member[late] and not tier.table[0, late]
+    assert allocator.is_cached[late] and not tier.table[0, late]
     tier.settle()
     assert_all_is_as_named(model, tier)
     assert tier.table[0, late]
     for _ in range(8):
         ask(tier, model, [0, late])
-    assert homes[late] != NONE and ledger.home_of[late] == NONE, "the exchange was only put off"
+    assert host_copies[late] != NONE and allocator.host_of[late] == NONE, "the exchange was only put off"
     assert_all_is_as_named(model, tier)
 
 
@@ -148,14 +148,14 @@ def refill_a_slot_early(model):
     """An expert loses its slot before its copy has run, another wants a slot, and the older copy runs last."""
     copies = LateCopies()
     tier = tier_for(model, executor=copies, expert_cache=12, adapt_swaps=0)
-    ledger, slots = tier.ledger, tier.cache.by_size[layouts(model)[0].nbytes].slots
-    ledger.evict(np.array(slots[:2]))
+    allocator, slots = tier.allocator, tier.cache.by_size[layouts(model)[0].nbytes].slots
+    allocator.evict(np.array(slots[:2]))
     for expert in EXPERTS - 1, EXPERTS - 2:
-        slot = ledger.free(slots)[:1]
-        tier.copies.add(ledger.start_filling(slot, np.array([expert]), Role.MEMBER), 0, awaited=False)
+        slot = allocator.free(slots)[:1]
+        tier.copies.add(allocator.start_filling(slot, np.array([expert]), Role.CACHED), 0, awaited=False)
         if expert == EXPERTS - 1:
-            ledger.evict(slot)
-    tier.copies.dispatch()
+            allocator.evict(slot)
+    tier.copies.start_all()
     for copy in copies.queued[::-1]:
         copy.run()
     tier.settle()

@@ -4,9 +4,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from benchmarks import replay, replay_tier
 from greenroom.experts.policy import Demand
 from greenroom.settings import Settings
-from tests.bench import replay, replay_tier
 
 DEFAULTS = Settings()
 
@@ -19,8 +19,8 @@ def all_but(count, residents):
     return ~np.isin(np.arange(count), residents)
 
 
-def run(demand, windows):
-    for experts in windows:
+def run(demand, steps):
+    for experts in steps:
         demand.note(ids(*experts))
         demand.age()
     return demand
@@ -102,10 +102,10 @@ def test_the_long_unused_do_not_trade_places():
 def test_a_lower_decay_follows_a_change_sooner():
     def windows_until_the_trade(decay):
         demand = run(Demand(1, 2, decay), [[0]] * 300)
-        for window in range(300):
+        for dispatch in range(300):
             demand.note(ids(1))
             if len(demand.trades(ids(0), all_but(2, 0), 1)[1]):
-                return window
+                return dispatch
             demand.age()
         return 300
 

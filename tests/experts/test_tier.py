@@ -4,15 +4,15 @@ import threading
 import numpy as np
 import pytest
 
-from greenroom.backends.cpu.decisions import decide
+from greenroom.backends.cpu.dispatch import decide
 from greenroom.errors import EngineFault
-from greenroom.experts import copies, homes, reads
-from greenroom.experts.governor import TRIAL_EVERY, Governor
-from greenroom.experts.homes import NONE
-from greenroom.experts.layout import cache_bytes, home_bytes, layouts, slots_by_size
-from greenroom.experts.memory import RamSlots
+from greenroom.experts import copy_queue, host_copies, prefill
+from greenroom.experts.dispatch import Placement
+from greenroom.experts.host_copies import NONE
+from greenroom.experts.layout import cache_bytes, host_copy_bytes, layouts, slots_by_size
+from greenroom.experts.pcie_governor import TRIAL_EVERY, PcieGovernor
+from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
-from greenroom.experts.window import Ran
 from greenroom.settings import Settings
 from tests.support.tiers import (
     EXPERTS,
@@ -35,9 +35,9 @@ def no_saved_profile(tmp_path, monkeypatch):
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
 
 
-def wander(tier, model, windows):
+def wander(tier, model, steps):
     rng = np.random.default_rng(0)
-    for _ in range(windows):
+    for _ in range(steps):
         ask(tier, model, [rng.permutation(EXPERTS)[:USED] for _ in range(LAYERS)])
 
 
@@ -45,7 +45,7 @@ def test_every_cache_size_is_obeyed_exactly(mixed):
     for slots in range(mixed.expert_count + 1):
         assert sum(slots_by_size(mixed, slots).values()) == slots
         assert np.count_nonzero(tier_for(mixed, expert_cache=slots).table) == slots
-        assert len(tier_for(mixed, expert_cache=slots, pcie_frac=0.5).ledger.addresses) == slots
+        assert len(tier_for(mixed, expert_cache=slots, pcie_frac=0.5).allocator.addresses) == slots
     assert cache_bytes(mixed, mixed.expert_count) == EXPERTS * sum(layout.nbytes for layout in layouts(mixed))
 
 
@@ -53,15 +53,15 @@ def test_a_full_cache_keeps_no_slot_for_foresight_or_fetches(mixed):
     tier = tier_for(mixed, expert_cache=mixed.expert_count, pcie_frac=0.5, foresight_slots=2, ram_mode="resident")
     wander(tier, mixed, 3)
     assert tier.table.all() and tier.counters.cache_hits == tier.counters.expert_lookups
-    assert not len(tier.homes.starts)
+    assert not len(tier.host_copies.starts)
 
 
 @pytest.mark.parametrize(("kept", "joined"), [(1, [14, 15]), (2, [12, 13, 14, 15])])
 def test_rejected_rows_bring_no_expert_into_the_cache(mixed, kept, joined):
     tier = tier_for(mixed, expert_cache=18)
-    with tier.window(2, tentative=True) as window:
+    with tier.step(2, tentative=True) as dispatch:
         for layer in range(LAYERS):
-            decide(window, layer, np.int32([LAST, [12, 13]]), None)
+            decide(dispatch, layer, np.int32([LAST, [12, 13]]), None)
     assert (tier.counters.expert_lookups, tier.counters.swaps) == (2 * LAYERS * USED, 0)
     tier.conclude(kept)
     tier.settle()
@@ -71,14 +71,14 @@ def test_rejected_rows_bring_no_expert_into_the_cache(mixed, kept, joined):
 def test_while_windows_fetch_most_misses_a_single_use_earns_no_copy(mixed):
     tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1)
     first, second, third = (ask(tier, mixed, LAST) for _ in range(3))
-    assert (first == Ran.HOME).any() and (second[first == Ran.HOME] != Ran.TABLE).all()
-    assert (second[first == Ran.FETCH] == Ran.TABLE).all() and (third == Ran.TABLE).all()
+    assert (first == Placement.CPU).any() and (second[first == Placement.CPU] != Placement.SLOT).all()
+    assert (second[first == Placement.FETCH] == Placement.SLOT).all() and (third == Placement.SLOT).all()
 
 
 def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
     tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1, adapt_swaps=2)
-    reads.note_routing(tier, np.broadcast_to(LAST, (LAYERS, 20, USED)))
-    reads.end_read(tier)
+    prefill.note_routing(tier, np.broadcast_to(LAST, (LAYERS, 20, USED)))
+    prefill.end_prefill(tier)
     for _ in range(4):
         ask(tier, mixed, [0, 1])
     assert tier.table[:, LAST].all()
@@ -87,7 +87,9 @@ def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
 @pytest.mark.parametrize("lag", [1, 2, 4])
 def test_a_swap_counts_from_the_window_that_the_lag_names(mixed, lag):
     tier = tier_for(mixed, executor=LateCopies(), expert_cache=6, adapt_lag=lag)
-    assert [(ask(tier, mixed, LAST) == Ran.TABLE).all() for _ in range(6)] == [window >= lag for window in range(6)]
+    assert [(ask(tier, mixed, LAST) == Placement.SLOT).all() for _ in range(6)] == [
+        dispatch >= lag for dispatch in range(6)
+    ]
     assert tier.counters.swaps == 6 and tier.counters.swap_wait_ms > 0
 
 
@@ -97,7 +99,7 @@ def test_nowait_goes_on_without_a_slow_copy_and_takes_it_when_it_lands(mixed):
     assert not any(ask(tier, mixed, LAST).any() for _ in range(5))
     while late.queued:
         late.queued[0].run()
-    assert (ask(tier, mixed, LAST) == Ran.TABLE).all() and tier.counters.swap_wait_ms == 0
+    assert (ask(tier, mixed, LAST) == Placement.SLOT).all() and tier.counters.swap_wait_ms == 0
 
 
 def test_nowait_piles_up_no_swaps_behind_a_slow_link(mixed):
@@ -116,7 +118,7 @@ def test_a_fetched_expert_is_kept_without_another_copy(mixed):
     late = LateCopies()
     tier = tier_for(mixed, executor=late, expert_cache=24, pcie_frac=1.0)
     first, second = (ask(tier, mixed, [0, EXPERTS - 1])[:, 1].tolist() for _ in range(2))
-    assert (first, second, late.queued) == ([Ran.FETCH] * LAYERS, [Ran.TABLE] * LAYERS, [])
+    assert (first, second, late.queued) == ([Placement.FETCH] * LAYERS, [Placement.SLOT] * LAYERS, [])
     assert (tier.counters.swaps, tier.counters.foresight_hits) == (LAYERS, 0)
 
 
@@ -129,8 +131,8 @@ def test_foresight_keeps_to_its_budget_and_its_counters_add_up(mixed):
 
 
 def test_foresight_that_has_backed_off_is_measured_only_in_its_trials(mixed, monkeypatch):
-    measured, learn = [], Governor.learn
-    monkeypatch.setattr(Governor, "learn", lambda governor, seen: (measured.append(seen), learn(governor, seen)))
+    measured, learn = [], PcieGovernor.learn
+    monkeypatch.setattr(PcieGovernor, "learn", lambda governor, seen: (measured.append(seen), learn(governor, seen)))
     tier = tier_for(mixed, expert_cache=12, pcie_frac=0.0, foresight_slots=2, foresight_budget=None)
     for _ in range(2):  # once to back off, and once to count
         measured.clear()
@@ -141,21 +143,21 @@ def test_foresight_that_has_backed_off_is_measured_only_in_its_trials(mixed, mon
 
 def test_the_slots_that_foresight_gives_up_go_to_the_cache(mixed):
     tier = tier_for(mixed, expert_cache=24, pcie_frac=0.0, foresight_slots=6, foresight_budget=None)
-    before = tier.describe()["slots"]["member"]
+    before = tier.describe()["slots"]["cached"]
     rng = np.random.default_rng(0)
     for _ in range(4 * TRIAL_EVERY - 8):
         ask(tier, mixed, rng.permutation(EXPERTS - USED)[:USED], foreseen=LAST)
-    assert tier.describe()["governor"]["ahead_slots"] == 0 and tier.describe()["slots"]["member"] >= before + 4
+    assert tier.describe()["governor"]["ahead_slots"] == 0 and tier.describe()["slots"]["cached"] >= before + 4
 
 
 def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
     tier = tier_for(mixed, expert_cache=15, adapt_swaps=0, pcie_frac=0.5)
     first = tier.table != 0
     wander(tier, mixed, 5)
-    reads.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
+    prefill.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
     resize(tier, 0.4)
     resize(tier, 1)
-    reads.end_read(tier)
+    prefill.end_prefill(tier)
     tier.settle()
     assert np.array_equal(tier.table != 0, first)
 
@@ -165,8 +167,8 @@ def test_a_prompt_warms_the_cache(mixed, kept):
     tier = tier_for(mixed, expert_cache=6)
     resize(tier, kept)
     resize(tier, 1)
-    reads.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
-    reads.end_read(tier)
+    prefill.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
+    prefill.end_prefill(tier)
     tier.settle()
     assert [np.flatnonzero(row).tolist() for row in tier.table] == [LAST] * LAYERS
 
@@ -176,7 +178,7 @@ def test_what_a_batch_streams_and_wants_is_kept_without_crossing_the_link_again(
     late = LateCopies()
     tier = tier_for(mixed, executor=late, expert_cache=36, ram_mode=ram_mode, verify=True)
     assert stream(tier, mixed, LAYERS - 1, LAST) == len(LAST) and not late.queued
-    assert (ask(tier, mixed, LAST)[-1] == Ran.TABLE).all() and tier.counters.verified_ok == 36 + len(LAST)
+    assert (ask(tier, mixed, LAST)[-1] == Placement.SLOT).all() and tier.counters.verified_ok == 36 + len(LAST)
 
 
 def test_a_batch_keeps_nothing_in_place_of_an_expert_that_it_has_yet_to_run(mixed):
@@ -198,8 +200,8 @@ def test_borrowed_slots_are_refilled_at_the_pace_of_the_swaps(mixed):
     resize(tier, 0.5)
     assert np.count_nonzero(tier.table) == tier.slots == 7
     resize(tier, 1)
-    reads.note_routing(tier, np.broadcast_to(np.arange(8).reshape(-1, USED), (LAYERS, 8 // USED, USED)))
-    reads.end_read(tier)
+    prefill.note_routing(tier, np.broadcast_to(np.arange(8).reshape(-1, USED), (LAYERS, 8 // USED, USED)))
+    prefill.end_prefill(tier)
     assert tier.describe()["copies_under_way"] == 2
     wander(tier, mixed, 10)
     tier.settle()
@@ -217,16 +219,16 @@ def test_a_shrinking_cache_keeps_the_most_wanted_experts_wherever_they_were(mixe
 
 def test_experts_without_a_home_leave_last_run_from_the_file_and_come_back_first(mixed):
     tier = tier_for(mixed, expert_cache=36, ram_mode="resident")
-    homeless = tier.ledger.home_of == NONE
+    homeless = tier.allocator.host_of == NONE
     resize(tier, (np.count_nonzero(homeless) + 2) / 36)
-    assert tier.ledger.table[homeless].all()
+    assert tier.allocator.table[homeless].all()
     resize(tier, 0.1)
-    assert not tier.ledger.table[homeless].all()
+    assert not tier.allocator.table[homeless].all()
     assert_all_is_as_named(mixed, tier)
     resize(tier, 1)
     tier.refill()
     tier.settle()
-    assert tier.ledger.table[homeless].all()
+    assert tier.allocator.table[homeless].all()
 
 
 def test_past_the_lock_limit_each_layer_has_the_same_share_locked(mixed):
@@ -240,14 +242,14 @@ def test_past_the_lock_limit_each_layer_has_the_same_share_locked(mixed):
     card, half = Card(), cache_bytes(mixed, mixed.expert_count) / 2
     tier = tier_for(mixed, card, ram_mode="pinned", lock_limit=half / 2**30)
     assert card.locked == half and not tier.notices
-    assert np.count_nonzero(tier.orders.sources, axis=1).tolist() == [EXPERTS // 2] * LAYERS
+    assert np.count_nonzero(tier.dispatch.sources, axis=1).tolist() == [EXPERTS // 2] * LAYERS
     assert_all_is_as_named(mixed, tier)
 
 
 def test_a_full_cache_adapts_while_it_is_shrunk_and_becomes_full_again(mixed):
     tier = tier_for(mixed, expert_cache=mixed.expert_count, adapt_lag=1)
     resize(tier, 0.25)
-    assert [(ask(tier, mixed, LAST) == Ran.TABLE).all() for _ in range(4)][::3] == [False, True]
+    assert [(ask(tier, mixed, LAST) == Placement.SLOT).all() for _ in range(4)][::3] == [False, True]
     resize(tier, 1)
     tier.refill()
     tier.settle()
@@ -274,7 +276,7 @@ def test_the_next_start_begins_with_the_experts_that_were_in_demand(mixed):
 def test_resident_mode_follows_the_conversation_with_fewer_homes_than_experts(mixed):
     settings = {"expert_cache": 30, "ram_mode": "resident", "verify": True, "adapt_decay": 0.7}
     tier = tier_for(mixed, **settings)
-    assert home_bytes(mixed, Settings(**settings)) < cache_bytes(mixed, mixed.expert_count) * 0.7
+    assert host_copy_bytes(mixed, Settings(**settings)) < cache_bytes(mixed, mixed.expert_count) * 0.7
     for expert in range(0, EXPERTS, 2):
         assert [ask(tier, mixed, [expert, expert + 1]).all() for _ in range(12)][-1]
     assert_all_is_as_named(mixed, tier)
@@ -286,10 +288,10 @@ def test_an_expert_keeps_its_home_until_it_is_used_again(mixed):
     newcomers = np.arange(LAYERS) * EXPERTS + EXPERTS - 1
     for routed in [0, EXPERTS - 1], [0, 1], [0, 1]:
         ask(tier, mixed, routed)
-    assert tier.ledger.is_member[newcomers].all() and (tier.ledger.home_of[newcomers] != homes.NONE).all()
+    assert tier.allocator.is_cached[newcomers].all() and (tier.allocator.host_of[newcomers] != host_copies.NONE).all()
     for _ in range(3):
         ask(tier, mixed, [0, EXPERTS - 1])
-    assert (tier.ledger.home_of[newcomers] == homes.NONE).all()
+    assert (tier.allocator.host_of[newcomers] == host_copies.NONE).all()
 
 
 def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
@@ -314,9 +316,9 @@ def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
 @pytest.mark.parametrize("copier", [{"pcie_frac": 1.0}, {"foresight_slots": 1, "foresight_budget": 9}])
 def test_verify_checks_the_copies_that_a_window_makes_itself(mixed, copier):
     tier = tier_for(mixed, expert_cache=24, adapt_swaps=0, verify=True, **copier)
-    with pytest.raises(EngineFault, match="differed from the file"), tier.window(1) as window:
+    with pytest.raises(EngineFault, match="differed from the file"), tier.step(1) as dispatch:
         for layer in range(LAYERS):  # and it copies nothing
-            decide(window, layer, np.array([LAST]), np.array([LAST]) if layer + 1 < LAYERS else None)
+            decide(dispatch, layer, np.array([LAST]), np.array([LAST]) if layer + 1 < LAYERS else None)
 
 
 def test_verify_sees_every_fetch_though_they_outnumber_the_landing_slots(mixed):
@@ -330,15 +332,15 @@ def test_verify_sees_every_fetch_though_they_outnumber_the_landing_slots(mixed):
     ("mode", "slots", "is_released"), [("resident", 24, True), ("mmap", LAYERS * EXPERTS, True), ("mmap", 24, False)]
 )
 def test_loading_reports_progress_and_lets_go_of_the_file_as_it_goes(mixed, monkeypatch, mode, slots, is_released):
-    held, most_held, stages, pieces = set(), [], {}, homes.Homes.pieces
+    held, most_held, stages, pieces = set(), [], {}, host_copies.HostCopies.pieces
 
     def copying(self, experts, targets):
         held.update(mixed.layers[layer].moe.experts.up for layer in experts // EXPERTS)
         most_held.append(len(held))
         return pieces(self, experts, targets)
 
-    monkeypatch.setattr(homes.Homes, "pieces", copying)
-    monkeypatch.setattr(homes.paging, "release", held.discard)
+    monkeypatch.setattr(host_copies.HostCopies, "pieces", copying)
+    monkeypatch.setattr(host_copies.paging, "release", held.discard)
     monkeypatch.setattr("greenroom.experts.tier._FIRST_FILL_BATCH", 4)
     settings = Settings(ram_mode=mode, expert_cache=slots)
     ExpertTier(mixed, settings, RamSlots(), lambda stage, done, total: stages.update({stage: done / total}))
@@ -348,7 +350,7 @@ def test_loading_reports_progress_and_lets_go_of_the_file_as_it_goes(mixed, monk
 
 def test_homes_let_go_of_the_file_that_they_were_copied_from(mixed, monkeypatch):
     released = set()
-    monkeypatch.setattr(homes.paging, "release", released.add)
+    monkeypatch.setattr(host_copies.paging, "release", released.add)
     tier_for(mixed, expert_cache=0, ram_mode="pinned")
     assert released == {matrix for layer in mixed.layers for matrix in layer.moe.experts.matrices}
 
@@ -356,7 +358,7 @@ def test_homes_let_go_of_the_file_that_they_were_copied_from(mixed, monkeypatch)
 @pytest.mark.parametrize(("mode", "reads_ahead"), [("mmap", True), ("pinned", False)])
 def test_a_copy_from_the_file_asks_for_all_its_pages_first(mixed, monkeypatch, mode, reads_ahead):
     asked = []
-    monkeypatch.setattr(homes.paging, "read_ahead", asked.extend)
+    monkeypatch.setattr(host_copies.paging, "read_ahead", asked.extend)
     tier_for(mixed, expert_cache=6, ram_mode=mode)
     assert sum(size for _, _, size in asked) == (cache_bytes(mixed, 6) if reads_ahead else 0)
 
@@ -369,8 +371,8 @@ def test_memory_that_cannot_be_had_or_locked_is_done_without_and_named(mixed, mo
         def lock(self, store):
             return False
 
-    fresh, grants = homes._fresh_pages, iter([True, False, True])
-    monkeypatch.setattr(homes, "_fresh_pages", lambda size: fresh(size) if next(grants) else None)
+    fresh, grants = host_copies._fresh_pages, iter([True, False, True])
+    monkeypatch.setattr(host_copies, "_fresh_pages", lambda size: fresh(size) if next(grants) else None)
     tier = tier_for(mixed, Unlockable(), expert_cache=12, ram_mode=mode, pcie_frac=1.0)
     assert ["no RAM" in tier.notices[0], "page-lock" in tier.notices[1]] == [True, True]
     wander(tier, mixed, 20)
@@ -386,8 +388,10 @@ def test_a_window_copies_from_where_the_card_finds_a_home(mixed):
             return store.ctypes.data + 2**50
 
     tier = tier_for(mixed, Elsewhere(), expert_cache=12, ram_mode="pinned", pcie_frac=1.0)
-    absent = tier.ledger.table == 0
-    assert absent.any() and (tier.ledger.sources == (tier.homes.addresses[..., 0].ravel() + 2**50) * absent).all()
+    absent = tier.allocator.table == 0
+    assert (
+        absent.any() and (tier.allocator.sources == (tier.host_copies.addresses[..., 0].ravel() + 2**50) * absent).all()
+    )
 
 
 def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_window_waited_for(mixed, monkeypatch, tmp_path):
@@ -407,7 +411,7 @@ def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_window_waite
 def test_neither_a_window_nor_closing_waits_for_a_stuck_copy(mixed, monkeypatch):
     memory, freed, landed = RamSlots(), threading.Event(), []
     tier = tier_for(mixed, memory, expert_cache=6, adapt_lag=1)
-    monkeypatch.setattr(copies, "TIMEOUT_S", 0.01)
+    monkeypatch.setattr(copy_queue, "TIMEOUT_S", 0.01)
     monkeypatch.setattr(memory, "copy", lambda pieces: landed.append(freed.wait(20)))
     ask(tier, mixed, LAST)
     with pytest.raises(EngineFault, match="did not finish"):

@@ -42,7 +42,7 @@ def test_a_longer_prompt_goes_through_batches_and_ends_in_windows(
 ):
     engine = Engine(GgufFile(tiny_granite), replace(SETTINGS, short_read=short_read))
     assert ids(engine.generate([1] * length, 2, GREEDY)) == [5, 6]
-    assert backend.calls.pop(len(batches)) == "end_read"
+    assert backend.calls.pop(len(batches)) == "end_prefill"
     kinds, sizes = ["read"] * len(batches) + ["window"] * (len(windows) + 1), [*batches, *windows, 1]
     assert backend.calls == list(zip(kinds, accumulate([0, *sizes]), sizes, strict=False))
 
@@ -60,7 +60,7 @@ def test_logits_are_scaled(engine):
 def test_a_cancelled_read_is_ended(engine, backend):
     cancel = Event()
     assert ids(engine.generate([1] * 30, 5, GREEDY, cancel=cancel, progress=lambda *_: cancel.set())) == []
-    assert backend.calls == [("read", 0, 8), "end_read"]
+    assert backend.calls == [("read", 0, 8), "end_prefill"]
 
 
 def test_a_failed_read_is_ended(engine, backend):
@@ -70,7 +70,7 @@ def test_a_failed_read_is_ended(engine, backend):
     backend.read = stall
     with pytest.raises(EngineFault):
         ids(engine.generate([1] * 30, 5, GREEDY))
-    assert backend.calls == ["end_read"]
+    assert backend.calls == ["end_prefill"]
 
 
 def test_a_cancelled_reply_runs_no_further_window(engine, backend):

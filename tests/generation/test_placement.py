@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import open_model
+from greenroom.generation.loading import open_model
 from greenroom.generation.sampling import GREEDY
 from greenroom.native import supported_isas
 from greenroom.progress import silent
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, Settings
 
 PLAIN = Settings(pool_workers=2, max_context=64, prefill=4, short_read=9)
 TEXT = "Far up the river, where the old mill stood, three children found a brass key in the mud"
@@ -76,7 +76,7 @@ def uncached(run):
 
 
 def test_one_prompt_goes_through_windows_and_the_other_through_batches(uncached):
-    rows = {"short": PROMPTS["short"] + REPLY - 1, "batched": WINDOW_ROWS + REPLY - 1}
+    rows = {"short": PROMPTS["short"] + REPLY - 1, "batched": MAX_STEP_ROWS + REPLY - 1}
     for prompt, (logits, counted) in uncached.items():
         assert counted["cpu_experts"] == counted["expert_lookups"] == rows[prompt] * 24 * 8
         assert len({row.tobytes() for row in logits}) == REPLY

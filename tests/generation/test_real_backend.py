@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from greenroom.errors import EngineFault
-from greenroom.generation.drafting.drafter import Drafter
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import open_model
+from greenroom.generation.loading import open_model
 from greenroom.generation.sampling import GREEDY, Sampling
+from greenroom.generation.speculative.proposer import Proposer
 from greenroom.progress import silent
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
@@ -91,8 +91,8 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
         for name in "read", "window", "draft":
             monkeypatch.setattr(backend, name, failing(getattr(backend, name)))
 
-        found = Drafter.drafts  # lookup finds little in a random model's replies
-        monkeypatch.setattr(Drafter, "drafts", lambda self, most: found(self, most) or [0, 1][:most])
+        found = Proposer.drafts  # lookup finds little in a random model's replies
+        monkeypatch.setattr(Proposer, "drafts", lambda self, most: found(self, most) or [0, 1][:most])
 
         def whole():
             counted = engine.counters

@@ -10,15 +10,16 @@ from pathlib import Path
 import pytest
 
 import torch_build
+from greenroom import installation
 from greenroom.errors import UserError
-from greenroom.runtime import fetch, place
+from greenroom.hub import http_download
+from greenroom.runtime import fetch
 from greenroom.runtime.index import _is_secure, wheel_name
-from greenroom.weights import transfer
 from tests.support.commands import greenroom, wait_until
 from tests.support.runtimes import BALLAST, SYMLINKS, Installation, local_index, torch_wheel
 
 WHEEL = torch_wheel()
-VERSION = f"{place.TORCH_VERSION}+cu130"
+VERSION = f"{installation.TORCH_VERSION}+cu130"
 needs_symlinks = pytest.mark.skipif(not SYMLINKS, reason="tests/installer/wine_run.py has the real installation")
 
 
@@ -29,7 +30,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def serving(monkeypatch):
-    monkeypatch.setattr(transfer, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(http_download, "RETRY_SECONDS", (0,))
     monkeypatch.setenv("no_proxy", "*")
 
     @contextmanager
@@ -51,8 +52,8 @@ def beside(folder):
 
 def test_the_pin_is_the_locks_and_the_set_ups():
     lock = (Path(__file__).parents[2] / "installer" / "requirements.lock").read_text()
-    assert re.findall(r"^torch==(\S+)", lock, re.MULTILINE) == [place.TORCH_VERSION]
-    assert f"{place.INDEX}/{place.CUDA_BUILD}" == torch_build.PYTORCH_INDEX + torch_build.CUDA
+    assert re.findall(r"^torch==(\S+)", lock, re.MULTILINE) == [installation.TORCH_VERSION]
+    assert f"{installation.INDEX}/{installation.CUDA_BUILD}" == torch_build.PYTORCH_INDEX + torch_build.CUDA
 
 
 def test_it_appears_only_after_its_trial_and_replaces_older_releases(serving, folder):
@@ -86,7 +87,7 @@ def test_a_corrupt_download_is_deleted_and_the_torch_in_place_stays(serving, fol
         index.faults[index.file] = [(None, None), ("flip", 200_000)]
         with pytest.raises(UserError, match="did not arrive intact"):
             install(folder)
-        assert (beside(folder), install(folder, "cpu")) == ({"torch"}, f"{place.TORCH_VERSION}+cpu")
+        assert (beside(folder), install(folder, "cpu")) == ({"torch"}, f"{installation.TORCH_VERSION}+cpu")
         assert (install(folder), beside(folder)) == (VERSION, {"torch"})
 
 

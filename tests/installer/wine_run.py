@@ -21,10 +21,10 @@ from subprocess import DEVNULL, PIPE
 import numpy as np
 import psutil
 
+from greenroom.hub.catalogue import STARTER
+from greenroom.hub.safetensors_download import fetch_checkpoint
+from greenroom.installation import TORCH_VERSION
 from greenroom.native import supported_isas
-from greenroom.runtime.place import TORCH_VERSION
-from greenroom.weights.catalogue import STARTER
-from greenroom.weights.download import fetch_checkpoint
 from greenroom.weights.types import TYPES
 from tests.installer.wine_pc import APPS_KEY, ROOT, USER, eventually, wine_pc
 from tests.support.commands import Client, greenroom

@@ -12,17 +12,17 @@ import pytest
 
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, layers_by_size
-from greenroom.generation.opening import open_model
+from greenroom.generation.inputs import embed
+from greenroom.generation.loading import open_model
 from greenroom.hardware.description import load_hardware
-from greenroom.hardware.planner import plan
+from greenroom.hub.catalogue import find
+from greenroom.hub.outline import outline
 from greenroom.models.blocks import Attention
-from greenroom.models.inputs import embed
+from greenroom.planner.search import plan
 from greenroom.progress import silent
-from greenroom.weights.catalogue import find
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.outline import outline
+from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
 from greenroom.weights.types import TYPES
-from greenroom.weights.writer import TensorSource, encode_header, write_gguf
 from tests.support.feeding import in_batches, in_windows, load, opened, reference_logits
 from tests.support.published import published
 from tests.support.tiny import (
@@ -245,8 +245,8 @@ def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outlin
     assert 0 < entry.download_bytes - path.stat().st_size < 14e6, "all but the tokenizer"
 
     pc = load_hardware(MACHINES / f"{machine}.json")
-    wishes = {"max_context": 32768} if (name, machine) in ON_A_STEP else {}
-    sketched, real = (plan(pc, model, wishes) for model in (outline(entry), load(path)))
+    overrides = {"max_context": 32768} if (name, machine) in ON_A_STEP else {}
+    sketched, real = (plan(pc, model, overrides) for model in (outline(entry), load(path)))
     assert real.fits and real.settings.device == "cuda"
     assert sketched.settings.max_context == real.settings.max_context
     assert sketched.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from greenroom import native
+from greenroom.experts.cpu_experts import ExpertService
 from greenroom.models.blocks import FeedForward
 from greenroom.weights import paging
 from greenroom.weights.types import TYPES, Tensor
@@ -52,11 +53,11 @@ def on_disk(in_ram, tmp_path):
     return FeedForward(*(replace(m, data=map_cold(tmp_path / str(i), m.data)) for i, m in enumerate(in_ram.matrices)))
 
 
-def serve(stack, homes):
+def serve(stack, host_copies):
     """Asks for each expert in turn, from a pool that is far slower than RAM. The outputs, and the bytes read ahead."""
     mailbox, outputs = Mailbox(HIDDEN, 1), []
     with native.Pool(1, "scalar") as pool:
-        service = native.ExpertService(pool, model_of([stack], 1), homes, mailbox.address)
+        service = ExpertService(pool, model_of([stack], 1), host_copies, mailbox.address)
         for expert in range(EXPERTS):
             mailbox.fill(0, np.ones((8, HIDDEN), np.float32), expert)
             service.watch()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.bench.logit_digests import BACKENDS, digest, write_model
+from benchmarks.logit_digests import BACKENDS, digest, write_model
 
 DIGESTS = {
     "qwen4exp": "9a603f0824a11827665884a532fcd7fae9028c891e79cca81fb8fef737fdd924",

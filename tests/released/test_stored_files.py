@@ -10,8 +10,8 @@ import pytest
 from greenroom.experts.profile import load_profile
 from greenroom.hardware.description import load_hardware
 from greenroom.hardware.probe import probe
-from greenroom.weights.folders import folder_of
-from greenroom.weights.resolve import ready_path
+from greenroom.hub.folders import folder_of
+from greenroom.hub.resolve import ready_path
 from greenroom_app.chat.database import Database
 from greenroom_app.chat.export import as_json, as_markdown
 from greenroom_app.settings.store import Store

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import fitting_plan, open_model
+from greenroom.generation.loading import fitting_plan, open_model
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import GREEDY
 from greenroom.progress import silent
@@ -27,7 +27,7 @@ def prompt(length):
     return np.random.default_rng(length).integers(0, 256, length).tolist()
 
 
-def wishes(model, device, cache):
+def overrides(model, device, cache):
     slots = {"all": model.expert_count, "all but one": model.expert_count - 1, "few": 3}[cache]
     return {"device": device, "expert_cache": slots, **SHAPE}
 
@@ -58,7 +58,7 @@ def fully_cached(opened):
 
     def look_up(device, length):
         if (device, length) not in runs:
-            runs[device, length] = run(opened, wishes(opened.model, device, "all"), length)
+            runs[device, length] = run(opened, overrides(opened.model, device, "all"), length)
         return runs[device, length]
 
     return look_up
@@ -76,7 +76,7 @@ def test_the_tokens_are_those_of_the_reference(device, sizes, near_tie, tmp_path
     near tie does not part the two for good.
     """
     opened = open_model(str(write_tiny(tmp_path / "tiny.gguf", "qwen4exp", **sizes)), silent)
-    runs = [run(opened, wishes(opened.model, device, "all"), length) for length in LENGTHS]
+    runs = [run(opened, overrides(opened.model, device, "all"), length) for length in LENGTHS]
     ids, logits = (np.concatenate([each[part] for each in runs]) for part in (0, 1))
     truth = np.concatenate(
         [
@@ -94,7 +94,7 @@ def test_the_tokens_are_those_of_the_reference(device, sizes, near_tie, tmp_path
 @pytest.mark.parametrize("cache", CACHES[1:])
 @pytest.mark.parametrize("length", LENGTHS)
 def test_the_cache_size_changes_no_bit(opened, fully_cached, device, cache, length):
-    ids, logits, _, counters = run(opened, wishes(opened.model, device, cache), length)
+    ids, logits, _, counters = run(opened, overrides(opened.model, device, cache), length)
     expected_ids, expected_logits, _, all_cached = fully_cached(device, length)
     assert ids == expected_ids
     assert logits.tobytes() == expected_logits.tobytes()
@@ -105,7 +105,7 @@ def test_the_cache_size_changes_no_bit(opened, fully_cached, device, cache, leng
 @pytest.mark.parametrize(("device", "blocking"), LAUNCHES)
 @pytest.mark.parametrize("cache", CACHES)
 def test_one_server_answers_them_one_after_another(opened, fully_cached, device, blocking, cache):
-    wished = wishes(opened.model, device, cache)
+    wished = overrides(opened.model, device, cache)
     with server_process(
         opened.file.path, *flags(wished), env=os.environ | {"CUDA_LAUNCH_BLOCKING": blocking}
     ) as server:
@@ -118,7 +118,7 @@ def test_one_server_answers_them_one_after_another(opened, fully_cached, device,
 
 @pytest.mark.parametrize(("device", "blocking"), LAUNCHES)
 def test_the_command_gives_the_same_logits(opened, fully_cached, device, blocking, tmp_path):
-    wished, saved = wishes(opened.model, device, "all but one"), tmp_path / "logits é.npy"
+    wished, saved = overrides(opened.model, device, "all but one"), tmp_path / "logits é.npy"
     result = greenroom_json(
         *("generate", opened.file.path, "--prompt-ids", ",".join(map(str, prompt(354))), "--max-tokens", REPLY),
         *("--temperature", 0, "--save-logits", saved, *flags(wished)),

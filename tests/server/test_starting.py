@@ -4,10 +4,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from greenroom.generation.opening import AGENT_CONTEXT, serving_plan
+from greenroom.generation.loading import AGENT_CONTEXT, serving_plan
 from greenroom.hardware.description import load_hardware
-from greenroom.hardware.planner import plan
 from greenroom.models import load_model
+from greenroom.planner.search import plan
 from greenroom.server.claim import claim_card
 from greenroom.weights.gguf import GgufFile
 from tests.support.commands import Client, command_line, greenroom, greenroom_json, server_process, wait_until
@@ -44,7 +44,7 @@ def test_a_server_plans_a_long_context_where_it_fits(tmp_path):
     assert serving_plan(model, {"max_context": 999}, hardware).settings.max_context == 999
 
     limits = ({"vram_limit": hundredths / 100} for hundredths in range(25, 400))
-    tight = next(wishes for wishes in limits if plan(hardware, model, wishes).fits)
+    tight = next(overrides for overrides in limits if plan(hardware, model, overrides).fits)
     assert serving_plan(model, tight, hardware) == plan(hardware, model, tight)
 
 
@@ -54,8 +54,9 @@ def test_half_that_context_is_the_next_choice(tmp_path):
     limits = ({"vram_limit": hundredths / 100} for hundredths in range(25, 400))
     grown = (
         chosen.settings.max_context
-        for wishes in limits
-        if (usual := plan(hardware, model, wishes)).fits and (chosen := serving_plan(model, wishes, hardware)) != usual
+        for overrides in limits
+        if (usual := plan(hardware, model, overrides)).fits
+        and (chosen := serving_plan(model, overrides, hardware)) != usual
     )
     assert next(grown) == AGENT_CONTEXT // 2
 

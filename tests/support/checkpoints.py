@@ -18,10 +18,10 @@ from transformers import (
 )
 from transformers.models.qwen4_exp import Qwen4ExpForCausalLM, Qwen4ExpTextConfig
 
-from greenroom.weights import synthetic
-from greenroom.weights.convert import convert_checkpoint
+from greenroom.hub import synthetic
+from greenroom.hub.convert import convert_checkpoint
+from greenroom.weights.gguf_writer import write_gguf
 from greenroom.weights.types import TYPES
-from greenroom.weights.writer import write_gguf
 from tests.support.tiny import WINDOW, float_tensor, recipe
 
 SIZES = synthetic.Sizes()

@@ -6,8 +6,8 @@ import pytest
 
 from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.weights import synthetic
-from greenroom.weights.vocabulary import CONTROL, USER_DEFINED
+from greenroom.hub import synthetic
+from greenroom.hub.convert_tokenizer import CONTROL, USER_DEFINED
 from tests.support.published import FOLDER as REAL
 
 NAMES = ["granite-3.1", "qwen3.8", "qwen3.8-unsloth", "qwen3.6", "qwen3.5", "qwen3", "qwen3-instruct-2507", "gpt-oss"]

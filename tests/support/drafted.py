@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from greenroom.weights import catalogue
+from greenroom.hub import catalogue
 from tests.support.feeding import load
 from tests.support.hub import REPOSITORY
 from tests.support.tiny import write_tiny_draft

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 
 from greenroom.backends import open_backend
+from greenroom.generation.inputs import embed
 from greenroom.models import load_model
-from greenroom.models.inputs import embed
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.gguf import GgufFile
 
 ACCURACY_BAR = 0.01
@@ -23,7 +23,7 @@ def opened(model, **settings):
     return closing(open_backend(model, Settings(**{"max_context": 512, "prefill": 128} | settings)))
 
 
-def in_windows(backend, model, tokens, rows=WINDOW_ROWS, start=0):
+def in_windows(backend, model, tokens, rows=MAX_STEP_ROWS, start=0):
     """The scaled logits of every token from `start` on. From 0 it begins a new sequence; else it continues one."""
     steps = (embed(model, tokens, at, min(at + rows, len(tokens))) for at in range(start, len(tokens), rows))
     return np.concatenate([backend.window(step).logits() * np.float32(model.logit_scale) for step in steps])
@@ -33,7 +33,7 @@ def in_batches(backend, model, tokens, stops):
     """Reads a new sequence in batches that end at `stops`. The scaled logits of each batch's last token."""
     steps = (embed(model, tokens, start, stop) for start, stop in zip([0, *stops], stops, strict=False))
     logits = np.stack([backend.read(step)() * np.float32(model.logit_scale) for step in steps])
-    backend.end_read()
+    backend.end_prefill()
     return logits
 
 

@@ -7,24 +7,23 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from greenroom import native
+from greenroom.experts.cpu_experts import describe_experts, mailbox_bytes
 from greenroom.experts.layout import addresses_in_file
 from greenroom.models.blocks import FeedForward
-from greenroom.native.experts import describe_experts
 from greenroom.native.library import library
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import MAX_STEP_ROWS
 from greenroom.weights.types import TYPES, Tensor
 from tests.support.blocks import random_blocks
 
 
 def compute_expert(pool, experts, index, x):
     """Expert `index` of each row of `x`, (rows, hidden), with the bits that a window gives it."""
-    x, homes = np.ascontiguousarray(x, np.float32), addresses_in_file(experts)
-    assert x.shape[1:] == (experts.gate.columns,) and 0 <= index < len(homes)
+    x, host_copies = np.ascontiguousarray(x, np.float32), addresses_in_file(experts)
+    assert x.shape[1:] == (experts.gate.columns,) and 0 <= index < len(host_copies)
     chosen, out = np.full(len(x), index, np.int32), np.empty_like(x)
-    described = ctypes.byref(describe_experts(experts, homes))
+    described = ctypes.byref(describe_experts(experts, host_copies))
     arguments = described, x.ctypes.data, len(x), chosen.ctypes.data, 1, out.ctypes.data
-    pool.check(library().gr_run_experts(pool.handle, *arguments), experts, described, homes, x, out)
+    pool.check(library().gr_run_experts(pool.handle, *arguments), experts, described, host_copies, x, out)
     return out
 
 
@@ -61,17 +60,17 @@ def quantized(x):
 
 class Mailbox:
     def __init__(self, hidden, used):
-        memory = np.zeros(native.mailbox_bytes(hidden, used) + 4096, np.uint8)
+        memory = np.zeros(mailbox_bytes(hidden, used) + 4096, np.uint8)
         memory = memory[-memory.ctypes.data % 4096 :][: len(memory) - 4096]
         self.address = memory.ctypes.data
-        ends = np.cumsum([896, *(WINDOW_ROWS * hidden * np.array([4, 1, 8 / 32]))]).astype(int)
+        ends = np.cumsum([896, *(MAX_STEP_ROWS * hidden * np.array([4, 1, 8 / 32]))]).astype(int)
         header, values, codes, scales, outputs = np.split(memory, ends)
         self.words = memoryview(header).cast("i")  # bell at 0, done at 32, layer and rows at 64
-        self.experts = header.view(np.int32)[96 : 96 + WINDOW_ROWS * used].reshape(WINDOW_ROWS, used)
-        self.values = values.view(np.float32).reshape(WINDOW_ROWS, hidden)
-        self.codes = codes.view(np.int8).reshape(WINDOW_ROWS, -1, 32)
-        self.scales = scales.view([("scale", np.float32), ("code_sum", np.int32)]).reshape(WINDOW_ROWS, -1)
-        self.outputs = outputs.view(np.float32).reshape(WINDOW_ROWS, used, hidden)
+        self.experts = header.view(np.int32)[96 : 96 + MAX_STEP_ROWS * used].reshape(MAX_STEP_ROWS, used)
+        self.values = values.view(np.float32).reshape(MAX_STEP_ROWS, hidden)
+        self.codes = codes.view(np.int8).reshape(MAX_STEP_ROWS, -1, 32)
+        self.scales = scales.view([("scale", np.float32), ("code_sum", np.int32)]).reshape(MAX_STEP_ROWS, -1)
+        self.outputs = outputs.view(np.float32).reshape(MAX_STEP_ROWS, used, hidden)
 
     def fill(self, layer, x, experts):
         rows = len(x)

@@ -7,9 +7,9 @@ main model's residual streams come from the reference backend.
 import numpy as np
 
 from greenroom.backends.reference import ReferenceOps
+from greenroom.generation.inputs import embed
 from greenroom.models import load_model
 from greenroom.models.forward import run_layers
-from greenroom.models.inputs import embed
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
 

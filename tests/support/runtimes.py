@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 from zipfile import ZipFile
 
-from greenroom.runtime.place import TORCH_VERSION
+from greenroom.installation import TORCH_VERSION
 from tests.support.hub import local_hub
 
 BALLAST = random.Random(0).randbytes(300_000)

@@ -50,8 +50,8 @@ class ScriptedBackend:
     def read(self, step, after_layer=None):
         return self._logits("read", step)[-1].view
 
-    def end_read(self):
-        self.calls.append("end_read")
+    def end_prefill(self):
+        self.calls.append("end_prefill")
 
     def expert_map(self):
         return None

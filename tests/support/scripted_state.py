@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from greenroom.backends.base import Guess, Output
-from greenroom.backends.sequence import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.backends.base import DraftToken, Output
 from greenroom.errors import EngineFault
 from greenroom.experts.counters import Counters
-from greenroom.experts.memory import RamSlots
+from greenroom.experts.slot_memory import RamSlots
 from greenroom.generation.engine import Engine
+from greenroom.generation.inputs import embed
 from greenroom.generation.sampling import Sampling, candidates
+from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
 from greenroom.models import load_model
-from greenroom.models.inputs import embed
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.gguf import GgufFile
 
 PAGE_BYTES, CHECKPOINT_BYTES = 16 * PAGE_TOKENS, 64 * PAGE_TOKENS
@@ -49,7 +49,7 @@ class ChecksumBackend:
         return sum(call[0] == kind for call in self.calls)
 
     def window(self, step, draws=None):
-        assert step.rows <= WINDOW_ROWS and not self.reading
+        assert step.rows <= MAX_STEP_ROWS and not self.reading
         logits = self._step("window", step, step.rows)
         serial, drawn = self._outputs, [None] * step.rows
         if draws and self._draws:
@@ -78,7 +78,7 @@ class ChecksumBackend:
             self._running[:] = whole
         return logits.view
 
-    def end_read(self):
+    def end_prefill(self):
         self.reading = False
 
     def draft(self, step, short_head=False):
@@ -87,10 +87,10 @@ class ChecksumBackend:
             assert self._running[0] <= step.position <= self._running[1]
             self._chain = range(step.position, step.position)
         self._chain, self._outputs = range(self._chain.start, step.position + 1), self._outputs + 1
-        assert len(self._chain) < WINDOW_ROWS and step.position < self._settings.max_context
+        assert len(self._chain) < MAX_STEP_ROWS and step.position < self._settings.max_context
         self._draft_keys[step.position - 1] = -1
         wrong = step.position % 4 == 0
-        return Guess(
+        return DraftToken(
             likeliest(self._tokens(step)[0], step.position) + wrong, 0.4 if step.position % 3 == 0 else 1, None
         )
 

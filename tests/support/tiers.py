@@ -5,10 +5,10 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from greenroom.backends.cpu.decisions import decide
-from greenroom.experts import reads
+from greenroom.backends.cpu.dispatch import decide
+from greenroom.experts import prefill
 from greenroom.experts.layout import ExpertLayout
-from greenroom.experts.memory import RamSlots
+from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
 from greenroom.settings import Settings
 from tests.support.feeding import load
@@ -61,18 +61,18 @@ def ask(tier, model, routed, foreseen=None, cancel_at=None):
     """One window of one row. It checks the bytes of each expert that it is to compute, and says where each ran."""
     routed = np.broadcast_to(routed, (LAYERS, USED))[:, None]
     foreseen = routed if foreseen is None else np.broadcast_to(foreseen, (LAYERS, USED))[:, None]
-    with tier.window(1) as window:
+    with tier.step(1) as dispatch:
         for layer in range(LAYERS):
             if layer == cancel_at:
                 raise Cancelled
-            copies = decide(window, layer, routed[layer], foreseen[layer + 1] if layer + 1 < LAYERS else None)
+            copies = decide(dispatch, layer, routed[layer], foreseen[layer + 1] if layer + 1 < LAYERS else None)
             for of_layer, slots in (layer, copies.fetched), (layer + 1, copies.ahead):
                 for expert, slot in slots.items():
-                    RamSlots().copy(tier.homes.pieces(np.array([of_layer * EXPERTS + expert]), np.array([slot])))
+                    RamSlots().copy(tier.host_copies.pieces(np.array([of_layer * EXPERTS + expert]), np.array([slot])))
             for expert in routed[layer, 0].tolist():
-                if slot := copies.fetched.get(expert) or window.table[layer, expert]:
+                if slot := copies.fetched.get(expert) or dispatch.table[layer, expert]:
                     assert_slot_holds(model, layer, expert, slot)
-        return window.ran[:, 0].copy()
+        return dispatch.placement[:, 0].copy()
 
 
 def stream(tier, model, layer, routed, tokens=20):
@@ -82,10 +82,10 @@ def stream(tier, model, layer, routed, tokens=20):
     bank = RamSlots()
     absent = layer * EXPERTS + np.flatnonzero(tier.table[layer] == 0)
     addresses = bank.allocate(size * len(absent)) + size * np.arange(len(absent))
-    bank.copy(tier.homes.pieces(absent, addresses))
-    reads.note_routing(tier, np.broadcast_to(routed, (1, tokens, USED)), layer)
+    bank.copy(tier.host_copies.pieces(absent, addresses))
+    prefill.note_routing(tier, np.broadcast_to(routed, (1, tokens, USED)), layer)
     if len(absent):
-        reads.keep(tier, absent, addresses, tokens, bank.copy)
+        prefill.keep(tier, absent, addresses, tokens, bank.copy)
     return tier.counters.swaps - before
 
 
@@ -119,7 +119,7 @@ def assert_slot_holds(model, layer, expert, slot):
 
 def assert_all_is_as_named(model, tier):
     for layer, expert in np.ndindex(tier.table.shape):
-        _assert_holds(model, layer, expert, tier.homes.addresses[layer, expert])
+        _assert_holds(model, layer, expert, tier.host_copies.addresses[layer, expert])
         if slot := tier.table[layer, expert]:
             assert_slot_holds(model, layer, expert, slot)
 

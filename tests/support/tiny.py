@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from greenroom.weights import synthetic
+from greenroom.hub import synthetic
+from greenroom.hub.synthetic import Draw, Sizes, matrix, norm
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
+from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
 from greenroom.weights.quantize import quantize
-from greenroom.weights.synthetic import Draw, Sizes, matrix, norm
 from greenroom.weights.types import TYPES
-from greenroom.weights.writer import TensorSource, encode_header, write_gguf
 from tests.support.blocks import random_blocks
 
 FAMILIES = ("qwen4exp", "granitemoe", "qwen35moe", "qwen3moe", "gpt-oss")

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from greenroom.errors import UserError
-from greenroom.weights import header
-from greenroom.weights.drafts import load_with_draft
+from greenroom.hub.mtp_files import load_with_mtp
+from greenroom.weights import gguf_header
 from greenroom.weights.gguf import GgufFile
+from greenroom.weights.gguf_writer import TensorSource, encode_header
 from greenroom.weights.types import TYPES
-from greenroom.weights.writer import TensorSource, encode_header
 from tests.support.tiny import DRAFTING_FAMILIES, FAMILIES, fuse, write_sparse, write_tiny
 
 SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "shared_width": 32, "vocab": 260}
@@ -57,22 +57,27 @@ def costly_headers(folder):
     """Each is at a limit, where all that it claims is really there."""
     path, start = folder / "costly.gguf", struct.Struct("<4sIQQ")
     with path.open("wb") as file:  # the longest strings, until the header is full
-        file.write(start.pack(b"GGUF", 3, 0, header.MAX_KEYS))
+        file.write(start.pack(b"GGUF", 3, 0, gguf_header.MAX_KEYS))
         for number in range(17):
-            file.write(struct.pack("<Q2sIQ", 2, b"%02d" % number, header.STRING, header.MAX_STRING_BYTES))
-            file.seek(header.MAX_STRING_BYTES, 1)
+            file.write(struct.pack("<Q2sIQ", 2, b"%02d" % number, gguf_header.STRING, gguf_header.MAX_STRING_BYTES))
+            file.seek(gguf_header.MAX_STRING_BYTES, 1)
         file.truncate()
     yield path
     with path.open("wb") as file:  # the most strings
-        file.write(start.pack(b"GGUF", 3, 0, 1) + struct.pack("<QIIQ", 0, 9, 8, header.MAX_LISTED_STRINGS))
-        file.truncate(file.tell() + 8 * header.MAX_LISTED_STRINGS)
+        file.write(start.pack(b"GGUF", 3, 0, 1) + struct.pack("<QIIQ", 0, 9, 8, gguf_header.MAX_LISTED_STRINGS))
+        file.truncate(file.tell() + 8 * gguf_header.MAX_LISTED_STRINGS)
     yield path
     model = GgufFile(write_tiny(folder / "model.gguf", "qwen4exp", **SIZES))
     tensors = [TensorSource(t.name, t.type, t.shape, []) for t in model.tensors.values()]
-    longest = np.zeros(header.MAX_LISTED_BYTES - 2**12, np.uint8)
+    longest = np.zeros(gguf_header.MAX_LISTED_BYTES - 2**12, np.uint8)
     yield write_sparse(path, {**model.metadata, "qwen4exp.attention.recurrent_layers": longest}, tensors)
-    tensors += [TensorSource(f"blk.x{n}", TYPES["F32"], (8,), []) for n in range(header.MAX_TENSORS - len(tensors))]
-    layers = {"qwen4exp.block_count": header.MAX_TENSORS, "qwen4exp.nextn_predict_layers": header.MAX_TENSORS - 2}
+    tensors += [
+        TensorSource(f"blk.x{n}", TYPES["F32"], (8,), []) for n in range(gguf_header.MAX_TENSORS - len(tensors))
+    ]
+    layers = {
+        "qwen4exp.block_count": gguf_header.MAX_TENSORS,
+        "qwen4exp.nextn_predict_layers": gguf_header.MAX_TENSORS - 2,
+    }
     yield write_sparse(path, {**model.metadata, **layers}, tensors)
 
 
@@ -102,7 +107,7 @@ def read_all(folder, trials):
     for headers in costly_headers(folder), fuzzed_headers(folder, trials):
         for path in headers:
             try:
-                loaded[bool(load_with_draft(GgufFile(path)))] += 1
+                loaded[bool(load_with_mtp(GgufFile(path)))] += 1
             except UserError:
                 loaded[False] += 1
     print(loaded[True], loaded[False])

@@ -9,8 +9,8 @@ import pytest
 from greenroom.errors import UserError
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
+from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
 from greenroom.weights.types import TYPES, QuantType
-from greenroom.weights.writer import TensorSource, encode_header, write_gguf
 from tests.support.tiny import float_tensor
 
 VALUES = np.arange(3 * 5 * 32, dtype=np.float32).reshape(3, 5, 32)

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from greenroom.weights.synthetic import Sizes
+from greenroom.hub.synthetic import Sizes
 from greenroom.weights.types import TYPES
 from tests.support.exchanges import granite_conversations
 from tests.support.feeding import ACCURACY_BAR, in_windows, load, mean_kl, opened, reference_logits

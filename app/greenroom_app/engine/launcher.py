@@ -6,7 +6,7 @@ from functools import partial
 
 from PySide6.QtCore import QObject, Signal
 
-from greenroom.flags import to_flags, to_wishes
+from greenroom.flags import to_flags, to_overrides
 from greenroom.settings import OFF
 from greenroom_app.background import run_in_background
 from greenroom_app.engine.access import Access
@@ -43,7 +43,7 @@ class Launcher(QObject):
         self.choice = choice
         self.on_disk = False  # whether the model can be planned without a download
         self.tuning_summary = ""
-        self.typed = to_wishes(flags)  # from the command line: they outrank the stored ones, and are not saved
+        self.typed = to_overrides(flags)  # from the command line: they outrank the stored ones, and are not saved
         self.started_with: list[str] | None = None  # the flags of the latest engine
         self.probing = True
         self.hardware: Json | None = None  # as `probe --json`; None once `probing` is over means that it failed
@@ -65,12 +65,12 @@ class Launcher(QObject):
         return self._tuned_for(self.choice)
 
     @property
-    def wishes(self) -> dict[str, object]:
+    def overrides(self) -> dict[str, object]:
         return self.wishes_for(self.choice)
 
     @property
     def flags(self) -> list[str]:
-        return to_flags(self.wishes)
+        return to_flags(self.overrides)
 
     @property
     def asked(self) -> bool:
@@ -144,8 +144,8 @@ class Launcher(QObject):
         if name == "draft":
             self._store_for(self.choice, "draft_files", value if is_draft_file else None)
         if not is_draft_file:
-            wishes = {**self.store.get("engine", {}), name: value}
-            self.store.set("engine", {name: value for name, value in wishes.items() if value is not None})
+            overrides = {**self.store.get("engine", {}), name: value}
+            self.store.set("engine", {name: value for name, value in overrides.items() if value is not None})
         self.changed.emit()
 
     def clear_wishes(self) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PySide6.QtCore import QObject, Signal
 
-from greenroom.weights.folders import default_folder
+from greenroom.paths import default_models_folder
 from greenroom_app.background import run_in_background
 from greenroom_app.engine.api import Json
 from greenroom_app.engine.launcher import Launcher
@@ -36,7 +36,7 @@ class Library(QObject):
     @property
     def folder(self) -> Path:
         """Where new downloads go."""
-        return Path(self._store.get("models_folder") or default_folder())
+        return Path(self._store.get("models_folder") or default_models_folder())
 
     def choose_folder(self, folder: Path) -> None:
         self._store.set("models_folder", str(folder))

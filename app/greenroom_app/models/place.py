@@ -6,7 +6,8 @@ from pathlib import Path
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from greenroom.weights.folders import SPARE_BYTES, free_bytes
+from greenroom.hub.folders import SPARE_BYTES
+from greenroom.paths import free_bytes
 from greenroom_app.background import run_in_background
 from greenroom_app.models.library import Library
 from greenroom_app.models.parts import action_button, ask_for_folder

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from greenroom.errors import UserError
 from greenroom.hardware.description import Hardware, hardware_from_json
-from greenroom.hardware.planner import plan
-from greenroom.hardware.recommend import RULE, TIGHT_SHARE, assess
-from greenroom.weights import checkpoint
-from greenroom.weights.catalogue import ENTRIES, STARTER, Entry, Published
-from greenroom.weights.discover import find_local_models, size_of
-from greenroom.weights.drafts import copies_of, load_with_draft, published_draft
-from greenroom.weights.folders import default_folder, free_bytes
+from greenroom.hub import safetensors_folder
+from greenroom.hub.catalogue import ENTRIES, STARTER, Entry, Published
+from greenroom.hub.discover import find_local_models, size_of
+from greenroom.hub.mtp_files import copies_of, load_with_mtp, published_mtp_file
+from greenroom.hub.resolve import ready_path
+from greenroom.paths import default_models_folder, free_bytes
+from greenroom.planner.recommend import RULE, TIGHT_SHARE, assess
+from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
-from greenroom.weights.resolve import ready_path
 from greenroom_app import units
 from greenroom_app.engine.api import Json
 from greenroom_app.models.choice import DEMO_CHOICE, Choice
@@ -27,7 +27,7 @@ DEMO_REASON = "It recites one text and cannot answer questions, but shows the ap
 def survey(probed: Json | None, added: Sequence[str], folder: Path) -> Survey:
     """`added` are the files and folders that the user has named, and `folder` is where downloads go."""
     hardware = _hardware(probed)
-    if hardware and folder != default_folder():
+    if hardware and folder != default_models_folder():
         hardware = replace(hardware, disk_free_bytes=free_bytes(folder))
     paths = {entry.name: path for entry in ENTRIES if (path := ready_path(entry.name))}
     listings = [each for name in added for each in _added(name, hardware)]
@@ -96,7 +96,7 @@ def _added(name: str, hardware: Hardware | None) -> list[Listing]:
     try:
         if not Path(name).is_dir():
             raise UserError("It is no longer there. If it is on another drive, connect that drive.")
-        checkpoint.check_folder(Path(name))
+        safetensors_folder.check_folder(Path(name))
     except (OSError, UserError) as error:
         origin = f"In your folder {choice.title}" if (found := find_local_models(Path(name))) else origin
         files = [replace(_file(Choice(str(each.path)), each.path, origin, hardware), added=choice) for each in found]
@@ -107,14 +107,14 @@ def _added(name: str, hardware: Hardware | None) -> list[Listing]:
 def _file(choice: Choice, path: Path, origin: str, hardware: Hardware | None) -> Listing:
     try:
         file = GgufFile(path)
-        model = load_with_draft(file)
+        model = load_with_mtp(file)
         planned = plan(hardware, model, {}) if hardware else None
     except UserError as error:
         return Listing(choice, Group.UNUSABLE, origin, str(error).replace(str(path), path.name))
     size = sum(tensor.nbytes for tensor in file.tensors.values())
     listing = Listing(choice, Group.LOCAL, origin, "", size_bytes=size, path=path)
     if not model.draft:
-        listing = replace(listing, draft_bytes=_lacking(published_draft(model), path))
+        listing = replace(listing, draft_bytes=_lacking(published_mtp_file(model), path))
     if planned is None:
         return listing
     if planned.problem:

@@ -59,7 +59,7 @@ class EngineTab(QWidget):
     def _show_settings(self) -> None:
         for name, setting in self.rows.items():
             setting.show_standing(self._outlook.standing(name))
-        self.reset.setEnabled(bool(self._session.wishes))
+        self.reset.setEnabled(bool(self._session.overrides))
 
     def _show_engine(self) -> None:
         session, engine = self._session, self._session.engine

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from greenroom.runtime.place import NOT_DOWNLOADED
+from greenroom.installation import NOT_DOWNLOADED
 from greenroom_app import units
 from greenroom_app.engine.api import Json
 from greenroom_app.models.words import file_size

@@ -38,7 +38,7 @@ class PlanSheet(Sheet):
         if problem:
             self.verdict.tell("This model cannot start like this", without_flags(problem))
             another = Action("Choose another model", setup.show_models)
-            if setup.wishes:
+            if setup.overrides:
                 return Actions(Action("Use automatic settings", setup.plan_without_wishes), another, setup.show_models)
             return Actions(another, back=setup.show_models)
         if plan or setup.planning:

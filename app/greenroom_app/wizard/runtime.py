@@ -2,7 +2,7 @@
 
 from PySide6.QtCore import QObject
 
-from greenroom.runtime.place import NOT_DOWNLOADED
+from greenroom.installation import NOT_DOWNLOADED
 from greenroom_app.engine.api import Json
 from greenroom_app.engine.launcher import Launcher
 from greenroom_app.models.download import State, Transfer

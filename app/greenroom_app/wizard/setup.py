@@ -66,7 +66,7 @@ class Setup(QObject):
         return self.library.survey.find(self.choice) if self.library.survey else None
 
     @property
-    def wishes(self) -> dict[str, object]:
+    def overrides(self) -> dict[str, object]:
         return self.session.wishes_for(self.choice)
 
     def pick(self, choice: Choice) -> None:
@@ -158,7 +158,7 @@ class Setup(QObject):
     def _ask_planner(self) -> None:
         take = partial(self._take_plan, self._question)
         if hardware := self.session.hardware:
-            preview_plan(self, self.choice.name, hardware, to_flags(self.wishes), take)
+            preview_plan(self, self.choice.name, hardware, to_flags(self.overrides), take)
         else:
             take(None, "")
         self._asked = self._question

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.sequence import SequenceMemory
 from greenroom.experts.counters import Counters, ExpertMap
+from greenroom.kvcache.device_state import SequenceMemory
 
 Floats = NDArray[np.float32]
 Bitmasks = NDArray[np.int32]
@@ -46,7 +46,7 @@ class Penalties:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How to draw each row's next token, by the rules of `generation.sampling`."""
 
     uniforms: Sequence[float]  # a random number in [0, 1) for each row
@@ -67,7 +67,7 @@ class Output(NamedTuple):
     drawn: Sequence[int | None]  # by row. None leaves the row to the caller, as for logits that are not finite
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     """A draft layer's likeliest token. Logits that are not finite give any valid token, with a probability of 0."""
 
     token: int
@@ -103,8 +103,8 @@ class Backend(Protocol):
     def sequence(self) -> SequenceMemory | None:
         """The sequence's state, for a prompt cache to save and put back. None if this backend cannot offer it."""
 
-    def window(self, step: Step, draws: Draws | None = None) -> Output:
-        """Decode 1 to `WINDOW_ROWS` tokens. A row's bits never depend on the number of rows."""
+    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
+        """Decode 1 to `MAX_STEP_ROWS` tokens. A row's bits never depend on the number of rows."""
 
     def read(self, step: Step, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
         """Read part of a prompt: up to `prefill` tokens, or on a card any number, in chunks of that many.
@@ -113,10 +113,10 @@ class Backend(Protocol):
         share of the work that is done. That may raise, which leaves the running state as after a step that failed.
         """
 
-    def end_read(self) -> None:
+    def end_prefill(self) -> None:
         """The prompt's last batch is done, or was given up: the cache gets back what the read borrowed."""
 
-    def draft(self, step: Step, short_head: bool = False) -> Guess:
+    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
         """The draft layer's guess of the token after this step's one token, which needs no n-gram rows.
 
         The step stands where the next step could, position 0 apart, or just after the last draft, for at most

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from greenroom.backends.base import Draws, Floats, Guess, Output, Step, carry_on
-from greenroom.backends.guess import guess_from
+from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
+from greenroom.backends.draft_token import draft_token_from
 from greenroom.experts.counters import Counters
 from greenroom.models.blocks import (
     Attention,
     DeltaNet,
-    DraftLayer,
     FeedForward,
     Indexer,
     Model,
     Moe,
+    MtpLayer,
     Ngram,
     Reader,
     RmsNorm,
     Rope,
 )
-from greenroom.models.forward import prime_draft, run_attention, run_draft, run_head, run_layers
+from greenroom.models.forward import run_attention, run_head, run_layers, run_mtp, store_mtp_kv
 from greenroom.settings import Settings
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.types import Tensor
@@ -44,7 +44,7 @@ class ReferenceBackend:
         self._starts: dict[int, State] = {}  # by each position where a step may start
         self._chain: dict[int, State] = {}  # after the last draft
 
-    def window(self, step: Step, draws: Draws | None = None) -> Output:
+    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
         lookups = step.rows * len(self._model.layers) * self._model.experts_used
         self.counters.expert_lookups += lookups
         self.counters.cpu_experts += lookups
@@ -60,16 +60,16 @@ class ReferenceBackend:
         """`read`, with the logits of every token: (rows, vocab)."""
         return self._run(step, step.rows)
 
-    def end_read(self) -> None:
+    def end_prefill(self) -> None:
         """A read borrows nothing."""
 
-    def draft(self, step: Step, short_head: bool = False) -> Guess:
+    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
         if self._model.draft is None:
             raise ValueError("This model has no draft layer")
         state = dict(self._chain.get(step.position) or self._starts[step.position])
-        logits = run_draft(self._model, self._model.draft, ReferenceOps(self._model, state, step))
+        logits = run_mtp(self._model, self._model.draft, ReferenceOps(self._model, state, step))
         self._chain = {step.position + 1: state}
-        return guess_from(logits[0].numpy())
+        return draft_token_from(logits[0].numpy())
 
     def expert_map(self) -> None:
         """There is no tier."""
@@ -90,7 +90,7 @@ class ReferenceBackend:
             run_layers(self._model, ops)
             logits.append(run_head(self._model, ops))
             if self._model.draft:
-                prime_draft(self._model, self._model.draft, ops)
+                store_mtp_kv(self._model, self._model.draft, ops)
             self._starts[part.position + part.rows] = state
         return torch.cat(logits).numpy()
 
@@ -240,7 +240,7 @@ class ReferenceOps:
     def keep(self, states: torch.Tensor) -> None:
         self._state[None, "last state"] = states[-1:]  # every row of a window has its own snapshot
 
-    def join(self, draft: DraftLayer, states: torch.Tensor | None) -> None:
+    def join(self, draft: MtpLayer, states: torch.Tensor | None) -> None:
         earlier = [self._state[None, "last state"]] if self._step.position else []
         h = self._norm(torch.cat(earlier if states is None else [*earlier, states[:-1]]), draft.state_norm)
         h, skipped = h.view(-1, self._model.streams, self._model.hidden), self._step.rows - len(h)

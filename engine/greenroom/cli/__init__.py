@@ -6,7 +6,7 @@ import sys
 from greenroom.cli.commands import build_app
 from greenroom.cli.terminal import note
 from greenroom.errors import EngineFault, UserError
-from greenroom.runtime.place import torch_remedy
+from greenroom.installation import torch_remedy
 
 
 def main() -> None:

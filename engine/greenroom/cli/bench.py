@@ -16,15 +16,15 @@ from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
 from greenroom.flags import to_flags
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import OpenedModel, Wishes, open_model, plan_for_prompt
+from greenroom.generation.loading import OpenedModel, Overrides, open_model, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.expert_speed import measure_experts_gb_s
 from greenroom.hardware.host import cpu_name
-from greenroom.hardware.planner import Plan
 from greenroom.hardware.probe import probe
-from greenroom.hardware.speed import window_limit_s
+from greenroom.hub.pull import obtain_model
+from greenroom.planner.cost_model import window_limit_s
+from greenroom.planner.expert_speed import measure_experts_gb_s
+from greenroom.planner.search import Plan
 from greenroom.settings import OFF
-from greenroom.weights.pull import obtain_model
 
 PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
 STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
@@ -51,10 +51,10 @@ def run_lengths(context: int, prompt_tokens: int | None, max_tokens: int | None)
 
 
 def run_bench(
-    name: str, wishes: Wishes, prompt_tokens: int | None, max_tokens: int | None, repeat: int, as_json: bool
+    name: str, overrides: Overrides, prompt_tokens: int | None, max_tokens: int | None, repeat: int, as_json: bool
 ) -> None:
     """The model is loaded twice, since a draft layer's memory is part of what drafts cost."""
-    if wishes.get("prompt_cache"):
+    if overrides.get("prompt_cache"):
         raise UserError("bench times the reading of whole prompts, so it takes no --prompt-cache. Leave it out.")
     with progress_bars() as progress:
         path = obtain_model(name, progress)
@@ -62,14 +62,14 @@ def run_bench(
         hardware = probe(measure=True)
         began = perf_counter()
         opened = open_model(str(path), progress)
-    if hardware.notes and wishes.get("device") != "cpu":
+    if hardware.notes and overrides.get("device") != "cpu":
         note(" ".join(hardware.notes))
-    model, given = opened.model, wishes.get("max_context")
+    model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
     bench = _Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat)
-    plain = bench.plan({**wishes, "spec": 1, "draft": OFF})
+    plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
     opening_s = perf_counter() - began
-    drafting = bench.plan(wishes)  # before anything is loaded, so that a mistake costs no time
+    drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
 
     timings = bench.time(plain)
     drafted = bench.time(drafting) if drafting.settings.spec != 1 else None
@@ -90,7 +90,7 @@ def run_bench(
         "expert_count": model.expert_count,
         "expert_bytes": cache_bytes(model, model.expert_count),
         "expert_types": sorted({matrix.type.name for layer in model.layers for matrix in layer.moe.experts.matrices}),
-        "command": _command(name, lengths, wishes),
+        "command": _command(name, lengths, overrides),
         "version": version("greenroom"),
         "cpu": cpu_name(),
         "hardware": shareable.to_json(),
@@ -121,9 +121,9 @@ def _shareable(settings: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def _command(name: str, lengths: Mapping[str, int | None], wishes: Wishes) -> str:
+def _command(name: str, lengths: Mapping[str, int | None], overrides: Overrides) -> str:
     own = [word for flag, value in lengths.items() if value for word in (flag, str(value))]
-    return shlex.join(["greenroom", "bench", _without_folder(name), *own, *to_flags(_shareable(wishes))])
+    return shlex.join(["greenroom", "bench", _without_folder(name), *own, *to_flags(_shareable(overrides))])
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class _Bench:
     reply: int
     repeat: int
 
-    def plan(self, wishes: Wishes) -> Plan:
-        plan = plan_for_prompt(self.opened.model, {**wishes, "prompt_cache": 0}, self._ids(0), self.reply)
+    def plan(self, overrides: Overrides) -> Plan:
+        plan = plan_for_prompt(self.opened.model, {**overrides, "prompt_cache": 0}, self._ids(0), self.reply)
         run_lengths(plan.settings.max_context, self.prompt, self.reply)  # the memory may allow less than the model does
         return plan
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from greenroom.flags import to_flags
 from greenroom.hardware.host import SAMPLE_BYTES
-from greenroom.hardware.memory import amount
+from greenroom.planner.memory import amount
 
 Json = Mapping[str, Any]
 

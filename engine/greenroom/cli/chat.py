@@ -13,12 +13,12 @@ from greenroom.cli.stdin import lines_of
 from greenroom.cli.terminal import counted_since, note, progress_bars, show, speed_line
 from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import OpenedModel, Wishes, fitting_plan, open_model
+from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampling
+from greenroom.hub.catalogue import STARTER
+from greenroom.hub.resolve import is_ready
 from greenroom.settings import Settings
-from greenroom.weights.catalogue import STARTER
-from greenroom.weights.resolve import is_ready
 
 _REPLY_ROOM = 1024  # tokens that old turns give way to, or a quarter of a small context
 
@@ -42,7 +42,7 @@ def typed_lines() -> Iterator[str]:
 
 def run_chat(
     name: str | None,
-    wishes: Wishes,
+    overrides: Overrides,
     lines: Iterable[str],
     max_tokens: int | None = None,
     temperature: float | None = None,
@@ -56,7 +56,7 @@ def run_chat(
         opened = open_model(name, progress)
         sampling = opened.sampling.changed(temperature=temperature, seed=seed)
         opened.chat.encode([{"role": "user", "content": "Hello"}])  # a file that cannot chat fails before it loads
-        settings = fitting_plan(opened.model, wishes).settings
+        settings = fitting_plan(opened.model, overrides).settings
         engine = Engine(opened.file, settings, progress)
     with engine:
         note(

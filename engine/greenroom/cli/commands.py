@@ -49,7 +49,7 @@ def root(
 def demo(*, given: Given) -> None:
     """Try the app, or the terminal chat, on a small synthetic model. Needs no download."""
     from greenroom.cli.launch import launch
-    from greenroom.weights.catalogue import DEMO
+    from greenroom.hub.catalogue import DEMO
 
     raise typer.Exit(launch(DEMO, given))
 
@@ -65,7 +65,7 @@ def chat(
     """Chat in the terminal."""
     from greenroom.cli.chat import run_chat, typed_lines
 
-    run_chat(model, given.wishes, typed_lines(), max_tokens, temperature, seed)
+    run_chat(model, given.overrides, typed_lines(), max_tokens, temperature, seed)
 
 
 def generate(
@@ -85,7 +85,7 @@ def generate(
     """Answer one prompt."""
     from greenroom.cli.generate import run_generate
 
-    run_generate(model, given.wishes, prompt, prompt_ids, max_tokens, temperature, seed, as_json, save_logits)
+    run_generate(model, given.overrides, prompt, prompt_ids, max_tokens, temperature, seed, as_json, save_logits)
 
 
 def serve(
@@ -104,7 +104,7 @@ def serve(
     """Serve the OpenAI and Anthropic APIs over HTTP."""
     from greenroom.cli.serve import run_serve
 
-    run_serve(model, given.wishes, host, port, api_key, api_key_stdin, exit_with_stdin, for_chat)
+    run_serve(model, given.overrides, host, port, api_key, api_key_stdin, exit_with_stdin, for_chat)
 
 
 def probe(as_json: Json = False) -> None:
@@ -124,7 +124,7 @@ def plan(
     """Show the settings that a model would run with, and why. Reads only its header, here or on the hub."""
     from greenroom.cli.reports import run_plan
 
-    run_plan(model, given.wishes, hardware, as_json)
+    run_plan(model, given.overrides, hardware, as_json)
 
 
 def bench(
@@ -139,7 +139,7 @@ def bench(
     """Measure this PC's speeds, without and with drafts, and print a report to share."""
     from greenroom.cli.bench import run_bench
 
-    run_bench(model, given.wishes, prompt_tokens, max_tokens, repeat, as_json)
+    run_bench(model, given.overrides, prompt_tokens, max_tokens, repeat, as_json)
 
 
 def tune(model: ModelName, as_json: JsonLines = False, exit_with_stdin: ExitWithStdin = False, *, given: Given) -> None:
@@ -148,7 +148,7 @@ def tune(model: ModelName, as_json: JsonLines = False, exit_with_stdin: ExitWith
         end_with_stdin()
     from greenroom.cli.tune import run_tune
 
-    run_tune(model, given.wishes, as_json)
+    run_tune(model, given.overrides, as_json)
 
 
 def pull(
@@ -165,7 +165,7 @@ def pull(
     """
     if exit_with_stdin:
         end_with_stdin()
-    from greenroom.weights.pull import pull_model
+    from greenroom.hub.pull import pull_model
 
     with progress_output(as_json) as progress:
         pulled = pull_model(model, progress, folder)
@@ -188,7 +188,7 @@ def convert(
     target = target or Path(f"{folder.resolve().name}-Q8_0.gguf")
     if target.exists():
         raise UserError(f"{target} already exists. Name another file, or remove that one first.")
-    from greenroom.weights.convert import convert_checkpoint
+    from greenroom.hub.convert import convert_checkpoint
 
     with progress_bars() as progress:
         path = convert_checkpoint(folder, target, progress)

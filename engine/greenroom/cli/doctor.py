@@ -8,11 +8,11 @@ from typing import Literal
 
 from greenroom.cli.terminal import show, show_json
 from greenroom.errors import EngineFault, UserError
-from greenroom.hardware.nvidia import find_cards, torch_cuda_major
+from greenroom.hardware.nvidia import find_gpus, torch_cuda_major
+from greenroom.installation import from_checkout, reinstall_remedy, runtime_folder, torch_remedy
 from greenroom.native.pool import Pool, supported_isas
 from greenroom.paths import data_home
-from greenroom.runtime.place import from_checkout, reinstall_remedy, runtime_folder, torch_remedy
-from greenroom.runtime.trial import run_trial
+from greenroom.runtime.self_test import run_trial
 
 _UPDATE_DRIVER = "Update the NVIDIA driver and restart the PC."
 
@@ -67,7 +67,7 @@ def _data_folder() -> Check:
 
 
 def _driver() -> Check:
-    cards = find_cards(measure=False, with_torch=False)
+    cards = find_gpus(measure=False, with_torch=False)
     if cards.problem is None:
         gpu = cards.gpus[0]
         return Check("driver", "ok", f"{gpu.driver}, for the {gpu.name} (compute capability {gpu.compute_capability}).")

@@ -15,7 +15,7 @@ from greenroom.settings import SPECS
 class Given:
     """The setting flags on the command line."""
 
-    wishes: dict[str, object]  # parsed, by setting name
+    overrides: dict[str, object]  # parsed, by setting name
     typed: list[str]  # each flag, then its value if it takes one
 
 
@@ -27,7 +27,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         given = Given({}, [])
         for spec in SPECS:
             if (value := arguments.pop(spec.name)) is not None:
-                given.wishes[spec.name] = value if spec.is_switch else spec.parse(value)
+                given.overrides[spec.name] = value if spec.is_switch else spec.parse(value)
                 given.typed.extend([spec.flag] if spec.is_switch else [spec.flag, value])
         command(**arguments, given=given)
 

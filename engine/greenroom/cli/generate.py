@@ -10,7 +10,7 @@ from greenroom.backends.base import Floats
 from greenroom.cli.terminal import note, progress_bars, show, show_json, speed_line
 from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import Wishes, open_model, plan_for_prompt
+from greenroom.generation.loading import Overrides, open_model, plan_for_prompt
 from greenroom.generation.reply import Reply
 from greenroom.models.blocks import Model
 
@@ -52,7 +52,7 @@ def _save_logits(path: Path, rows: list[Floats]) -> None:
 
 def run_generate(
     name: str,
-    wishes: Wishes,
+    overrides: Overrides,
     prompt: str | None,
     prompt_ids: str | None,
     max_tokens: int | None,
@@ -71,7 +71,7 @@ def run_generate(
         opened = open_model(name, progress)
         sampling = opened.sampling.changed(temperature=temperature, seed=seed)
         ids = _spelt_out(ranges, opened.model) if ranges else opened.chat.encode([{"role": "user", "content": prompt}])
-        engine = Engine(opened.file, plan_for_prompt(opened.model, wishes, ids, max_tokens).settings, progress)
+        engine = Engine(opened.file, plan_for_prompt(opened.model, overrides, ids, max_tokens).settings, progress)
 
     rows: list[Floats] = []
     with engine, progress_bars() as progress:

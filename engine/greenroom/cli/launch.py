@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from greenroom.cli.display import why_no_window
 from greenroom.cli.flags import Given
 from greenroom.cli.terminal import note, show
-from greenroom.runtime.place import installed_app
+from greenroom.installation import installed_app
 
 SAMPLE_PROMPT = "In two sentences, why is the sky blue?"
 _SAMPLE_TOKENS = 128
@@ -27,10 +27,10 @@ def launch(model: str | None, given: Given) -> int:
 
     note(f"{reason} Chatting in the terminal instead.")
     if sys.stdin and sys.stdin.isatty():
-        run_chat(model, given.wishes, typed_lines())
+        run_chat(model, given.overrides, typed_lines())
     else:
         note("Standard input is not a terminal, so this answers one sample prompt and exits.")
-        run_chat(model, given.wishes, _sample(), _SAMPLE_TOKENS)
+        run_chat(model, given.overrides, _sample(), _SAMPLE_TOKENS)
     return 0
 
 

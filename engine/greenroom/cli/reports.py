@@ -6,19 +6,19 @@ from pathlib import Path
 from greenroom.cli.terminal import note, progress_bars, show, show_json
 from greenroom.errors import UserError
 from greenroom.hardware.description import Hardware, load_hardware
-from greenroom.hardware.memory import amount
-from greenroom.hardware.planner import Plan, plan
 from greenroom.hardware.probe import probe
-from greenroom.hardware.recommend import assess
-from greenroom.hardware.shortfall import holders
-from greenroom.hardware.sketch import PROMPT_TOKENS
+from greenroom.hub import catalogue
+from greenroom.hub.mtp_files import load_with_mtp
+from greenroom.hub.outline import outline
+from greenroom.hub.resolve import preview_model
 from greenroom.models.blocks import Model
+from greenroom.planner.candidate import PROMPT_TOKENS
+from greenroom.planner.memory import amount
+from greenroom.planner.recommend import assess
+from greenroom.planner.search import Plan, plan
+from greenroom.planner.shortfall import holders
 from greenroom.progress import Progress
 from greenroom.settings import SPECS
-from greenroom.weights import catalogue
-from greenroom.weights.drafts import load_with_draft
-from greenroom.weights.outline import outline
-from greenroom.weights.resolve import preview_model
 
 
 def run_probe(as_json: bool) -> None:
@@ -29,12 +29,12 @@ def run_probe(as_json: bool) -> None:
         show("\n".join(_hardware_lines(hardware)))
 
 
-def run_plan(name: str, wishes: Mapping[str, object], hardware_file: Path | None, as_json: bool) -> None:
+def run_plan(name: str, overrides: Mapping[str, object], hardware_file: Path | None, as_json: bool) -> None:
     described = load_hardware(hardware_file) if hardware_file else None
     with progress_bars() as progress:
         model = _preview(name, progress)
     hardware = described or probe()
-    chosen = plan(hardware, model, wishes)
+    chosen = plan(hardware, model, overrides)
     if as_json:
         show_json(chosen.to_json())
     elif chosen.fits:
@@ -42,14 +42,14 @@ def run_plan(name: str, wishes: Mapping[str, object], hardware_file: Path | None
         if chosen.disk_bytes and (suggestion := _suggestion(hardware)):
             show(suggestion)
     else:
-        raise UserError(chosen.problem if wishes else f"{chosen.problem} {_suggestion(hardware)}".strip())
+        raise UserError(chosen.problem if overrides else f"{chosen.problem} {_suggestion(hardware)}".strip())
 
 
 def _preview(name: str, progress: Progress) -> Model:
     try:
-        return load_with_draft(preview_model(name, progress))
+        return load_with_mtp(preview_model(name, progress))
     except UserError as error:
-        from greenroom.weights.hub import HubFailure  # the hub's client is slow to import
+        from greenroom.hub.client import HubFailure  # the hub's client is slow to import
 
         if not isinstance(error, HubFailure) or not (entry := catalogue.find(name)):
             raise

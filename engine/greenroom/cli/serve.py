@@ -13,7 +13,7 @@ from greenroom.server.claim import claim_card
 from greenroom.server.listener import Listener, listen
 
 if TYPE_CHECKING:
-    from greenroom.generation.opening import Wishes
+    from greenroom.generation.loading import Overrides
 
 
 _LONGEST_KEY = 1024
@@ -21,7 +21,7 @@ _LONGEST_KEY = 1024
 
 def run_serve(
     name: str,
-    wishes: "Wishes",
+    overrides: "Overrides",
     host: str,
     port: int,
     api_key: str | None,
@@ -34,13 +34,13 @@ def run_serve(
             raise UserError("Give either --api-key or --api-key-stdin.")
         api_key = _key_from_stdin()
     with ExitStack() as stack:
-        publish = None if wishes.get("device") == "cpu" else stack.enter_context(claim_card())
+        publish = None if overrides.get("device") == "cpu" else stack.enter_context(claim_card())
         listener = listen(host, port, api_key)
         if publish:
             publish(listener.url)
         show(f"Listening on {listener.url}")
         with listener.socket, suppress(KeyboardInterrupt):
-            asyncio.run(_serve(name, wishes, listener, exit_with_stdin, for_chat))
+            asyncio.run(_serve(name, overrides, listener, exit_with_stdin, for_chat))
 
 
 def _key_from_stdin() -> str:
@@ -51,8 +51,8 @@ def _key_from_stdin() -> str:
     raise UserError(f"--api-key-stdin needs the key, of up to {_LONGEST_KEY} characters, as the first line of stdin.")
 
 
-async def _serve(name: str, wishes: "Wishes", listener: Listener, exit_with_stdin: bool, for_chat: bool) -> None:
-    from greenroom.generation.opening import AGENT_CONTEXT
+async def _serve(name: str, overrides: "Overrides", listener: Listener, exit_with_stdin: bool, for_chat: bool) -> None:
+    from greenroom.generation.loading import AGENT_CONTEXT
     from greenroom.server.app import serving
     from greenroom.server.worker import Worker
 
@@ -70,7 +70,7 @@ async def _serve(name: str, wishes: "Wishes", listener: Listener, exit_with_stdi
     async with serving(worker, listener):
         stopping = asyncio.create_task(stop.wait())
         with progress_bars() as progress:
-            loading = asyncio.create_task(worker.load(name, wishes, progress, for_chat))
+            loading = asyncio.create_task(worker.load(name, overrides, progress, for_chat))
             await asyncio.wait((loading, stopping), return_when=asyncio.FIRST_COMPLETED)
         if not loading.done():
             loading.cancel()
@@ -80,6 +80,8 @@ async def _serve(name: str, wishes: "Wishes", listener: Listener, exit_with_stdi
             note(notice)
         settings = loaded.engine.settings
         note(f"Ready: {loaded.opened.model.name} on {settings.device}, {settings.max_context} tokens of context.")
-        if wishes.get("max_context") is None and settings.max_context < min(AGENT_CONTEXT, loaded.opened.model.context):
+        if overrides.get("max_context") is None and settings.max_context < min(
+            AGENT_CONTEXT, loaded.opened.model.context
+        ):
             note(f"A coding agent may need more. `greenroom plan MODEL --max-context {AGENT_CONTEXT}` shows the cost.")
         await stopping

@@ -8,7 +8,7 @@ import numpy as np
 
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.generation.engine import Engine
-from greenroom.generation.opening import OpenedModel
+from greenroom.generation.loading import OpenedModel
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
 

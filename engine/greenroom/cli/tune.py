@@ -8,11 +8,11 @@ from greenroom.cli.terminal import progress_output, show, show_json
 from greenroom.cli.timing import timed_engine
 from greenroom.errors import UserError
 from greenroom.flags import to_flags
-from greenroom.generation.opening import OpenedModel, Wishes, open_model
+from greenroom.generation.loading import OpenedModel, Overrides, open_model
 from greenroom.generation.sampling import Sampling
-from greenroom.hardware.planner import plan
 from greenroom.hardware.probe import probe
-from greenroom.hardware.tuning import LEAST_GAIN, Changes, Tuned, alternatives, search
+from greenroom.planner.search import plan
+from greenroom.planner.tuning import LEAST_GAIN, Changes, Tuned, alternatives, search
 from greenroom.server.claim import claim_card
 from greenroom.settings import Settings
 
@@ -27,17 +27,17 @@ _PROMPT = "A long essay on how cities have changed since the railway, from food 
 _SAMPLING = Sampling(temperature=0.9, top_k=20, seed=1)  # a greedy reply may loop, and then hardly misses the cache
 
 
-def run_tune(name: str, wishes: Wishes, as_json: bool) -> None:
-    with nullcontext() if wishes.get("device") == "cpu" else claim_card(), progress_output(as_json) as progress:
+def run_tune(name: str, overrides: Overrides, as_json: bool) -> None:
+    with nullcontext() if overrides.get("device") == "cpu" else claim_card(), progress_output(as_json) as progress:
         opened = open_model(name, progress)
         progress("Measuring this PC", 0, 0)
         hardware, model = probe(measure=True), opened.model
-        if problem := plan(hardware, model, wishes).problem:
+        if problem := plan(hardware, model, overrides).problem:
             raise UserError(problem)
         timer, deadline = _Timer(opened), monotonic() + SECONDS
         tuned = search(
-            alternatives(hardware, model, wishes),
-            lambda changes: timer.tok_s(plan(hardware, model, {**wishes, **changes}).settings),
+            alternatives(hardware, model, overrides),
+            lambda changes: timer.tok_s(plan(hardware, model, {**overrides, **changes}).settings),
             lambda: monotonic() < deadline,
             progress,
         )

@@ -6,11 +6,11 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.copies import Copies
+from greenroom.experts.allocator import Lease, Role, SlotAllocator
+from greenroom.experts.copy_queue import CopyQueue
 from greenroom.experts.counters import Counters
-from greenroom.experts.governor import TRIAL_LAYERS, Governor
 from greenroom.experts.layout import cache_adapts, experts_of_size, layer_sizes, slots_by_size
-from greenroom.experts.ledger import Lease, Ledger, Role
+from greenroom.experts.pcie_governor import TRIAL_LAYERS, PcieGovernor
 from greenroom.experts.policy import Demand
 from greenroom.experts.size_class import SizeClass
 from greenroom.models.blocks import Model
@@ -24,23 +24,25 @@ class Cache:
         self,
         model: Model,
         settings: Settings,
-        ledger: Ledger,
+        allocator: SlotAllocator,
         demand: Demand,
-        governor: Governor,
-        copies: Copies,
+        governor: PcieGovernor,
+        copies: CopyQueue,
         counters: Counters,
         exchanges: bool,
     ) -> None:
-        self.windows = 0
+        self.steps = 0
         """How many have ended. Swaps are due, and sizes take turns, by this clock."""
-        self._settings, self._ledger, self._governor = settings, ledger, governor
+        self._settings, self._allocator, self._governor = settings, allocator, governor
         self._copies, self._counters = copies, counters
         self._layer_sizes, self._adapts = layer_sizes(model), cache_adapts(model, settings)
         self.by_size: dict[int, SizeClass] = {}
         slots = range(0)
         for size, count in slots_by_size(model, settings.expert_cache).items():
             slots = range(slots.stop, slots.stop + count)
-            self.by_size[size] = SizeClass(slots, experts_of_size(model, size), ledger, demand, exchanges, self._send)
+            self.by_size[size] = SizeClass(
+                slots, experts_of_size(model, size), allocator, demand, exchanges, self._send
+            )
         self._has_guests = False
         self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
         self.reserves: dict[int, int] = {}
@@ -66,10 +68,10 @@ class Cache:
         """One round of swaps. `used` is as in `SizeClass.trade`."""
         used = None if self._is_behind else used
         # Under `nowait` a slow link must not pile up swaps, each of which keeps a slot empty.
-        limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self.windows))
+        limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self.steps))
         # The sizes take turns at going first; what one leaves of its share goes to the next.
         sizes = deque(self.by_size)
-        sizes.rotate(self.windows // self._settings.adapt_every)
+        sizes.rotate(self.steps // self._settings.adapt_every)
         for turn, size in enumerate(sizes):
             joined = self.by_size[size].trade(-(-limit // (len(sizes) - turn)), self.reserves[size], used)
             self.by_size[size].exchange_homes()
@@ -80,16 +82,16 @@ class Cache:
     def invite(self, misses: Integers, budget: int) -> int:
         """Foresight's copies of recent misses. Says how many it started."""
         governor, invited = self._governor, 0
-        room = governor.guests_for(self.windows)
+        room = governor.guests_for(self.steps)
         if self._has_guests or room.any():
             for size, size_class in self.by_size.items():
                 spared = governor.landing[size] + int(governor.ahead @ (self._layer_sizes == size))
                 invited += size_class.invite(np.unique(misses), room, budget - invited, spared)
-            self._has_guests = bool((self._ledger.role == Role.GUEST.value).any())
+            self._has_guests = bool((self._allocator.role == Role.PREFETCHED.value).any())
         return invited
 
     def _send(self, lease: Lease, is_prediction: bool) -> None:
         """No window ever waits for a prediction, and none is late."""
         lag = self._settings.adapt_lag
-        due = self.windows - 1 + (2 if lag == "nowait" else lag)
+        due = self.steps - 1 + (2 if lag == "nowait" else lag)
         self._copies.add(lease, sys.maxsize if is_prediction else due, awaited=lag != "nowait" and not is_prediction)

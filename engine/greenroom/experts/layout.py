@@ -12,7 +12,7 @@ from greenroom.settings import Settings
 
 ALIGNMENT = 64
 
-SPARE_HOME_BYTES = 2**30
+SPARE_HOST_BYTES = 2**30
 """In `resident` mode, the most RAM for homes of cached experts. Only an expert with a home can leave VRAM."""
 
 
@@ -85,7 +85,7 @@ def cache_bytes(model: Model, slots: int) -> int:
     return sum(size * count for size, count in slots_by_size(model, slots).items())
 
 
-def landing_slots(model: Model, cache: int) -> dict[int, int]:
+def staging_slots(model: Model, cache: int) -> dict[int, int]:
     """The most slots of each size kept empty for fetches: a third of a token's experts, or a quarter of the cache."""
     if cache == model.expert_count:
         return dict.fromkeys(layers_by_size(model), 0)
@@ -97,36 +97,36 @@ def landing_slots(model: Model, cache: int) -> dict[int, int]:
 
 
 def can_fetch(model: Model, cache: int) -> bool:
-    return all(landing_slots(model, cache).values())
+    return all(staging_slots(model, cache).values())
 
 
 def most_foresight_slots(model: Model, cache: int) -> int:
     """The most for each layer that a cache of this size holds beside its landing slots."""
-    slots, landing = slots_by_size(model, cache), landing_slots(model, cache)
+    slots, landing = slots_by_size(model, cache), staging_slots(model, cache)
     return min((slots[size] - landing[size]) // layers for size, layers in layers_by_size(model).items())
 
 
-def homes_by_size(model: Model, settings: Settings, lent_bytes: int = 0) -> dict[int, int]:
+def host_copies_by_size(model: Model, settings: Settings, lent_bytes: int = 0) -> dict[int, int]:
     """How many homes of each size are allocated. An expert without one is at home in the mapped file.
 
     A prefill evicts `lent_bytes` of the cache, and those experts need homes too.
     """
-    homes, slots = {}, slots_by_size(model, settings.expert_cache)
-    landing = landing_slots(model, settings.expert_cache)
+    host_copies, slots = {}, slots_by_size(model, settings.expert_cache)
+    landing = staging_slots(model, settings.expert_cache)
     for size, layers in layers_by_size(model).items():
         experts = layers * model.experts_per_layer
         if settings.ram_mode != "resident":
-            homes[size] = experts if settings.ram_mode == "pinned" else 0
+            host_copies[size] = experts if settings.ram_mode == "pinned" else 0
         elif settings.expert_cache == model.expert_count:
-            homes[size] = 0
+            host_copies[size] = 0
         else:
             # Every slot that is kept empty puts one more expert outside VRAM. The rest are for victims-to-be.
-            for_victims = min(-(-slots[size] // 8), SPARE_HOME_BYTES * layers // len(model.layers) // size + 1)
+            for_victims = min(-(-slots[size] // 8), SPARE_HOST_BYTES * layers // len(model.layers) // size + 1)
             lent = -(-lent_bytes * slots[size] // max(cache_bytes(model, settings.expert_cache), 1))
             spare = landing[size] + layers * settings.foresight_slots + max(for_victims, lent)
-            homes[size] = min(experts, experts - slots[size] + spare)
-    return homes
+            host_copies[size] = min(experts, experts - slots[size] + spare)
+    return host_copies
 
 
-def home_bytes(model: Model, settings: Settings, lent_bytes: int = 0) -> int:
-    return sum(size * count for size, count in homes_by_size(model, settings, lent_bytes).items())
+def host_copy_bytes(model: Model, settings: Settings, lent_bytes: int = 0) -> int:
+    return sum(size * count for size, count in host_copies_by_size(model, settings, lent_bytes).items())

@@ -1,6 +1,6 @@
 """Which experts deserve a slot: those with the highest decayed count of uses.
 
-The constants were chosen with tests/bench/replay.py, on the first half of each trace.
+The constants were chosen with benchmarks/replay.py, on the first half of each trace.
 """
 
 from typing import Any

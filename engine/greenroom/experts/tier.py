@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.experts.allocator import Role, SlotAllocator
 from greenroom.experts.cache import Cache
-from greenroom.experts.copies import Copies
+from greenroom.experts.copy_queue import CopyQueue
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.experts.governor import TRIAL_EVERY, Governor, Measurement
-from greenroom.experts.homes import Homes
-from greenroom.experts.layout import cache_adapts, experts_of_size, homes_by_size, layer_sizes, slots_by_size
-from greenroom.experts.ledger import Ledger, Role
-from greenroom.experts.memory import Pieces, SlotMemory
-from greenroom.experts.offers import Offers
+from greenroom.experts.dispatch import Dispatch, FetchRule, Placement
+from greenroom.experts.host_copies import HostCopies
+from greenroom.experts.layout import cache_adapts, experts_of_size, host_copies_by_size, layer_sizes, slots_by_size
+from greenroom.experts.pcie_governor import TRIAL_EVERY, Measurement, PcieGovernor
 from greenroom.experts.policy import Demand
 from greenroom.experts.profile import load_profile, save_profile
+from greenroom.experts.reserved_slots import ReservedSlots
+from greenroom.experts.slot_memory import Pieces, SlotMemory
 from greenroom.experts.verify import Verifier
-from greenroom.experts.window import Ran, Term, Window
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress, silent
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, Settings
 
 Integers = NDArray[np.int64]
 
@@ -66,31 +66,33 @@ class ExpertTier:
         addresses = [self._starts[size] + np.arange(count) * size for size, count in counts.items()]
         ranked = {size: np.flatnonzero(experts_of_size(model, size)) for size in counts}
         ranked = {size: experts[self.demand.hottest(experts, len(experts))] for size, experts in ranked.items()}
-        housed = np.zeros(model.expert_count, np.bool_)
-        for size, count in homes_by_size(model, settings, lent_bytes).items():
-            housed[ranked[size][::-1][:count]] = True
-        self.homes = Homes(model, housed, memory, progress, settings.lock_limit)
-        self.notices = self.homes.notices
-        self.ledger = Ledger(np.concatenate(addresses), self.homes, model.expert_count)
+        in_ram = np.zeros(model.expert_count, np.bool_)
+        for size, count in host_copies_by_size(model, settings, lent_bytes).items():
+            in_ram[ranked[size][::-1][:count]] = True
+        self.host_copies = HostCopies(model, in_ram, memory, progress, settings.lock_limit)
+        self.notices = self.host_copies.notices
+        self.allocator = SlotAllocator(np.concatenate(addresses), self.host_copies, model.expert_count)
 
         self.verifier = Verifier(model, memory, self.counters) if settings.verify else None
-        self.copies = Copies(self.ledger, self.homes, memory, self.counters, self.verifier, executor)
-        self._governor = Governor(model, settings, bool(self.ledger.sources.any()))
-        exchanges = settings.ram_mode == "resident" and self.homes.is_complete
+        self.copies = CopyQueue(self.allocator, self.host_copies, memory, self.counters, self.verifier, executor)
+        self._governor = PcieGovernor(model, settings, bool(self.allocator.sources.any()))
+        exchanges = settings.ram_mode == "resident" and self.host_copies.is_complete
         self.cache = Cache(
-            model, settings, self.ledger, self.demand, self._governor, self.copies, self.counters, exchanges
+            model, settings, self.allocator, self.demand, self._governor, self.copies, self.counters, exchanges
         )
 
         most_landing, most_ahead = sum(self._governor.most_landing.values()), int(self._governor.most_ahead.sum())
-        self.fetches, self.looks_ahead = most_landing > 0, most_ahead > 0
-        self.orders = Window(model, most_landing + most_ahead, memory.shared)
-        self.ledger.share(self.orders.table.ravel(), self.orders.sources.ravel())
-        self.table = self.orders.table
-        self.orders.terms[Term.BALANCED] = settings.pcie_frac is None
-        self.orders.terms[Term.REUSE] = not settings.verify  # a copy that is overwritten could not be checked
+        self.fetches, self.prefetches = most_landing > 0, most_ahead > 0
+        self.dispatch = Dispatch(model, most_landing + most_ahead, memory.shared)
+        self.allocator.share(self.dispatch.table.ravel(), self.dispatch.sources.ravel())
+        self.table = self.dispatch.table
+        self.dispatch.fetch_rule[FetchRule.BALANCED] = settings.pcie_frac is None
+        self.dispatch.fetch_rule[
+            FetchRule.REUSE
+        ] = not settings.verify  # a copy that is overwritten could not be checked
         self._foresees = self.has_misses and settings.foresight_slots > 0
         slots = {size: size_class.slots for size, size_class in self.cache.by_size.items()}
-        self._offers = Offers(self.ledger, slots, layer_sizes(model))
+        self._offers = ReservedSlots(self.allocator, slots, layer_sizes(model))
         self._offers.plan(self._governor.landing, self._governor.ahead_offers(0))
         self._to_measure: Callable[[], Measurement] | None = None
         self._fill_first(ranked, progress)
@@ -110,13 +112,13 @@ class ExpertTier:
         return sum(size * size_class.capacity for size, size_class in self.cache.by_size.items())
 
     @contextmanager
-    def window(
+    def step(
         self,
         rows: int,
         launch: Callable[[], None] = _nothing,
         finish: Callable[[], None] = _nothing,
         tentative: bool = False,
-    ) -> Iterator[Window]:
+    ) -> Iterator[Dispatch]:
         """Leases the table, the homes and some empty slots to one window, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish` instead, and the host prepares the next
@@ -124,31 +126,31 @@ class ExpertTier:
         The round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
         """
         self.conclude()
-        self._land(self.cache.windows)
+        self._land(self.cache.steps)
         self._give_orders(rows)
-        self.ledger.in_window = True
+        self.allocator.in_step = True
         try:
             try:
                 launch()
                 self._while_busy()
             finally:
                 finish()
-            yield self.orders
+            yield self.dispatch
         except BaseException:
-            self.ledger.in_window = False
+            self.allocator.in_step = False
             self._offers.withdraw()
             raise
-        self.ledger.in_window = False
-        self.cache.windows += 1
+        self.allocator.in_step = False
+        self.cache.steps += 1
         self._count()
         if not tentative:
             self.conclude()
 
-    def conclude(self, kept_rows: int = WINDOW_ROWS) -> None:
+    def conclude(self, kept_rows: int = MAX_STEP_ROWS) -> None:
         """Adapt to the last window, unless that is done. What its rejected rows asked for earns no place."""
         if self._unconcluded:
-            (experts, ran, foretold), self._unconcluded = self._unconcluded, None
-            self._adapt(experts[:, :kept_rows].ravel(), experts[ran == Ran.HOME.value], foretold)
+            (experts, placement, foretold), self._unconcluded = self._unconcluded, None
+            self._adapt(experts[:, :kept_rows].ravel(), experts[placement == Placement.CPU.value], foretold)
             self._insist()
 
     def settle(self) -> None:
@@ -181,18 +183,18 @@ class ExpertTier:
         every = every or not self.adapts or self.slots == self._model.expert_count
         for size, size_class in self.cache.by_size.items():
             size_class.refill(self.cache.reserves[size], every)
-        self.copies.dispatch()
+        self.copies.start_all()
 
     def expert_map(self) -> ExpertMap:
         """For display, from any thread: it may catch a round half done."""
-        places = (self.ledger.table != 0) * np.where(self.ledger.is_member, np.uint8(1), np.uint8(2))
+        places = (self.allocator.table != 0) * np.where(self.allocator.is_cached, np.uint8(1), np.uint8(2))
         return ExpertMap(places.reshape(self.table.shape), self._heat.counts.reshape(self.table.shape).copy())
 
     def describe(self) -> dict[str, Any]:
         return {
-            "windows": self.cache.windows,
-            "slots": {role.name.lower(): int(np.count_nonzero(self.ledger.role == role)) for role in Role},
-            "homes": len(self.homes.starts),
+            "windows": self.cache.steps,
+            "slots": {role.name.lower(): int(np.count_nonzero(self.allocator.role == role)) for role in Role},
+            "homes": len(self.host_copies.starts),
             "copies_under_way": self.copies.under_way(),
             "governor": self._governor.describe(),
         }
@@ -205,11 +207,11 @@ class ExpertTier:
             self.copies.close()
 
     def _save_profile(self) -> None:
-        if cache_adapts(self._model, self.settings) and self.cache.windows:
+        if cache_adapts(self._model, self.settings) and self.cache.steps:
             save_profile(self._model, self.demand.profile())
 
-    def _land(self, window: int | None) -> None:
-        self.copies.land(window)
+    def _land(self, step: int | None) -> None:
+        self.copies.land(step)
         self._insist()
         if self.has_misses and self.settings.expert_cache == self._model.expert_count:
             self.has_misses = not self.table.all()
@@ -227,45 +229,50 @@ class ExpertTier:
             for start in range(0, len(experts), _FIRST_FILL_BATCH):
                 classes[size].fill(batch := experts[start : start + _FIRST_FILL_BATCH])
                 self.settle()
-                if self.homes.replace_file or not self.has_misses:  # its pages would only be a second copy
-                    self.homes.release_file(batch)
+                if self.host_copies.replace_file or not self.has_misses:  # its pages would only be a second copy
+                    self.host_copies.release_file(batch)
                 done += len(batch)
                 progress("Filling the expert cache", done, total)
         self.counters.swap_wait_ms = 0.0
 
     def _give_orders(self, rows: int) -> None:
-        orders = self.orders
-        orders.rows = rows
+        dispatch = self.dispatch
+        dispatch.rows = rows
         if self._offers.are_needed:
-            orders.terms[Term.SHARE] = self._governor.share_for(self.cache.windows)
-            orders.terms[Term.CARRY] = self.cache.windows * 0.618034 % 1  # evenly spread, so that no rounding builds up
-            self._offers.lease(orders)
-        is_trial = self._foresees and self.cache.windows % TRIAL_EVERY == 0
-        orders.is_timed = self.fetches or orders.looks_ahead or is_trial
+            dispatch.fetch_rule[FetchRule.SHARE] = self._governor.share_for(self.cache.steps)
+            dispatch.fetch_rule[FetchRule.CARRY] = (
+                self.cache.steps * 0.618034 % 1
+            )  # evenly spread, so that no rounding builds up
+            self._offers.lease(dispatch)
+        is_trial = self._foresees and self.cache.steps % TRIAL_EVERY == 0
+        dispatch.is_timed = self.fetches or dispatch.prefetches or is_trial
 
     def _while_busy(self) -> None:
-        self.copies.dispatch()
+        self.copies.start_all()
         if self._to_measure:
             self._governor.learn(self._to_measure())
             self._to_measure = None
             self.cache.set_reserves()
-        ahead = self._governor.ahead_offers(self.cache.windows + 1)
+        ahead = self._governor.ahead_offers(self.cache.steps + 1)
         if self.fetches or ahead.any() or self._offers.are_needed:
             self._offers.plan(self._governor.landing, ahead)
         if not self.adapts:
             self._heat.note(self._unnoted)
             self._heat.age()
-        elif self.cache.windows % self.settings.adapt_every == 0:
+        elif self.cache.steps % self.settings.adapt_every == 0:
             self.demand.age()
             self.cache.rank()
-        if self.cache.windows % _SAVE_EVERY == 0:
+        if self.cache.steps % _SAVE_EVERY == 0:
             self._save_profile()
 
     def _count(self) -> None:
-        orders, counters = self.orders, self.counters
-        experts, ran = orders.routing[:, : orders.rows] + self._first_of_layer, orders.ran[:, : orders.rows]
-        foretold = experts[(ran == Ran.TABLE.value) & ~self.ledger.is_member[experts]]
-        at_home, from_table, fetched = np.bincount(ran.ravel(), minlength=len(Ran)).tolist()
+        dispatch, counters = self.dispatch, self.counters
+        experts, placement = (
+            dispatch.routing[:, : dispatch.rows] + self._first_of_layer,
+            dispatch.placement[:, : dispatch.rows],
+        )
+        foretold = experts[(placement == Placement.SLOT.value) & ~self.allocator.is_cached[experts]]
+        at_home, from_table, fetched = np.bincount(placement.ravel(), minlength=len(Placement)).tolist()
         counters.expert_lookups += experts.size
         counters.cache_hits += from_table - len(foretold)
         counters.foresight_hits += len(foretold)
@@ -273,32 +280,32 @@ class ExpertTier:
         counters.cpu_experts += at_home
         self._unnoted = experts.ravel()
         if self.has_misses:
-            self._unconcluded = experts, ran, foretold
+            self._unconcluded = experts, placement, foretold
 
     def _adapt(self, experts: Integers, misses: Integers, foretold: Integers) -> None:
-        orders, ledger, counters = self.orders, self.ledger, self.counters
-        visitors, foreseen = self._offers.collect(orders)
+        dispatch, allocator, counters = self.dispatch, self.allocator, self.counters
+        visitors, foreseen = self._offers.collect(dispatch)
         if self.verifier:
-            self.verifier.check_slots(visitors, ledger.table[visitors])
+            self.verifier.check_slots(visitors, allocator.table[visitors])
         if self.adapts:
             self.demand.note(experts)
-            if (self.cache.windows - 1) % self.settings.adapt_every == 0:
+            if (self.cache.steps - 1) % self.settings.adapt_every == 0:
                 is_link_busy = self.fetches and self._governor.share >= 0.5 and self.settings.adapt_every == 1
-                self.cache.trade(experts[~ledger.is_member[experts]] if is_link_busy else None)
+                self.cache.trade(experts[~allocator.is_cached[experts]] if is_link_busy else None)
         if len(visitors):
-            ledger.evict(ledger.slot_of[visitors[~ledger.is_member[visitors]]])
+            allocator.evict(allocator.slot_of[visitors[~allocator.is_cached[visitors]]])
         invited = self.cache.invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
         counters.foresight_copies += len(foreseen) + invited
         # Foresight that has backed off must cost nothing between its trials, and a measurement is not free.
-        if orders.is_timed or invited or len(foretold):
+        if dispatch.is_timed or invited or len(foretold):
             self._to_measure = self._measurement(foreseen, foretold, misses, invited)
 
     def _measurement(
         self, foreseen: Integers, foretold: Integers, misses: Integers, invited: int
     ) -> Callable[[], Measurement]:
         """Keeps the window's figures, to be worked out during the next."""
-        orders = self.orders
-        timeline, fetches, pool_ns = orders.timeline.copy(), orders.fetches.astype(np.int64), orders.pool_ns
+        dispatch = self.dispatch
+        timeline, fetches, pool_ns = dispatch.timeline.copy(), dispatch.fetches.astype(np.int64), dispatch.pool_ns
 
         def by_layer(experts: Integers) -> Integers:
             return np.bincount(np.unique(experts) // self._model.experts_per_layer, minlength=len(fetches))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from greenroom.errors import LastingFault
 from greenroom.experts.counters import Counters
 from greenroom.experts.layout import layouts
-from greenroom.experts.memory import SlotMemory
+from greenroom.experts.slot_memory import SlotMemory
 from greenroom.models.blocks import Model
 
 Integers = NDArray[np.int64]

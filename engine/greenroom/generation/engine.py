@@ -13,19 +13,19 @@ from greenroom.backends import open_backend
 from greenroom.backends.base import Backend
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.generation.decoding import Decoding, Token
+from greenroom.generation.decode import Decoding, Token
 from greenroom.generation.diagnostics import Sections, with_dump
-from greenroom.generation.drafting.governor import Governor, Policy
 from greenroom.generation.guide import Guide
-from greenroom.generation.prompt_cache import NoCache, PromptCache
-from greenroom.generation.reading import Reading
+from greenroom.generation.prefill import Reading
 from greenroom.generation.sampling import Sampler, Sampling
+from greenroom.generation.speculative.policy import Governor, Policy
 from greenroom.generation.steering import Steering
+from greenroom.hub.checksums import verify
+from greenroom.kvcache.prompt_cache import NoCache, PromptCache
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
-from greenroom.weights.checksums import verify
 from greenroom.weights.gguf import GgufFile
 
 

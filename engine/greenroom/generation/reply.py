@@ -5,7 +5,7 @@ from typing import Literal
 
 from greenroom.chat.stream import TextStream
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.generation.decoding import Token
+from greenroom.generation.decode import Token
 
 
 class Reply:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.base import Bitmasks, Draws, Floats, Penalties
+from greenroom.backends.base import Bitmasks, Floats, Penalties, SamplingMetadata
 from greenroom.errors import EngineFault, UserError
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import MAX_STEP_ROWS
 
 Ids = NDArray[np.intp]
 
@@ -117,13 +117,13 @@ class Sampler:
         temperature = 0.0 if sampling.temperature < _COLDEST else sampling.temperature / logit_scale
         self._rule = temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._penalties
 
-    def draws(self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None) -> Draws:
+    def draws(self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None) -> SamplingMetadata:
         """What lets a backend draw the next token itself, and the one after each of these drafts."""
-        return Draws(self._upcoming()[: len(drafts) + 1], *self._rule, drafts, fill_masks)
+        return SamplingMetadata(self._upcoming()[: len(drafts) + 1], *self._rule, drafts, fill_masks)
 
-    def first_draws(self, rows: int) -> Draws | None:
+    def first_draws(self, rows: int) -> SamplingMetadata | None:
         """For a prompt's last window, whose last row gives the next token. Under a grammar that one is picked here."""
-        return None if self._guided else Draws(self._upcoming()[:1] * rows, *self._rule)
+        return None if self._guided else SamplingMetadata(self._upcoming()[:1] * rows, *self._rule)
 
     def accept(self, token: int) -> None:
         """The backend has drawn the next token."""
@@ -135,7 +135,7 @@ class Sampler:
         self._reply[-1] = token
 
     def _upcoming(self) -> list[float]:
-        if len(self._uniforms) < WINDOW_ROWS:
+        if len(self._uniforms) < MAX_STEP_ROWS:
             self._uniforms += self._random.random(64).tolist()
         return self._uniforms
 

@@ -1,1 +1,1 @@
-"""What this PC has, and the settings that suit it."""
+"""Probes this PC's GPU, CPU and RAM."""

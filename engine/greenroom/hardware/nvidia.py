@@ -17,7 +17,7 @@ import pynvml
 
 from greenroom.hardware.description import Gpu, Holder
 from greenroom.hardware.vram_budget import has_vram_budget
-from greenroom.runtime.place import NOT_DOWNLOADED, runtime_folder, torch_remedy
+from greenroom.installation import NOT_DOWNLOADED, runtime_folder, torch_remedy
 
 OLDEST_CAPABILITY = (7, 5)
 MEASURE_SECONDS = 8
@@ -34,13 +34,13 @@ BOOST_SHARE = 0.82
 
 
 @dataclass(frozen=True)
-class Cards:
+class Gpus:
     gpus: tuple[Gpu, ...] = ()  # CUDA's first card comes first
     problem: str | None = None  # why the engine cannot use that card
     link_measured: bool = False
 
 
-def find_cards(measure: bool, with_torch: bool = True) -> Cards:
+def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
     """Without torch, it judges only the driver and the best card."""
     try:
         pynvml.nvmlInit()
@@ -52,14 +52,14 @@ def find_cards(measure: bool, with_torch: bool = True) -> Cards:
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        return Cards(problem=_driver_problem(error))
+        return Gpus(problem=_driver_problem(error))
     if not gpus:
-        return Cards(problem="The NVIDIA driver found no card.")
+        return Gpus(problem="The NVIDIA driver found no card.")
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     if not with_torch:
         gpu = min(gpus.values(), key=lambda each: bool(_card_problem(each)))
-        return Cards((gpu,), _card_problem(gpu) or _software_problem(gpu, driver_cuda, visible, with_torch))
+        return Gpus((gpu,), _card_problem(gpu) or _software_problem(gpu, driver_cuda, visible, with_torch))
     first = next(iter(gpus))
     # Of several cards, only CUDA knows which it numbers 0.
     ambiguous = len(gpus) > 1 or visible != "0"
@@ -77,7 +77,7 @@ def find_cards(measure: bool, with_torch: bool = True) -> Cards:
             gpus[first] = replace(gpus[first], pcie_gb_s=max(0.1, round(report["pcie_gb_s"], 1)))
             problem, measured = _card_problem(gpus[first]), True
     ordered = (gpus.pop(first), *gpus.values())
-    return Cards(tuple(replace(gpu, usable=not (problem or _card_problem(gpu))) for gpu in ordered), problem, measured)
+    return Gpus(tuple(replace(gpu, usable=not (problem or _card_problem(gpu))) for gpu in ordered), problem, measured)
 
 
 def _describe(handle: object) -> Gpu:
@@ -198,7 +198,7 @@ def ask_child(seconds: float) -> dict[str, Any] | None:
     """The report of `cuda_child`, an `error` if it ended without one, or None if it took too long."""
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "greenroom.hardware.cuda_child"],
+            [sys.executable, "-P", "-m", "greenroom.hardware.cuda_probe"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=seconds,

@@ -11,8 +11,8 @@ from greenroom.hardware import host, nvidia
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.page_file import commit_free_bytes
 from greenroom.native import supported_isas
+from greenroom.paths import default_models_folder, free_bytes
 from greenroom.records import read_record, update_record
-from greenroom.weights.folders import default_folder, free_bytes
 
 _RECORD = "speeds"
 _PLAUSIBLE_GB_S = 0.1, 10_000
@@ -28,7 +28,7 @@ def probe(*, measure: bool = False) -> Hardware:
     physical, performance = host.count_cores(Path("/"))
     ram_total, ram_free = host.ram_bytes(Path("/"))
     commit_free = commit_free_bytes()
-    cards = nvidia.find_cards(measure)
+    cards = nvidia.find_gpus(measure)
     gpus = cards.gpus
 
     ram_part = f"{ram_total / 2**30:.0f} GiB of RAM, {performance} cores"
@@ -53,7 +53,7 @@ def probe(*, measure: bool = False) -> Hardware:
         physical_cores=physical,
         performance_cores=performance,
         cpu_isas=tuple(supported_isas()),
-        disk_free_bytes=free_bytes(default_folder()),
+        disk_free_bytes=free_bytes(default_models_folder()),
         commit_free_bytes=commit_free,
         estimated=tuple(name for name, guessed in estimated.items() if guessed),
         notes=(f"{cards.problem} The engine still runs on the CPU.",) if cards.problem else (),

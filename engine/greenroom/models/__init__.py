@@ -3,11 +3,11 @@
 from greenroom.errors import UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
 from greenroom.models.blocks import Model
-from greenroom.models.drafts import has_draft_layer, with_draft
+from greenroom.models.mtp import has_mtp_layer, with_mtp
 from greenroom.models.parts import Parts
 from greenroom.weights.gguf import GgufFile
 
-__all__ = ["FAMILIES", "has_draft_layer", "load_model", "with_draft"]
+__all__ = ["FAMILIES", "has_mtp_layer", "load_model", "with_mtp"]
 
 FAMILIES = {
     "gpt-oss": gpt_oss.build,
@@ -38,7 +38,7 @@ def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
     parts = Parts(file, architecture)
     model = FAMILIES[architecture](parts)
     parts.refuse_leftovers()
-    return with_draft(model, draft) if draft else model
+    return with_mtp(model, draft) if draft else model
 
 
 def _companion(file: GgufFile, architecture: str) -> str | None:

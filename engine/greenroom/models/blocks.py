@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
 
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import MAX_STEP_ROWS
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.types import Tensor
 
@@ -83,7 +83,7 @@ class Attention:
         hold a step, since a step stores all its rows before any of them attends."""
         if not self.window:
             return context
-        return -(-min(context, self.window + max(prefill, WINDOW_ROWS)) // KV_TILE) * KV_TILE
+        return -(-min(context, self.window + max(prefill, MAX_STEP_ROWS)) // KV_TILE) * KV_TILE
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +173,7 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class DraftLayer:
+class MtpLayer:
     """Multi-token prediction: from the model's state at position p and the token at p + 1, the token at p + 2.
 
     Each stream starts as `join @ [rms(embedding) * embedding_norm ; (rms(state) * state_norm)[stream]]`, with one rms
@@ -213,7 +213,7 @@ class Model:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
-    draft: DraftLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
+    draft: MtpLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
     file: GgufFile | None = None  # None for the outline of a model that is not on disk
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model, Moe, Ngram, Reader
+from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, Ngram, Reader
 from greenroom.weights.types import Tensor
 
 Rows = TypeVar("Rows")
@@ -43,9 +43,9 @@ class Ops(Protocol[Rows]):
         """What a draft layer takes from these tokens: several streams as they are, a single one through `reader`."""
 
     def keep(self, states: Rows) -> None:
-        """Keep the states of the step's last `WINDOW_ROWS` tokens by position, for the `join` of a later pass."""
+        """Keep the states of the step's last `MAX_STEP_ROWS` tokens by position, for the `join` of a later pass."""
 
-    def join(self, draft: DraftLayer, states: Rows | None) -> None:
+    def join(self, draft: MtpLayer, states: Rows | None) -> None:
         """Become the draft layer's pass, one position earlier: each token is joined with the state of the one before,
         from `states` or as it was kept. A step at position 0 has no earlier one, so its first token is left out."""
 
@@ -61,7 +61,7 @@ def run_head(model: Model, ops: Ops[Rows]) -> Rows:
     return ops.project(ops.read(model.head_reader), model.head)[0]
 
 
-def prime_draft(model: Model, draft: DraftLayer, ops: Ops[Rows]) -> None:
+def store_mtp_kv(model: Model, draft: MtpLayer, ops: Ops[Rows]) -> None:
     """Ends a step, after its head if it has one: gives the draft layer its keys and values for these tokens."""
     states = ops.states(model.head_reader)
     ops.join(draft, states)
@@ -69,7 +69,7 @@ def prime_draft(model: Model, draft: DraftLayer, ops: Ops[Rows]) -> None:
     ops.store_kv(draft.attention, ops.read(draft.layer.mixer_reader))
 
 
-def run_draft(model: Model, draft: DraftLayer, ops: Ops[Rows], head: Tensor | None = None) -> Rows:
+def run_mtp(model: Model, draft: MtpLayer, ops: Ops[Rows], head: Tensor | None = None) -> Rows:
     """A pass of its own, over one token that the model has not seen: the logits of the token after it.
 
     `head` may be the first rows of the model's.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model, Moe, Reader, SharedExpert
+from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, Reader, SharedExpert
 from greenroom.models.parts import DELTA_NET_HEAD_SIZES, Parts
 
 
@@ -28,12 +28,12 @@ def moe(parts: Parts, layer: int, hidden: int) -> Moe:
     return replace(parts.moe(layer, hidden, parts.count("expert_feed_forward_length")), shared=shared)
 
 
-def draft(parts: Parts, model: Model, layer: Layer, head_reader: Reader) -> DraftLayer:
+def draft(parts: Parts, model: Model, layer: Layer, head_reader: Reader) -> MtpLayer:
     block = f"blk.{len(model.layers)}.nextn."
     for copy in "embed_tokens", "shared_head_head":  # of the model's embedding and head, which serve instead
         if parts.holds(block + copy):
             parts.matrix(block + copy, model.vocab, model.hidden)
-    return DraftLayer(
+    return MtpLayer(
         embedding_norm=parts.floats(block + "enorm", model.hidden),
         state_norm=parts.floats(block + "hnorm", model.streams * model.hidden),
         join=parts.matrix(block + "eh_proj", model.hidden, 2 * model.hidden),

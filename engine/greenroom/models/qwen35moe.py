@@ -1,7 +1,7 @@
 """Qwen3.5 and 3.6 MoE: gated DeltaNet and gated attention, with routed and shared experts."""
 
 from greenroom.models import hybrid
-from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Layer, Model
+from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, MtpLayer
 from greenroom.models.parts import Parts
 
 
@@ -10,7 +10,7 @@ def build(parts: Parts) -> Model:
     return parts.model(hidden, lambda at: _layer(parts, at, hidden, hybrid.mixer(parts, at, hidden, silu_gate=True)))
 
 
-def build_draft(parts: Parts, model: Model) -> DraftLayer:
+def build_mtp(parts: Parts, model: Model) -> MtpLayer:
     index, hidden = len(model.layers), model.hidden
     layer = _layer(parts, index, hidden, hybrid.attention(parts, index, hidden))
     return hybrid.draft(parts, model, layer, parts.norm(f"blk.{index}.nextn.shared_head_norm", hidden))

@@ -7,11 +7,11 @@ from greenroom.models.blocks import (
     GROUP,
     Attention,
     DeltaNet,
-    DraftLayer,
     HyperMixer,
     Indexer,
     Layer,
     Model,
+    MtpLayer,
     Ngram,
     NgramHash,
 )
@@ -38,7 +38,7 @@ def build(parts: Parts) -> Model:
     return replace(parts.model(hidden, layer, head_reader), streams=streams)
 
 
-def build_draft(parts: Parts, model: Model) -> DraftLayer:
+def build_mtp(parts: Parts, model: Model) -> MtpLayer:
     index, hidden, streams = len(model.layers), model.hidden, model.streams
     # Some files give this layer a ratio of 0, although they hold its indexer.
     block_tokens = max(parts.counts("attention.compress_ratios"), default=0)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from greenroom.errors import EngineFault, UserError
-from greenroom.runtime.place import from_checkout, reinstall_remedy
+from greenroom.installation import from_checkout, reinstall_remedy
 
 ABI = 6
 FILE_NAME = "greenroom_cpu.dll" if sys.platform == "win32" else "greenroom_cpu.so"

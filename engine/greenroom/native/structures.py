@@ -15,7 +15,7 @@ class Projection(Structure):
 class Experts(Structure):
     owned: object  # what `biases` point to
     _fields_ = (
-        *_fields(c_void_p, "homes", "slots"),
+        *_fields(c_void_p, "host_copies", "slots"),
         ("slot_offsets", c_int64 * 3),
         *_fields(c_int64, "file_start", "file_end"),
         ("biases", c_void_p * 3),

@@ -14,15 +14,16 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 from filelock import FileLock, Timeout
 
 from greenroom.errors import UserError
+from greenroom.hub import http_download
+from greenroom.hub.checksums import digest_of
+from greenroom.hub.discover import size_of
+from greenroom.hub.folders import SPARE_BYTES
+from greenroom.hub.range_requests import Interrupted
+from greenroom.installation import TORCH_VERSION
+from greenroom.paths import free_bytes
 from greenroom.progress import Progress
 from greenroom.runtime import index
-from greenroom.runtime.place import TORCH_VERSION
-from greenroom.runtime.trial import Trial, run_trial
-from greenroom.weights import transfer
-from greenroom.weights.checksums import digest_of
-from greenroom.weights.connections import Interrupted
-from greenroom.weights.discover import size_of
-from greenroom.weights.folders import SPARE_BYTES, free_bytes
+from greenroom.runtime.self_test import Trial, run_trial
 
 RENAME_SECONDS = 0.2, 0.5, 1.0, 2.0, 4.0, 8.0
 """The waits between attempts. Windows renames no folder while an antivirus program reads a file in it."""
@@ -105,7 +106,7 @@ def _download(listed: index.Wheel, wheel: Path, progress: Progress) -> None:
         progress(stage, min(done, remote.size), remote.size)
 
     _check_room(wheel.parent, remote.size - size_of(wheel))
-    transfer.extend(remote, wheel, remote.size, report)
+    http_download.extend(remote, wheel, remote.size, report)
     if listed.digest and digest_of(wheel, report, listed.algorithm) != listed.digest:
         wheel.unlink()
         raise UserError(

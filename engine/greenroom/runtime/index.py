@@ -10,9 +10,9 @@ from html.parser import HTMLParser
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 from greenroom.errors import UserError
-from greenroom.runtime.place import INDEX, TORCH_VERSION
-from greenroom.weights.connections import STALL_SECONDS, Interrupted, Remote, session
-from greenroom.weights.hub import ask
+from greenroom.hub.client import ask
+from greenroom.hub.range_requests import STALL_SECONDS, Interrupted, Remote, session
+from greenroom.installation import INDEX, TORCH_VERSION
 
 _LONGEST_PAGE = 16 << 20
 

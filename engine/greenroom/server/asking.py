@@ -18,9 +18,9 @@ from greenroom.errors import UserError
 from greenroom.generation.answer import Answer
 from greenroom.generation.engine import PromptTooLong, check_prompt
 from greenroom.generation.guide import Guide
-from greenroom.generation.prompt_cache import common_length
 from greenroom.generation.sampling import Sampling, default_sampling
 from greenroom.generation.steering import Budget, Steering
+from greenroom.kvcache.prompt_cache import common_length
 from greenroom.server.fields import Fields
 from greenroom.server.guards import parse_json
 from greenroom.server.worker import Job, Loaded

@@ -20,10 +20,10 @@ from greenroom.generation.answer import Answer, Delta, Finish
 from greenroom.generation.engine import Engine
 from greenroom.generation.grammar_trial import GrammarTrial
 from greenroom.generation.guide import Guide, Guides
-from greenroom.generation.opening import OpenedModel, Wishes, fitting_plan, open_model, serving_plan
+from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model, serving_plan
 from greenroom.generation.sampling import Odds, Sampling, odds
 from greenroom.generation.steering import Steering
-from greenroom.hardware.planner import Plan
+from greenroom.planner.search import Plan
 from greenroom.progress import Progress
 from greenroom.server.errors import ApiError
 from greenroom.server.history import History, Record
@@ -163,7 +163,7 @@ class Worker:
             raise ApiError(503, f"The model is not ready yet ({self.loading[0]}). /health says when it is.", "loading")
         return self.loaded
 
-    async def load(self, name: str, wishes: Wishes, progress: Progress, for_chat: bool = False) -> Loaded:
+    async def load(self, name: str, overrides: Overrides, progress: Progress, for_chat: bool = False) -> Loaded:
         def work(task: _Task) -> None:
             def report(stage: str, done: int, total: int) -> None:
                 if task.cancel.is_set() and self.loaded is None:
@@ -173,7 +173,7 @@ class Worker:
 
             opened = open_model(name, report)
             report("Planning", 0, 0)
-            plan = (fitting_plan if for_chat else serving_plan)(opened.model, wishes)
+            plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides)
             report("Loading the model", 0, 0)
             with suppress(UserError):  # such a file still serves token ids, and says what is wrong to other requests
                 opened.tokenizer.encode("")  # builds the merge table, which the first request should not wait for

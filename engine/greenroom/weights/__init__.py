@@ -1,1 +1,1 @@
-"""Model files: reading, converting and finding them."""
+"""Reads and writes GGUF files and their tensor types."""

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from greenroom.errors import UserError
-from greenroom.weights.header import BadHeader, Header, TableEntry, parse_header
-from greenroom.weights.mapping import MappedFile
-from greenroom.weights.ollama import as_llama_cpp
+from greenroom.weights.gguf_header import BadHeader, Header, TableEntry, parse_header
+from greenroom.weights.mapped_file import MappedFile
+from greenroom.weights.ollama_names import as_llama_cpp
 from greenroom.weights.types import TYPES, QuantType, Tensor
 
 MAX_SHARDS = 1024

@@ -7,7 +7,7 @@ from tests.support import hub as hubs
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    from greenroom.weights.synthetic import Sizes
+    from greenroom.hub.synthetic import Sizes
     from tests.support.checkpoints import save_granitemoe
 
     save_granitemoe(folder := tmp_path_factory.mktemp("repository"), Sizes(layers=1))

@@ -2,7 +2,7 @@
 
 import pickle
 
-from greenroom.weights import catalogue
+from greenroom.hub import catalogue
 from greenroom_app.engine.commands import Command
 from greenroom_app.models import download
 from greenroom_app.models.choice import Choice
@@ -12,7 +12,7 @@ from tests.support.newcomer import machine
 WITH_ENTRY = """
 import pickle, sys
 from greenroom import cli
-from greenroom.weights import catalogue
+from greenroom.hub import catalogue
 catalogue.ENTRIES = (pickle.loads(bytes.fromhex(sys.argv.pop())),)
 cli.main()
 """

@@ -5,9 +5,9 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QMessageBox
 
-from greenroom.weights import demo
-from greenroom.weights.catalogue import STARTER
-from greenroom.weights.transfer import RANGE_BYTES
+from greenroom.hub import demo
+from greenroom.hub.catalogue import STARTER
+from greenroom.hub.http_download import RANGE_BYTES
 from greenroom_app.models.choice import DEMO_CHOICE, STARTER_CHOICE, Choice
 from greenroom_app.models.download import State
 from tests.support import hub as hubs

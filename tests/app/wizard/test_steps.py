@@ -14,11 +14,12 @@ from PySide6.QtWidgets import QAbstractButton, QLineEdit, QProgressBar
 from greenroom.errors import UserError
 from greenroom.hardware import nvidia
 from greenroom.hardware.description import Gpu, load_hardware
-from greenroom.hardware.planner import plan
-from greenroom.hardware.recommend import RULE, assess
-from greenroom.weights import folders
-from greenroom.weights.catalogue import ENTRIES, STARTER, Entry, find
-from greenroom.weights.outline import outline
+from greenroom.hub import folders
+from greenroom.hub.catalogue import ENTRIES, STARTER, Entry, find
+from greenroom.hub.outline import outline
+from greenroom.paths import default_models_folder
+from greenroom.planner.recommend import RULE, assess
+from greenroom.planner.search import plan
 from greenroom_app import units
 from greenroom_app.models import survey, words
 from greenroom_app.models.choice import DEMO_CHOICE, STARTER_CHOICE, Choice
@@ -142,7 +143,7 @@ def test_found_and_own_files_are_judged_and_a_wrong_one_is_explained(arrive, tmp
     user.enter("Continue")
     user.enter("Use automatic settings")
     user.read("Faster than most people read")
-    assert user.session.wishes == {}
+    assert user.session.overrides == {}
 
     user.press("Tune for this PC")
     assert user.engine.tuning and "Tuning for this PC" in user.sees
@@ -177,7 +178,7 @@ def test_the_models_page_leads_to_a_file_and_marks_what_cannot_run(arrive, tiny_
 @pytest.fixture
 def two_models(monkeypatch):
     """Judging the whole catalogue is slow."""
-    monkeypatch.setattr("greenroom.hardware.recommend.ENTRIES", (find("flash-next-q2_0"), STARTER))
+    monkeypatch.setattr("greenroom.planner.recommend.ENTRIES", (find("flash-next-q2_0"), STARTER))
 
 
 def test_a_tree_of_gguf_files_is_listed_and_planned_without_anothers_context(
@@ -233,7 +234,7 @@ def test_a_model_larger_than_the_free_disk_is_given_with_both_figures(two_models
         folders.check_room(tmp_path, 83_600_000_000, "A model")
     stopped = SimpleNamespace(state=State.NO_ROOM, message=str(refusal.value), fetched=0)
     assert words.trouble(stopped).startswith("It needs another 83.6 GB, and the drive has 74.0 GB free.")
-    found = survey.survey(GAMING | {"disk_free_bytes": 60 * 10**9}, [], folders.default_folder())
+    found = survey.survey(GAMING | {"disk_free_bytes": 60 * 10**9}, [], default_models_folder())
     assert "and 60.0 GB are free" in found.find(Choice("flash-next-q2_0")).reason
 
 

@@ -8,8 +8,8 @@ import pytest
 from greenroom import native
 from greenroom.backends.cpu import backend as backend_module
 from greenroom.experts.layout import cache_bytes
-from greenroom.experts.memory import RamSlots
-from greenroom.models.inputs import embed
+from greenroom.experts.slot_memory import RamSlots
+from greenroom.generation.inputs import embed
 from tests.support.feeding import in_batches, in_windows, load, opened
 from tests.support.tiny import FAMILIES, WINDOW, rewrite, write_tiny
 

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from greenroom.backends.cpu import backend as backend_module
-from greenroom.backends.cpu import courier
+from greenroom.backends.cpu import fetch_thread
 from greenroom.errors import EngineFault
-from greenroom.experts.memory import RamSlots
-from greenroom.models.inputs import embed
+from greenroom.experts.slot_memory import RamSlots
+from greenroom.generation.inputs import embed
 from tests.support.feeding import in_batches, in_windows, load, opened
 from tests.support.tiny import write_tiny
 
@@ -125,8 +125,8 @@ def test_the_governor_measures_a_limited_link(model, expected):
 
 
 def test_foresight_that_has_backed_off_leaves_the_layers_to_native_code(model, expected, monkeypatch):
-    served, serve = [], courier.Courier.serve
-    monkeypatch.setattr(courier.Courier, "serve", lambda *arguments: served.append(serve(*arguments)))
+    served, serve = [], fetch_thread.FetchThread.serve
+    monkeypatch.setattr(fetch_thread.FetchThread, "serve", lambda *arguments: served.append(serve(*arguments)))
     counters_of(model, expected, foresight_slots=2, foresight_budget=None, link_limit=0.02)
     assert 0 < len(served) < len(TOKENS) * len(model.layers) / 4
 
@@ -154,7 +154,7 @@ def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, ex
     with_window_copies(monkeypatch, lambda copy: (freed.wait(60), copy()))
     with opened(model, **BUSY) as backend:
         with monkeypatch.context() as impatient:
-            impatient.setattr(courier, "TIMEOUT_S", 0.3)
+            impatient.setattr(fetch_thread, "TIMEOUT_S", 0.3)
             for step in backend.window, backend.window, backend.read:
                 with pytest.raises(EngineFault, match="did not finish"):
                     step(embed(model, TOKENS, 0, 8))

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from greenroom.models.inputs import embed
-from greenroom.settings import WINDOW_ROWS
+from greenroom.generation.inputs import embed
+from greenroom.settings import MAX_STEP_ROWS
 from tests.support.feeding import ACCURACY_BAR, in_batches, in_windows, load, mean_kl, opened
 from tests.support.mtp import expected_drafts
 from tests.support.tiny import DRAFTING_FAMILIES, write_tiny, write_tiny_draft
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(0, 300, (2, 120)).tolist()
-CHAIN = WINDOW_ROWS - 1
+CHAIN = MAX_STEP_ROWS - 1
 # As many tokens as rows of the query, so that a buffer shared by width would show.
 SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "shared_width": 32, "vocab": 512}
 
@@ -45,7 +45,7 @@ def chains(backend, model):
     position = 70
     for right in 3, 1, 8:
         chain(backend, model, OTHERS, position)
-        backend.window(embed(model, TOKENS[: position + right] + OTHERS, position, position + WINDOW_ROWS))
+        backend.window(embed(model, TOKENS[: position + right] + OTHERS, position, position + MAX_STEP_ROWS))
         position += right
         found[position] = chain(backend, model, TOKENS, position)
     return found

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from greenroom import native
-from greenroom.backends.sequence import PAGE_TOKENS
-from greenroom.models.inputs import embed
-from greenroom.settings import WINDOW_ROWS
+from greenroom.generation.inputs import embed
+from greenroom.kvcache.device_state import PAGE_TOKENS
+from greenroom.settings import MAX_STEP_ROWS
 from tests.support.feeding import in_batches, in_windows, load, mean_kl, opened
 from tests.support.tiny import DRAFTING_FAMILIES, write_tiny
 
@@ -34,9 +34,9 @@ def spoilt_window(backend, model, position, rows, right):
 
 @pytest.mark.parametrize("settings", [{}, {"kv": "int8"}, {"backend": "reference"}], ids=["f16", "int8", "reference"])
 def test_rejected_rows_leave_no_trace(model, settings):
-    shapes = [(rows, right) for rows in range(1, WINDOW_ROWS + 1) for right in range(1, rows + 1)]
+    shapes = [(rows, right) for rows in range(1, MAX_STEP_ROWS + 1) for right in range(1, rows + 1)]
     shapes = np.random.default_rng(1).permutation(shapes).tolist()[: 9 if "backend" in settings else None]
-    with opened(model, prefill=WINDOW_ROWS, **settings) as backend:  # the shortest ring for a sliding window
+    with opened(model, prefill=MAX_STEP_ROWS, **settings) as backend:  # the shortest ring for a sliding window
         found = []
         for rows, right in shapes:
             found += list(spoilt_window(backend, model, len(found), rows, right))
@@ -47,9 +47,9 @@ def test_rejected_rows_leave_no_trace(model, settings):
 def test_a_read_may_follow_any_row_of_a_window(model):
     with opened(model) as backend:
         expected = backend.read(embed(model, TOKENS, 0, 70))().tobytes()
-        for right in range(1, WINDOW_ROWS + 1):
+        for right in range(1, MAX_STEP_ROWS + 1):
             in_batches(backend, model, TOKENS, [41])
-            spoilt_window(backend, model, 41, WINDOW_ROWS, right)
+            spoilt_window(backend, model, 41, MAX_STEP_ROWS, right)
             assert backend.read(embed(model, TOKENS, 41 + right, 70))().tobytes() == expected
 
 
@@ -62,7 +62,7 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, acc
     start, settings = PAGE_TOKENS - 3, {"kv": kv, "max_context": 275, "prefill": 64}  # the last page is short
     with opened(model, **settings) as first, opened(model, **settings) as second:
         in_batches(first, model, TOKENS, [64, 128, 192, start])
-        first.window(embed(model, TOKENS, start, start + WINDOW_ROWS))
+        first.window(embed(model, TOKENS, start, start + MAX_STEP_ROWS))
         checkpoint, pages = first.sequence.checkpoint(), [first.sequence.save_page(page) for page in range(2)]
         assert (first.sequence.checkpoint_bytes == 0) == (model.architecture == "granitemoe")
         for position in (start + rows for rows in accepted):

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda import decoder, driver, footprint, ops
+from greenroom.backends.cuda import decoder, driver, ops
 from greenroom.errors import EngineFault, LastingFault
-from greenroom.models.inputs import embed
-from greenroom.native import ExpertService
+from greenroom.experts.cpu_experts import ExpertService
+from greenroom.generation.inputs import embed
+from greenroom.planner import cuda_memory
 from tests.support.feeding import in_batches, in_windows, load, opened, reference_logits
 from tests.support.tiny import FAMILIES, fuse, write_tiny
 
@@ -76,14 +77,14 @@ def test_placement_changes_no_bit(open_cuda, tmp_path):
 
 
 def test_copies_that_run_ahead_and_are_kept_change_no_bit(open_cuda, tmp_path, monkeypatch):
-    monkeypatch.setattr(footprint, "SHORT_CHUNK_PAIRS", 0)
+    monkeypatch.setattr(cuda_memory, "SHORT_CHUNK_PAIRS", 0)
     model = small(tmp_path, "granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}, layers=3, experts=40, width=32)
     tokens, results, kept = some_tokens(model, 33), [], []
     for slots in 120, 75, 9:
         with open_cuda(model, expert_cache=slots, ram_mode="pinned") as backend:
             read = [backend.read(embed(model, tokens, start, start + 15))().copy() for start in (0, 15)]
             kept.append(backend.counters.swaps)
-            backend.end_read()
+            backend.end_prefill()
             results.append(np.vstack([*read, in_windows(backend, model, tokens, start=30)]).tobytes())
     assert results == [results[0]] * 3
     assert min(kept[1:]) > 0
@@ -187,5 +188,5 @@ def test_a_nan_reaches_the_logits_and_leaves_no_trace(open_cuda, tmp_path, famil
         before = in_windows(backend, model, tokens[:2])
         for run in (lambda step: backend.window(step).logits()), (lambda step: backend.read(step)()):
             assert np.isnan(run(spoilt)[-1]).all()
-        backend.end_read()
+        backend.end_prefill()
         assert in_windows(backend, model, tokens[:2]).tobytes() == before.tobytes()

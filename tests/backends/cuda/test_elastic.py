@@ -7,11 +7,12 @@ import time
 import numpy as np
 import pytest
 
-from greenroom.backends.cuda import elastic, footprint
+from greenroom.backends.cuda import elastic_cache
 from greenroom.backends.cuda.driver import CudaGpu
-from greenroom.backends.cuda.footprint import ELASTIC_RESERVE_BYTES
 from greenroom.experts.layout import cache_bytes
-from greenroom.models.inputs import embed
+from greenroom.generation.inputs import embed
+from greenroom.planner import cuda_memory
+from greenroom.planner.cuda_memory import ELASTIC_RESERVE_BYTES
 from tests.backends.cuda.test_backend import small, some_tokens
 from tests.backends.cuda.test_prefill import opened_on
 from tests.support.feeding import in_batches, in_windows
@@ -28,8 +29,8 @@ def model(tmp_path):
 def to_scale(monkeypatch):
     """A tiny model's cache is far smaller than the real margins, or than a prefill's buffers."""
     for name, value in {"POLL_S": 0.005, "SLACK_BYTES": 0, "HEADROOM_BYTES": 0, "HEADROOM_S": 0}.items():
-        monkeypatch.setattr(elastic, name, value)
-    monkeypatch.setattr(footprint, "_chunk_bytes", lambda *_: 1000)
+        monkeypatch.setattr(elastic_cache, name, value)
+    monkeypatch.setattr(cuda_memory, "_chunk_bytes", lambda *_: 1000)
 
 
 def eventually(holds):
@@ -113,7 +114,7 @@ def test_a_prefill_borrows_from_the_cache_and_keeps_to_the_plan(new_gpu, model, 
         budget.follow(backend)
         backend.read(embed(model, some_tokens(model, 9), 0, 9))
         assert backend.cache_slots < 90 and budget.peak <= cache_bytes(model, 90)
-        backend.end_read()
+        backend.end_prefill()
         assert backend.cache_slots == 90
 
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from greenroom.backends.cuda import footprint
 from greenroom.backends.cuda.backend import CudaBackend
-from greenroom.backends.cuda.batch import BatchOps
-from greenroom.models.inputs import embed, embed_draft
+from greenroom.backends.cuda.prefill_ops import PrefillOps
+from greenroom.generation.inputs import embed, embed_mtp
+from greenroom.planner import cuda_memory
 from greenroom.settings import Settings
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
 from tests.support.feeding import in_batches, in_windows, load, reference_logits
@@ -32,9 +32,9 @@ def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, t
         with opened_on(gpu, model, expert_cache=6, adapt_swaps=0, prefill=24, prefill_span=span) as backend:
             in_windows(backend, model, tokens[:3])  # leaves DeltaNet a journal to replay
             last = backend.read(embed(model, tokens, 3, 70))().copy()
-            backend.end_read()
+            backend.end_prefill()
             streamed.append(backend.counters.prompt_experts_streamed)
-            guess = backend.draft(embed_draft(model, tokens[70], 70)).logits().copy()
+            guess = backend.draft(embed_mtp(model, tokens[70], 70)).logits().copy()
             results.append(np.vstack([last, in_windows(backend, model, tokens, start=70), guess]))
     assert errors(reference_logits(model, tokens)[69:], results[0][:3]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 3
@@ -57,7 +57,7 @@ def test_the_cpus_share_of_a_short_prompt_changes_no_bit(open_cuda, tmp_path, fa
 
 
 def test_a_read_stops_between_layers_and_the_next_is_right(open_cuda, tmp_path, monkeypatch):
-    monkeypatch.setattr(footprint, "SHORT_CHUNK_PAIRS", 0)
+    monkeypatch.setattr(cuda_memory, "SHORT_CHUNK_PAIRS", 0)
     model = small(tmp_path, "granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}, layers=3, experts=40, width=32)
     tokens, shares = some_tokens(model, 20), []
 
@@ -70,7 +70,7 @@ def test_a_read_stops_between_layers_and_the_next_is_right(open_cuda, tmp_path, 
         before = in_batches(backend, model, tokens, [20])
         with pytest.raises(Cancelled) as caught:
             backend.read(embed(model, tokens[::-1], 0, 20), stop_at_the_second)
-        assert not [each for each in gc.get_objects() if type(each) is BatchOps] and caught.tb  # nor their tensors
-        backend.end_read()
+        assert not [each for each in gc.get_objects() if type(each) is PrefillOps] and caught.tb  # nor their tensors
+        backend.end_prefill()
         assert in_batches(backend, model, tokens, [20]).tobytes() == before.tobytes()
     assert shares == pytest.approx([1 / 3, 2 / 3])

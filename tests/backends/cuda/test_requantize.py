@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from greenroom.backends.cuda import footprint, weights
+from greenroom.backends.cuda import weights
 from greenroom.experts.layout import ExpertLayout
+from greenroom.generation.inputs import embed
 from greenroom.models.blocks import FeedForward
-from greenroom.models.inputs import embed
+from greenroom.planner import cuda_memory
 from greenroom.weights.dequantize import dequantize, dequantize_tensor
 from greenroom.weights.types import TYPES, Tensor
 from tests.backends.cuda.test_backend import SMALL, errors, some_tokens
@@ -88,7 +89,7 @@ def test_a_requantised_layer_drafts_alike_and_changes_no_logit(open_cuda, tmp_pa
         return np.vstack(logits).tobytes(), np.stack(drafts)
 
     logits, drafts = run()
-    monkeypatch.setattr(footprint, "DRAFT_EXPERT_BYTES", 0)
+    monkeypatch.setattr(cuda_memory, "MTP_EXPERT_BYTES", 0)
     same_logits, small_drafts = run()
     assert same_logits == logits
     assert 0 < errors(drafts, small_drafts).max() < 0.02

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from greenroom.backends.cuda import decoder
-from greenroom.backends.sequence import PAGE_TOKENS
-from greenroom.models.inputs import embed
+from greenroom.generation.inputs import embed
+from greenroom.kvcache.device_state import PAGE_TOKENS
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
 from tests.support.feeding import in_batches, in_windows, load, reference_logits
 from tests.support.mtp import expected_drafts
@@ -31,10 +31,10 @@ def test_rejected_rows_leave_no_trace(open_cuda, tmp_path, family):
     with open_cuda(model, expert_cache=9, prefill=8) as backend:
         plain = in_windows(backend, model, tokens[:27])
         plain_read = backend.read(embed(model, tokens, 27, 32))().copy()
-        backend.end_read()
+        backend.end_prefill()
         assert with_rejections(backend, model, tokens, 0, [1, 3, 8, 2, 7, 1, 5]).tobytes() == plain.tobytes()
         assert backend.read(embed(model, tokens, 27, 32))().tobytes() == plain_read.tobytes()
-        backend.end_read()
+        backend.end_prefill()
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
             parts = [in_windows(backend, model, tokens[::-1][:16]), in_batches(backend, model, tokens, [21, 50])]
             parts.append(with_rejections(backend, model, tokens, 50, [3, 1, 8, 5]))
             parts.append(backend.read(embed(model, tokens, 67, 73))().copy())
-            backend.end_read()
+            backend.end_prefill()
             results.append(np.vstack([*parts, in_windows(backend, model, tokens, start=73)]))
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2

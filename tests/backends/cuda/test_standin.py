@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda.footprint import fixed_vram_bytes
 from greenroom.experts.layout import cache_bytes
-from greenroom.models.inputs import embed
+from greenroom.generation.inputs import embed
+from greenroom.planner.cuda_memory import fixed_vram_bytes
 from greenroom.settings import Settings
 from tests.support.feeding import ACCURACY_BAR, in_batches, in_windows, load, mean_kl, opened
 
@@ -98,7 +98,7 @@ def test_a_full_batch_stays_within_the_planned_memory(standin):
     before = torch.cuda.memory_reserved()
     with on_the_card(standin, 32) as backend:
         backend.read(embed(standin, TOKENS, 0, 2048))
-        backend.end_read()
+        backend.end_prefill()
     planned = fixed_vram_bytes(standin, Settings(max_context=4096, prefill=2048))
     outside_torch = planned["runtime"] * 3 // 4
     assert torch.cuda.max_memory_reserved() - before <= sum(planned.values()) - outside_torch + cache_bytes(standin, 32)

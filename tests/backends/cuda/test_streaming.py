@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda import streaming
-from greenroom.backends.cuda.footprint import EXACT_ROWS
+from greenroom.backends.cuda import expert_streaming
 from greenroom.backends.cuda.gpu import QUAD
-from greenroom.experts import reads
+from greenroom.experts import prefill
 from greenroom.experts.layout import layer_sizes
 from greenroom.experts.size_class import SizeClass
+from greenroom.planner.cuda_memory import EXACT_ROWS
 from tests.support.emulator import EmulatedGpu
 from tests.support.feeding import load
 from tests.support.tiers import Cancelled, LateCopies, assert_all_is_as_named, assert_slot_holds, resize, tier_for
@@ -125,7 +125,7 @@ def end(stream, tier):
     stream.drain()
     tier.settle()
     resize(tier, 1)
-    reads.end_read(tier)
+    prefill.end_prefill(tier)
 
 
 def read_at_random(model):
@@ -139,7 +139,7 @@ def read_at_random(model):
         }
         gpu = LateGpu(rng)
         tier = tier_for(model, gpu, LateCopies(), adapt_decay=0.6, **chosen)
-        stream = streaming.ExpertStream(model, tier, gpu, MOST_ROWS)
+        stream = expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS)
 
         def between_layers(layer, rng=rng, stream=stream, tier=tier):
             if (chance := rng.random()) < 0.05:
@@ -169,7 +169,7 @@ def test_a_span_streams_each_uncached_expert_once_for_all_its_chunks(model):
     gpu = LateGpu(np.random.default_rng(0))
     tier = tier_for(model, gpu, expert_cache=30, ram_mode="pinned", adapt_swaps=0)
     routed = np.random.default_rng(0).random((4, LAYERS, MOST_ROWS, EXPERTS)).argsort()[..., :USED]
-    read(model, gpu, streaming.ExpertStream(model, tier, gpu, MOST_ROWS), routed, slots=EXPERTS)
+    read(model, gpu, expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS), routed, slots=EXPERTS)
     assert tier.counters.prompt_experts_streamed == model.expert_count - 30
 
 
@@ -201,7 +201,7 @@ def test_without_each_rule_some_order_does(model, spoil, monkeypatch):
 def test_a_failure_while_keeping_experts_leaves_the_cache_sound(model, monkeypatch):
     gpu = LateGpu(np.random.default_rng(0))
     tier = tier_for(model, gpu, expert_cache=100, ram_mode="pinned")
-    stream = streaming.ExpertStream(model, tier, gpu, MOST_ROWS)
+    stream = expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS)
     routed = np.full((1, LAYERS, MOST_ROWS, USED), [EXPERTS - 2, EXPERTS - 1])
 
     def fail(gpu, pieces):
@@ -209,7 +209,7 @@ def test_a_failure_while_keeping_experts_leaves_the_cache_sound(model, monkeypat
             raise Cancelled
 
     with monkeypatch.context() as patch, pytest.raises(Cancelled):
-        patch.setattr(streaming, "copy_now", fail)
+        patch.setattr(expert_streaming, "copy_now", fail)
         read(model, gpu, stream, routed)
     for _ in range(2):
         end(stream, tier)

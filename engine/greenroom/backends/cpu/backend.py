@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Draws, Floats, Guess, Output, Step, carry_on
+from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
 from greenroom.backends.cpu.blocks import NativeBlocks
-from greenroom.backends.cpu.courier import Courier
+from greenroom.backends.cpu.fetch_thread import FetchThread
 from greenroom.backends.cpu.memory import Workspace
 from greenroom.backends.cpu.ops import CpuOps
-from greenroom.backends.guess import guess_from
-from greenroom.backends.sequence import SequenceMemory
-from greenroom.experts import reads
+from greenroom.backends.draft_token import draft_token_from
+from greenroom.experts import prefill
 from greenroom.experts.counters import ExpertMap
-from greenroom.experts.memory import RamSlots
+from greenroom.experts.dispatch import Dispatch, Placement
+from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
-from greenroom.experts.window import Ran, Window
+from greenroom.kvcache.device_state import SequenceMemory
 from greenroom.models.blocks import Model
-from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
+from greenroom.models.forward import run_head, run_layers, run_mtp, store_mtp_kv
 from greenroom.native import Pool
 from greenroom.progress import Progress, silent
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, Settings
 
 
 class CpuBackend:
@@ -36,22 +36,22 @@ class CpuBackend:
         self._tier = ExpertTier(model, settings, memory, progress)
         self._places = np.zeros_like(self._tier.table)  # the slots that the step in hand may read
         self._layers = np.arange(len(model.layers))[:, None, None]
-        self._blocks = NativeBlocks(model, settings, self._tier.homes.addresses, self._places)
-        self._courier = Courier(self._tier.orders, self._tier.homes, memory, self._places)
-        self._batches, self._windows = Workspace(settings.prefill), Workspace(WINDOW_ROWS)
+        self._blocks = NativeBlocks(model, settings, self._tier.host_copies.addresses, self._places)
+        self._courier = FetchThread(self._tier.dispatch, self._tier.host_copies, memory, self._places)
+        self._batches, self._windows = Workspace(settings.prefill), Workspace(MAX_STEP_ROWS)
         self._window_passes: dict[tuple[int, bool, bool], tuple[CpuOps, Floats]] = {}
         self._head = self._ops(self._windows, 1)
         self._last_logits: Floats = run_head(model, self._head)[0]
         self._draft_pass = self._ops(self._windows, 1)
-        self._draft_logits: Floats | None = run_draft(model, model.draft, self._draft_pass)[0] if model.draft else None
+        self._draft_logits: Floats | None = run_mtp(model, model.draft, self._draft_pass)[0] if model.draft else None
         self._pool.keep(self._tier, self._blocks)
         self.counters = self._tier.counters
         self.notices, self.cache_slots = self._tier.notices, settings.expert_cache
         self.sequence = SequenceMemory(self._blocks.regions, RamSlots(), partial(_check_open, self._pool))
 
-    def window(self, step: Step, draws: Draws | None = None) -> Output:
+    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
         self._check(step)
-        with self._tier.window(step.rows) as window:
+        with self._tier.step(step.rows) as window:
             # The courier runs Python in every layer, which costs a small model 7%.
             ops, logits = self._window_pass(step.rows, step.position == 0, window.is_timed)
             window.pool_ns = 0
@@ -64,25 +64,25 @@ class CpuBackend:
         ops = self._ops(self._batches, step.rows, at_start=step.position == 0)
         run_layers(self._model, ops)
         if self._model.draft:
-            prime_draft(self._model, self._model.draft, ops)
+            store_mtp_kv(self._model, self._model.draft, ops)
         self._places[:] = self._tier.table
         with self._advancing(ops, step, certain=step.rows):
             ops.run()
-        reads.note_routing(self._tier, ops.routing)
+        prefill.note_routing(self._tier, ops.routing)
         self._head.streams[0] = ops.streams[-1]
         return cache(self._run_head)
 
-    def end_read(self) -> None:
+    def end_prefill(self) -> None:
         self._courier.finish()
-        reads.end_read(self._tier)
+        prefill.end_prefill(self._tier)
 
-    def draft(self, step: Step, short_head: bool = False) -> Guess:
+    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
         self._check_bounds(step)
         if (logits := self._draft_logits) is None or step.rows != 1 or step.position == 0:
             raise ValueError("A draft needs a draft layer, and one token that is not the sequence's first")
         self._draft_pass.load(step)
         self._draft_pass.run()
-        return guess_from(logits)
+        return draft_token_from(logits)
 
     def expert_map(self) -> ExpertMap:
         return self._tier.expert_map()
@@ -113,10 +113,12 @@ class CpuBackend:
         self._head.run()
         return self._last_logits
 
-    def _ops(self, workspace: Workspace, rows: int, courier: Courier | None = None, at_start: bool = False) -> CpuOps:
+    def _ops(
+        self, workspace: Workspace, rows: int, courier: FetchThread | None = None, at_start: bool = False
+    ) -> CpuOps:
         return CpuOps(self._model, self._blocks, self._pool, workspace, rows, courier, at_start)
 
-    def _run_window(self, ops: CpuOps, window: Window) -> None:
+    def _run_window(self, ops: CpuOps, window: Dispatch) -> None:
         if window.is_timed:
             try:
                 ops.run()
@@ -127,7 +129,7 @@ class CpuBackend:
             ops.run()
             window.routing[:, : window.rows] = ops.routing
             slots = window.table[self._layers, ops.routing]
-            window.ran[:, : window.rows] = np.where(slots, Ran.TABLE.value, Ran.HOME.value)
+            window.placement[:, : window.rows] = np.where(slots, Placement.SLOT.value, Placement.CPU.value)
 
     def _window_pass(self, rows: int, at_start: bool, is_timed: bool) -> tuple[CpuOps, Floats]:
         at_start &= self._model.draft is not None
@@ -136,7 +138,7 @@ class CpuBackend:
             run_layers(self._model, ops)
             logits = run_head(self._model, ops)
             if self._model.draft:
-                prime_draft(self._model, self._model.draft, ops)
+                store_mtp_kv(self._model, self._model.draft, ops)
             self._window_passes[kind] = ops, logits
         return self._window_passes[kind]
 

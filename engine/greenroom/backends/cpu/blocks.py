@@ -9,30 +9,34 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from greenroom.backends.cpu.memory import reserve
-from greenroom.backends.sequence import PAGE_TOKENS, Region
+from greenroom.experts.cpu_experts import describe_experts
 from greenroom.experts.layout import addresses_in_file
+from greenroom.kvcache.device_state import PAGE_TOKENS, Region
 from greenroom.models.blocks import GROUP, KV_TILE, Attention, DeltaNet, FeedForward, Indexer, Model, Rope
 from greenroom.native import dequantize_rows, structures
-from greenroom.native.experts import describe_experts
-from greenroom.settings import RING_ROWS, WINDOW_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
 from greenroom.weights.types import Tensor
 
-_REJECTABLE = WINDOW_ROWS - 1  # a window's first row always stands
+_REJECTABLE = MAX_STEP_ROWS - 1  # a window's first row always stands
 
 
 class NativeBlocks:
     """Owns all that its structures point to. Nothing needs resetting: a step at position 0 starts each state afresh."""
 
-    def __init__(self, model: Model, settings: Settings, homes: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, host_copies: NDArray[np.int64], slots: NDArray[np.int64]
+    ) -> None:
         self._epsilon, self._max_context, self._prefill = model.epsilon, settings.max_context, settings.prefill
         self._int8 = settings.kv == "int8"
         self.regions: list[Region] = []  # all of the sequence's state
-        self._arrays: list[NDArray[Any]] = [homes, slots]
+        self._arrays: list[NDArray[Any]] = [host_copies, slots]
         self._floats: dict[Tensor, int] = {}
         self._ropes: dict[Rope, structures.Rope] = {}
         self._structures: dict[object, ctypes.Structure] = {}
         for number, layer in enumerate(model.layers):
-            self._structures[layer.moe.experts] = describe_experts(layer.moe.experts, homes[number], slots[number])
+            self._structures[layer.moe.experts] = describe_experts(
+                layer.moe.experts, host_copies[number], slots[number]
+            )
             if layer.moe.shared:
                 self._add_uncached(layer.moe.shared.expert)
             if layer.ngram:

@@ -9,14 +9,14 @@ import numpy as np
 
 from greenroom.backends.base import Floats, Step
 from greenroom.backends.cpu.blocks import NativeBlocks
-from greenroom.backends.cpu.courier import Courier
-from greenroom.backends.cpu.decisions import Choices
+from greenroom.backends.cpu.dispatch import Choices
+from greenroom.backends.cpu.fetch_thread import FetchThread
 from greenroom.backends.cpu.memory import Workspace
-from greenroom.models.blocks import Attention, DeltaNet, DraftLayer, Model, Moe, Ngram, Reader, RmsNorm
+from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, MtpLayer, Ngram, Reader, RmsNorm
 from greenroom.native import Pool
 from greenroom.native.library import library
 from greenroom.native.structures import Projection
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import MAX_STEP_ROWS
 from greenroom.weights.types import Tensor
 
 Calls = list[tuple[Callable[..., int | None], list[object]]]
@@ -37,7 +37,7 @@ class CpuOps:
         pool: Pool,
         workspace: Workspace,
         rows: int,
-        courier: Courier | None,
+        courier: FetchThread | None,
         at_start: bool,
     ) -> None:
         self._model, self._blocks, self._pool, self._workspace, self._rows = model, blocks, pool, workspace, rows
@@ -144,14 +144,14 @@ class CpuOps:
 
     def keep(self, states: Floats) -> None:
         ring, position = self._blocks.kept_states, self._step_position
-        last = np.arange(len(states))[-WINDOW_ROWS:]
+        last = np.arange(len(states))[-MAX_STEP_ROWS:]
 
         def store() -> None:
             ring[(position.value + last) % len(ring)] = states[last]
 
         self._calls.append((store, []))
 
-    def join(self, draft: DraftLayer, states: Floats | None) -> None:
+    def join(self, draft: MtpLayer, states: Floats | None) -> None:
         self._rows -= self._at_start
         self._position = self._draft_position
         (rows, streams, hidden), ring, position = self._shape, self._blocks.kept_states, self._draft_position
@@ -173,7 +173,7 @@ class CpuOps:
         self._streams = self._buffer("draft streams", streams * hidden)
         self._project_into([self._streams], joined.reshape(rows * streams, 2 * hidden), [draft.join])
 
-    def _through(self, courier: Courier, block: Moe, x: Floats, outputs: Floats) -> None:
+    def _through(self, courier: FetchThread, block: Moe, x: Floats, outputs: Floats) -> None:
         """Leaves it to the courier when each of a layer's experts runs, and whether the next layer's router does."""
         rows, used = self._rows, block.used
         some, foreseen = (self._workspace.rows(role, rows, used, np.int32) for role in ("some pairs", "foreseen"))

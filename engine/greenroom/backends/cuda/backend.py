@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Draws, Floats, Guess, Output, Step, carry_on
-from greenroom.backends.cuda.batch import BatchOps
-from greenroom.backends.cuda.cpu_share import CpuShare
+from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
+from greenroom.backends.cuda.cpu_prefill import CpuShare
+from greenroom.backends.cuda.decode_ops import DecodeOps
 from greenroom.backends.cuda.decoder import Decoder
-from greenroom.backends.cuda.elastic import ElasticCache
-from greenroom.backends.cuda.footprint import lent_bytes
+from greenroom.backends.cuda.elastic_cache import ElasticCache
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.ops import Loaded, Residual
 from greenroom.backends.cuda.prefill import Prefill
+from greenroom.backends.cuda.prefill_ops import PrefillOps
 from greenroom.backends.cuda.state import SequenceState
 from greenroom.backends.cuda.weights import Weights
-from greenroom.backends.cuda.window import WindowOps
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
 from greenroom.native import Pool
+from greenroom.planner.cuda_memory import lent_bytes
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
 
@@ -31,8 +31,8 @@ from greenroom.settings import Settings
 class CudaBackend:
     """Everything is allocated and compiled here, before any kernel can be waiting for the CPU."""
 
-    window_ops: type[WindowOps] = WindowOps
-    batch_ops: type[BatchOps] = BatchOps
+    window_ops: type[DecodeOps] = DecodeOps
+    batch_ops: type[PrefillOps] = PrefillOps
     cpu_share: type[CpuShare] = CpuShare
 
     def __init__(self, model: Model, settings: Settings, gpu: Gpu, progress: Progress = silent) -> None:
@@ -51,7 +51,7 @@ class CudaBackend:
             cleanup.callback(self._tier.close)
             self.notices = self._tier.notices
             if share:
-                share.find_experts_at(self._tier.homes.addresses)
+                share.find_experts_at(self._tier.host_copies.addresses)
             self._elastic = ElasticCache(model, settings, self._tier, gpu)
             cleanup.callback(self._elastic.close)
             self._prefill = Prefill(self._loaded, self._tier, self._elastic, share, self.batch_ops)
@@ -68,12 +68,12 @@ class CudaBackend:
     def cache_slots(self) -> int:
         return self._tier.slots
 
-    def window(self, step: Step, draws: Draws | None = None) -> Output:
+    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
         with self._elastic.working():
             self._elastic.follow()
             return self._decoder.window(step, draws)
 
-    def draft(self, step: Step, short_head: bool = False) -> Guess:
+    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
         with self._elastic.working():
             return self._decoder.draft(step, short_head)
 
@@ -82,7 +82,7 @@ class CudaBackend:
             self._decoder.conclude_window(step)
             return cache(partial(self._head, self._prefill.read(step, after_layer)))
 
-    def end_read(self) -> None:
+    def end_prefill(self) -> None:
         with self._elastic.working():
             self._prefill.end()
 

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Draws, Floats, Guess, Output, Step
-from greenroom.backends.cuda.drawing import Drawing
-from greenroom.backends.cuda.footprint import DRAFT_VOCAB
+from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step
+from greenroom.backends.cuda.decode_ops import DecodeOps, Scratch
+from greenroom.backends.cuda.dispatch import DeviceDispatch, Mirror
 from greenroom.backends.cuda.launch import Launch
-from greenroom.backends.cuda.links import ExpertLinks, Mirror
 from greenroom.backends.cuda.ops import Loaded, Residual
+from greenroom.backends.cuda.sampler import GpuSampler
 from greenroom.backends.cuda.transfer import to_device, to_host
-from greenroom.backends.cuda.window import Scratch, WindowOps
 from greenroom.errors import EngineFault
+from greenroom.experts.cpu_experts import ExpertService
 from greenroom.experts.tier import ExpertTier
-from greenroom.models.forward import prime_draft, run_draft, run_head, run_layers
-from greenroom.native import ExpertService, Pool
+from greenroom.models.forward import run_head, run_layers, run_mtp, store_mtp_kv
+from greenroom.native import Pool
+from greenroom.planner.cuda_memory import DRAFT_VOCAB
 from greenroom.progress import Progress
-from greenroom.settings import WINDOW_ROWS
+from greenroom.settings import MAX_STEP_ROWS
 
 POOL_TRIES = 40
 
@@ -37,15 +38,15 @@ class Decoder:
     head is queued and the tier has started its copies.
     """
 
-    def __init__(self, loaded: Loaded, tier: ExpertTier, pool: Pool, ops: type[WindowOps], progress: Progress) -> None:
+    def __init__(self, loaded: Loaded, tier: ExpertTier, pool: Pool, ops: type[DecodeOps], progress: Progress) -> None:
         model, gpu = loaded.model, loaded.gpu
         self._loaded, self._tier, self._gpu, self._ops = loaded, tier, gpu, ops
-        self._scratch, self._links = Scratch(gpu.device), ExpertLinks(model, tier, gpu)
-        self._service = ExpertService(pool, model, tier.homes.addresses, self._links.mailbox)
-        self._drawing = Drawing(model.vocab, gpu)
+        self._scratch, self._links = Scratch(gpu.device), DeviceDispatch(model, tier, gpu)
+        self._service = ExpertService(pool, model, tier.host_copies.addresses, self._links.mailbox)
+        self._drawing = GpuSampler(model.vocab, gpu)
         self._places = gpu.shared(tuple(loaded.state.places.shape), np.int32)
-        self._embeddings = gpu.shared((WINDOW_ROWS, model.hidden), np.float32)
-        self._ngram_rows = gpu.shared((WINDOW_ROWS, model.ngram.key.columns if model.ngram else 0), np.float32)
+        self._embeddings = gpu.shared((MAX_STEP_ROWS, model.hidden), np.float32)
+        self._ngram_rows = gpu.shared((MAX_STEP_ROWS, model.ngram.key.columns if model.ngram else 0), np.float32)
         self._layers_end: Any = None
         self._window_start = 0
         self._short_vocab = DRAFT_VOCAB if model.vocab > 1.25 * DRAFT_VOCAB else model.vocab
@@ -53,8 +54,8 @@ class Decoder:
         recorded: dict[object, list[Launch]] = {
             ("draft", vocab): self._record_draft(vocab) for vocab in {model.vocab, self._short_vocab}
         }
-        for rows in range(1, WINDOW_ROWS + 1):
-            for ahead in {False, tier.looks_ahead}:
+        for rows in range(1, MAX_STEP_ROWS + 1):
+            for ahead in {False, tier.prefetches}:
                 recorded[rows, ahead], recorded[rows, "head"], recorded[rows, "priming"] = self._record_window(
                     rows, ahead
                 )
@@ -62,7 +63,7 @@ class Decoder:
         gpu.load([*kernels, *self._drawing.kernels()], progress)
         self._graphs = {kind: list(map(gpu.capture, _in_parts(launches))) for kind, launches in recorded.items()}
 
-    def window(self, step: Step, draws: Draws | None) -> Output:
+    def window(self, step: Step, draws: SamplingMetadata | None) -> Output:
         """A kernel cannot wait long for the pool. But a window changes nothing that running it again would not."""
         for _ in range(POOL_TRIES):
             with suppress(_PoolLate):
@@ -72,7 +73,7 @@ class Decoder:
             "Close programs that keep the CPU or the disk busy, and try again."
         )
 
-    def _try_window(self, step: Step, draws: Draws | None) -> Output:
+    def _try_window(self, step: Step, draws: SamplingMetadata | None) -> Output:
         rows = step.rows
         self.conclude_window(step)
         self._places[:] = self._loaded.state.begin_window(step)
@@ -94,7 +95,7 @@ class Decoder:
             if self._tier.has_misses:
                 self._service.watch()
             self._layers_end = None
-            self._start((rows, self._tier.orders.looks_ahead))
+            self._start((rows, self._tier.dispatch.prefetches))
             self._layers_end = self._gpu.mark()
             self._start((rows, "head"))
             if not is_guided:
@@ -107,7 +108,7 @@ class Decoder:
             finally:
                 self._finish()
 
-        with self._tier.window(rows, launch, finish, tentative=rows > 1) as window:
+        with self._tier.step(rows, launch, finish, tentative=rows > 1) as window:
             window.pool_ns = self._service.busy_ns - busy_before
         self._gpu.synchronize(head_end)
         return Output(self._drawing.logits(rows), self._drawing.tokens(rows))
@@ -115,9 +116,9 @@ class Decoder:
     def conclude_window(self, following: Step) -> None:
         """Where the next step starts tells the tier which rows were accepted."""
         kept = following.position - self._window_start
-        self._tier.conclude(kept if kept > 0 else WINDOW_ROWS)
+        self._tier.conclude(kept if kept > 0 else MAX_STEP_ROWS)
 
-    def draft(self, step: Step, short_head: bool) -> Guess:
+    def draft(self, step: Step, short_head: bool) -> DraftToken:
         if step.position < 1:
             raise ValueError("A draft needs a token before it")
         self._places[:] = self._loaded.state.places_for(step)
@@ -130,7 +131,7 @@ class Decoder:
         finally:
             self._gpu.synchronize()
         logits = self._drawing.logits(1, vocab)
-        return Guess(*self._drawing.guess(), lambda: logits()[0])
+        return DraftToken(*self._drawing.guess(), lambda: logits()[0])
 
     def head(self, residual: Residual) -> Floats:
         """The logits of a batch's last row."""
@@ -154,10 +155,10 @@ class Decoder:
             self._gpu.synchronize()  # the head may still read what the next try writes
             raise _PoolLate
 
-    def _record_window(self, rows: int, looks_ahead: bool) -> tuple[list[Launch], list[Launch], list[Launch]]:
+    def _record_window(self, rows: int, prefetches: bool) -> tuple[list[Launch], list[Launch], list[Launch]]:
         """The layers, the head, and the draft layer's priming."""
         model, links = self._loaded.model, self._links
-        ops = self._ops(self._loaded, rows, self._scratch, links, looks_ahead)
+        ops = self._ops(self._loaded, rows, self._scratch, links, prefetches)
         ops.submit(to_device(*self._inbound(ops), (self._ngram_rows[:rows], ops.ngram_rows), *links.inbound()))
         run_layers(model, ops)
         ops.submit(to_host(*links.outbound()))
@@ -165,7 +166,7 @@ class Decoder:
         self._drawing.record(rows, run_head(model, ops))
         head_end = len(ops.launches)
         if model.draft:
-            prime_draft(model, model.draft, ops)
+            store_mtp_kv(model, model.draft, ops)
         return ops.launches[:layers_end], ops.launches[layers_end:head_end], ops.launches[head_end:]
 
     def _record_draft(self, vocab: int) -> list[Launch]:
@@ -173,11 +174,11 @@ class Decoder:
         if model.draft:
             ops.submit(to_device(*self._inbound(ops)))
             head = self._loaded.weights.first_rows(model.head, vocab) if vocab < model.vocab else None
-            logits = run_draft(model, model.draft, ops, head)
+            logits = run_mtp(model, model.draft, ops, head)
             ops.launches += self._drawing.record_guess(logits)
         return ops.launches
 
-    def _inbound(self, ops: WindowOps) -> list[Mirror]:
+    def _inbound(self, ops: DecodeOps) -> list[Mirror]:
         places, embeddings = (self._places, self._loaded.state.places), (self._embeddings[: ops.rows], ops.embeddings)
         return [places, embeddings, self._drawing.inbound]
 

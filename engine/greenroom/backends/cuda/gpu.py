@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from greenroom.backends.cuda.launch import Kernel, Launch
-from greenroom.experts.memory import SlotMemory
+from greenroom.experts.slot_memory import SlotMemory
 from greenroom.progress import Progress
 
 QUAD = 16

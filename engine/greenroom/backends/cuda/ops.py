@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from greenroom.backends.cuda.footprint import SCORE_BYTES
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.launch import Argument, Kernel, Launch, ceil_div, template
 from greenroom.backends.cuda.state import KvCache, SequenceState
@@ -16,17 +15,18 @@ from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import (
     Attention,
     DeltaNet,
-    DraftLayer,
     FeedForward,
     HyperMixer,
     Indexer,
     Model,
     Moe,
+    MtpLayer,
     Ngram,
     Reader,
 )
 from greenroom.models.parts import MAX_HEADS_PER_KV_HEAD
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.planner.cuda_memory import SCORE_BYTES
+from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 ELEMENTWISE_THREADS = 256
@@ -202,12 +202,12 @@ class CudaOps(ABC):
         return normalized
 
     def keep(self, states: Activation) -> None:
-        width, first = self.model.streams * self.model.hidden, max(self.rows - WINDOW_ROWS, 0)
+        width, first = self.model.streams * self.model.hidden, max(self.rows - MAX_STEP_ROWS, 0)
         grid = (ceil_div(width, ELEMENTWISE_THREADS), self.rows - first)
         arguments = (states.values, self._step_place, first, *self.state.running[self.model.draft])
         self.run("draft", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
 
-    def join(self, draft: DraftLayer, states: Activation | None) -> None:
+    def join(self, draft: MtpLayer, states: Activation | None) -> None:
         hidden, streams, threads = self.model.hidden, self.model.streams, _threads_for(self.model.hidden)
         joined = self.activation("joined", streams * 2 * hidden)
         inputs = (self._embeddings(), states.values if states else None, *self.state.running[draft], self._step_place)
@@ -268,7 +268,7 @@ class CudaOps(ABC):
         self, indexer: Indexer, heads: str, queries: torch.Tensor | None, block_keys: int
     ) -> torch.Tensor:
         stride = ceil_div(self.loaded.settings.max_context, 4 * indexer.block_tokens) * 4
-        at_once = min(self.rows, max(WINDOW_ROWS, SCORE_BYTES // (4 * stride)))
+        at_once = min(self.rows, max(MAX_STEP_ROWS, SCORE_BYTES // (4 * stride)))
         scores = self.buffer("scores", ceil_div(at_once * stride, self.rows), torch.int32)
         selected = self.buffer("selected", indexer.kept_blocks, torch.int32)
         for first in range(0, self.rows, at_once):

@@ -8,24 +8,24 @@ import numpy as np
 import torch
 
 from greenroom.backends.base import Step
-from greenroom.backends.cuda.batch import BatchOps
-from greenroom.backends.cuda.cpu_share import CpuShare
-from greenroom.backends.cuda.elastic import ElasticCache
-from greenroom.backends.cuda.footprint import PrefillMemory, is_short
+from greenroom.backends.cuda.cpu_prefill import CpuShare
+from greenroom.backends.cuda.elastic_cache import ElasticCache
+from greenroom.backends.cuda.expert_streaming import ExpertStream
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.backends.cuda.ops import Loaded, Residual
-from greenroom.backends.cuda.streaming import ExpertStream
-from greenroom.experts import reads
+from greenroom.backends.cuda.prefill_ops import PrefillOps
+from greenroom.experts import prefill
 from greenroom.experts.layout import layer_sizes
 from greenroom.experts.tier import ExpertTier
-from greenroom.models.forward import prime_draft, run_mixer, run_moe
+from greenroom.models.forward import run_mixer, run_moe, store_mtp_kv
+from greenroom.planner.cuda_memory import PrefillMemory, is_short
 
 
 class Prefill:
     """Each chunk meets the same kernels with the same inputs however the spans are cut, so that changes no bit."""
 
     def __init__(
-        self, loaded: Loaded, tier: ExpertTier, elastic: ElasticCache, share: CpuShare | None, ops: type[BatchOps]
+        self, loaded: Loaded, tier: ExpertTier, elastic: ElasticCache, share: CpuShare | None, ops: type[PrefillOps]
     ) -> None:
         self._loaded, self._tier, self._elastic, self._share, self._ops = loaded, tier, elastic, share, ops
         self._chunk_rows = min(loaded.settings.prefill, loaded.settings.max_context)
@@ -60,7 +60,7 @@ class Prefill:
         self._tier.settle()
         self._ring = self._memory = None
         self._elastic.lend(0)
-        reads.end_read(self._tier)
+        prefill.end_prefill(self._tier)
 
     def _begin(self, memory: PrefillMemory, rows: int, warms_cache: bool) -> None:
         self._stream.drain()
@@ -95,5 +95,5 @@ class Prefill:
             earlier = gpu.mark()
         last_row = passes[-1].residual.last_row()
         while model.draft and passes:
-            prime_draft(model, model.draft, passes.pop(0))
+            store_mtp_kv(model, model.draft, passes.pop(0))
         return last_row

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from greenroom.backends.base import Step
-from greenroom.backends.cuda import footprint
 from greenroom.backends.cuda.gpu import Gpu
-from greenroom.backends.sequence import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
 from greenroom.models.blocks import Attention, Model
-from greenroom.settings import WINDOW_ROWS, Settings
+from greenroom.planner import cuda_memory
+from greenroom.settings import MAX_STEP_ROWS, Settings
 
 Places = tuple[int, ...]
 """Two of common.cuh's Place: the step's, and the draft layer's."""
@@ -43,7 +43,7 @@ class SequenceState:
 
         self.running: dict[object, tuple[int, ...]] = {}
         """The addresses of `footprint.running_parts`."""
-        parts = footprint.running_parts(model)
+        parts = cuda_memory.running_parts(model)
         self._recurs = bool(parts)
         if parts:
             at = self._region(sum(map(sum, parts.values())))
@@ -71,7 +71,7 @@ class SequenceState:
 
     def _begin(self, step: Step, folds: int) -> Places:
         replay = step.position - int(self._folded[0]) if step.position and self._recurs else 0
-        if not 0 <= replay <= WINDOW_ROWS:
+        if not 0 <= replay <= MAX_STEP_ROWS:
             raise ValueError(f"A step at position {step.position} does not follow the last one")
         places = self.places_for(step, replay)
         self._folded[0] = step.position + folds
@@ -79,15 +79,15 @@ class SequenceState:
 
     def _kv_cache(self, block: Attention) -> KvCache:
         settings, indexer = self._settings, block.indexer
-        tokens, record = footprint.resident_tokens(block, settings), footprint.record_bytes(block, settings)
+        tokens, record = cuda_memory.resident_tokens(block, settings), cuda_memory.record_bytes(block, settings)
         if not indexer:
             return KvCache(self._region(tokens * record, 0 if block.window else PAGE_TOKENS * record), tokens, *[0] * 5)
         blocks, straddle = divmod(PAGE_TOKENS, indexer.block_tokens)  # keys that straddle pages go with checkpoints
         keys = self._region(
-            footprint.block_key_bytes(block, settings), 0 if straddle else blocks * indexer.head_size * 2
+            cuda_memory.block_key_bytes(block, settings), 0 if straddle else blocks * indexer.head_size * 2
         )
         (raw_keys,) = self.running[block]
-        if not (size := footprint.home_bytes(block, settings)):
+        if not (size := cuda_memory.host_copy_bytes(block, settings)):
             return KvCache(self._region(tokens * record, PAGE_TOKENS * record), tokens, keys, raw_keys, 0, 0, 0)
         home = self._gpu.shared((size,), np.uint8).ctypes.data
         self._regions.append(Region(home, size, PAGE_TOKENS * record, in_ram=True))

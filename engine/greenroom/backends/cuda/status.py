@@ -3,7 +3,7 @@
 from typing import Any
 
 from greenroom.errors import LastingFault
-from greenroom.hardware import cuda_child
+from greenroom.hardware import cuda_probe
 
 OUT_OF_VRAM = (
     "The graphics card ran out of memory. Close other programs that use it, "
@@ -12,4 +12,4 @@ OUT_OF_VRAM = (
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    return cuda_child.checked(result, lambda name: LastingFault(f"CUDA reported {name}. Restart the engine."))
+    return cuda_probe.checked(result, lambda name: LastingFault(f"CUDA reported {name}. Restart the engine."))

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from greenroom.backends.cuda.footprint import draft_experts
 from greenroom.backends.cuda.gpu import QUAD, Gpu
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div, template
 from greenroom.experts.layout import ExpertLayout, addresses_in_file
 from greenroom.models.blocks import FeedForward, Model, Rope
 from greenroom.native import dequantize_rows
+from greenroom.planner.cuda_memory import mtp_experts
 from greenroom.progress import Progress
 from greenroom.weights.types import Tensor
 
@@ -36,9 +36,9 @@ class Weights:
             progress("Loading dense weights", end, starts[-1])
         self._derived: dict[Tensor | Rope, torch.Tensor] = {}
         if model.draft:
-            self.draft_experts = draft_experts(model.draft)
+            self.mtp_experts = mtp_experts(model.draft)
             """Their types and shapes on the card."""
-            self.first_draft_slot = load_experts(model.draft.layer.moe.experts, self.draft_experts, gpu)
+            self.first_draft_slot = load_experts(model.draft.layer.moe.experts, self.mtp_experts, gpu)
 
     def packed(self, tensor: Tensor) -> int:
         return self._addresses[tensor]

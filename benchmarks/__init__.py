@@ -1,0 +1,1 @@
+"""Benchmarks, stand-in models and peers. docs/performance.md has their commands."""

@@ -1,0 +1,148 @@
+"""Time Greenroom, with the planner's own plan, on a data-centre card that acts like each of four gaming PCs.
+
+    python -m benchmarks.acted standin.gguf --draft draft.gguf
+
+Prints a JSON line for each figure. Each PC runs in a process of its own.
+"""
+
+import argparse
+import hashlib
+import json
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks.timeline import time_by_kernel
+from greenroom.cli.terminal import counted_since, hit_rate
+from greenroom.generation.sampling import GREEDY, Sampling
+from greenroom.models import load_model
+from greenroom.planner.cost_model import expected_prompt_tok_s
+from greenroom.planner.search import plan
+from greenroom.weights.gguf import GgufFile
+
+from .backend import ActedEngine
+from .card import Card
+from .pcs import GIB, PCS
+
+WARM_UP, STARTS = 28000, (1000, 9000, 14000, 19000, 23000)
+SHORT_PROMPT, REPLY = 512, 256
+USUAL = Sampling(temperature=0.7, top_k=20, top_p=0.95, seed=1)
+SAMPLINGS = {"usual": USUAL, "presence": replace(USUAL, presence_penalty=1.5), "no top-k": replace(USUAL, top_k=0)}
+
+
+def reply(engine, first, prompt, tokens, sampling=GREEDY):
+    generated = engine.generate(range(first, first + prompt), tokens + 1, sampling)
+    ids = [next(generated).id]
+    before = engine.counters
+    ids += [token.id for token in generated]
+    counters = counted_since(engine.counters, before)
+    steps = max(tokens - counters.drafts_accepted, 1)
+    return {
+        "prompt_tok_s": round(engine.prompt_tok_s),
+        "decode_tok_s": round(engine.decode_tok_s, 1),
+        "hits": round(hit_rate(counters), 3),
+        "tokens_a_step": round(tokens / steps, 2),
+        "rows_a_step": round(1 + counters.drafts_offered / steps, 2),
+        **{
+            name: round(asdict(counters)[name] / steps, 1)
+            for name in ("cpu_experts", "pcie_fetches", "foresight_copies", "swaps", "swap_wait_ms")
+        },
+        "counted_right": ids == list(range(first + prompt, first + prompt + tokens + 1)),
+    }
+
+
+def digest(engine):
+    hashed = hashlib.sha256()
+    for token in engine.generate(range(3000, 3200), 24, GREEDY):
+        hashed.update(token.logits)
+    return hashed.hexdigest()[:16]
+
+
+def time_plan(card, file, changes, args):
+    def say(what, **figures):
+        print(json.dumps({"pc": args.pcs[0], "with": changes, "what": what, **figures}), flush=True)
+
+    pc, began = card.pc, time.perf_counter()
+    overrides = {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s, "prompt_cache": 0}
+    overrides |= {name: json.loads(value) for name, value in (item.split("=") for item in changes.split(",") if item)}
+    model = load_model(file, GgufFile(args.draft) if args.draft else None)
+    chosen = plan(pc.described(), model, overrides)
+    if not chosen.fits:
+        return say("plan", problem=chosen.problem)
+    settings = chosen.settings
+    with ActedEngine(file, settings, card) as engine:
+        shown = (
+            "expert_cache",
+            "ram_mode",
+            "lock_limit",
+            "max_context",
+            "prefill",
+            "prefill_span",
+            "foresight_slots",
+            "adapt_swaps",
+        )
+        say("plan", draft=bool(settings.draft), **{name: getattr(settings, name) for name in shown})
+        load_s = round(time.perf_counter() - began, 1)
+        reply(engine, WARM_UP, SHORT_PROMPT, 160)
+        if runs := [reply(engine, first, SHORT_PROMPT, REPLY) for first in STARTS[: args.replies]]:
+            figures = {name: round(median(run[name] for run in runs), 3) for name in runs[0]}
+            figures |= {"counted_right": all(run["counted_right"] for run in runs)}
+            expected = (
+                chosen.expected_decode_tok_s,
+                round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, SHORT_PROMPT)),
+            )
+            say("decode", **figures, each=[run["decode_tok_s"] for run in runs], expected=expected)
+        vram = {"held_gib": round(card.held_vram() / GIB, 2), "planned_gib": round(chosen.vram_bytes / GIB, 2)}
+        governor = {name: round(value, 2) for name, value in engine.backend.describe()["tier"]["governor"].items()}
+        say("state", load_s=load_s, slots=engine.report()["cache_slots"], **vram, **governor)
+        for prompt in pc.prompts if args.prompts is None else args.prompts:
+            prompt, rates = min(prompt, settings.max_context - 64), {}
+            for name in ("slowed", "unslowed")[: 1 + args.unslowed]:
+                engine.gpu.pace.slows_prefill = name == "slowed"
+                run = reply(engine, 1100, prompt, 48)
+                rates[name] = {key: run[key] for key in ("prompt_tok_s", "decode_tok_s", "counted_right")}
+            expected = round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, prompt))
+            say("prompt", tokens=prompt, **rates, expected=expected)
+        engine.gpu.pace.slows_prefill = True
+        if args.sampling:
+            say(
+                "sampling",
+                **{n: reply(engine, 19000, 64, REPLY, rule)["decode_tok_s"] for n, rule in SAMPLINGS.items()},
+            )
+        if args.digest:
+            say("logits", digest=digest(engine))
+        for prompt in args.profile:
+            tokens = engine.generate(range(23000, 23000 + prompt), 200, GREEDY)
+            time_by_kernel(tokens.__next__, 1, shown=16)
+            if prompt == args.profile[-1]:
+                time_by_kernel(tokens.__next__, 48, shown=24)
+            tokens.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--draft", type=Path, help="the draft layer that is at hand. The planner decides on its use")
+    parser.add_argument("--pcs", nargs="+", choices=PCS, default=list(PCS))
+    parser.add_argument("--with", dest="changes", nargs="+", default=[""], metavar="NAME=JSON,...", help="a run each")
+    parser.add_argument("--replies", type=int, choices=range(len(STARTS) + 1), default=3)
+    parser.add_argument("--prompts", type=int, nargs="*", help="their lengths, instead of the PC's own")
+    parser.add_argument("--unslowed", action="store_true", help="also time prompts at the host's own arithmetic speed")
+    parser.add_argument("--sampling", action="store_true", help="also time a presence penalty, and no top-k")
+    parser.add_argument("--digest", action="store_true", help="also hash a reply's logits")
+    parser.add_argument("--profile", type=int, nargs="+", default=[], metavar="PROMPT", help="the time by kernel")
+    args = parser.parse_args()
+    if len(args.pcs) > 1:
+        runs = [subprocess.run([sys.executable, "-m", __package__, *sys.argv[1:], "--pcs", pc]) for pc in args.pcs]
+        sys.exit(max(abs(run.returncode) for run in runs))
+    card, file = Card(PCS[args.pcs[0]]), GgufFile(args.model)
+    print(json.dumps({"multiprocessors": card.context.multiprocessors, "read_gb_s": round(card.read_gb_s)}), flush=True)
+    for changes in args.changes:
+        time_plan(card, file, changes, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The CUDA backend, held to a PC's VRAM bandwidth, tensor cores and RAM bandwidth."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from greenroom.backends.cuda.backend import CudaBackend
+from greenroom.backends.cuda.cpu_prefill import CpuShare
+from greenroom.backends.cuda.decode_ops import DecodeOps
+from greenroom.backends.cuda.prefill_ops import PrefillOps
+from greenroom.experts.layout import ExpertLayout
+from greenroom.generation.engine import Engine
+
+from .card import ActedGpu
+
+DELAYS = str(Path(__file__).with_name("delays"))
+VRAM_REACHED, TENSOR_CORES_REACHED = 0.9, 0.85  # of a card's rated figures
+STATE_BYTES = 6e6  # a layer's recurrent state, or the keys and values that it attends to
+
+
+class Pace:
+    def __init__(self, pc, read_gb_s, gpu):
+        self.pc, self.links = pc, (gpu.link, gpu.link_back)
+        self.extra_ns_a_byte = max(1 / (VRAM_REACHED * pc.vram_gb_s) - 1 / read_gb_s, 0)
+        self.marks = torch.zeros(3, dtype=torch.int64, device=gpu.device)
+        self.slows_prefill = True
+        """Without it, a prefill has the host's own tensor cores and VRAM."""
+
+
+class Owing:
+    """Adds up the bytes that kernels move in VRAM, and now and then spends what the PC would need more for them."""
+
+    owed_bytes = 0
+
+    @property
+    def pace(self):
+        return self.loaded.gpu.pace
+
+    def take_owed_ns(self):
+        ns, self.owed_bytes = round(self.owed_bytes * self.pace.extra_ns_a_byte), 0
+        return ns
+
+    def spend(self):
+        self.run(DELAYS, "spend", (1,), 32, self.take_owed_ns(), self.pace.links, self.pace.marks)
+
+
+class ActedWindowOps(Owing, DecodeOps):
+    def submit(self, launch):
+        if launch.kernel.name.startswith(("dispatch_experts", "route_rows", "prepare_heads")):
+            self.owed_bytes += STATE_BYTES * (launch.kernel.file != "heads")
+            self.spend()
+        super().submit(launch)
+
+    def project(self, x, *matrices):
+        outputs = super().project(x, *matrices)
+        self.owed_bytes += sum(matrix.nbytes for matrix in matrices)
+        if matrices[0].name == self.model.head.name:
+            self.spend()
+        return outputs
+
+    def project_streams(self, x, matrix):
+        self.owed_bytes += matrix.nbytes
+        return super().project_streams(x, matrix)
+
+    def mix_streams(self, mixer):
+        self.owed_bytes += sum(part.nbytes for part in (mixer.norm, mixer.down, mixer.up, mixer.inject) if part)
+        return super().mix_streams(mixer)
+
+    def run_experts(self, block, x, experts, slots):
+        outputs, pace = super().run_experts(block, x, experts, slots), self.pace
+        self.owed_bytes += sum(matrix.nbytes for matrix in block.shared.expert.matrices) if block.shared else 0
+        sizes = (
+            self.rows * block.used,
+            ExpertLayout.of(block.experts).nbytes,
+            self.take_owed_ns(),
+            4 * self.model.hidden,
+        )
+        rates = round(pace.extra_ns_a_byte * 1e6), round(1e6 / pace.pc.ram_gb_s)
+        shared = pace.links, pace.marks, self.links.doorbell, self.links.mailbox
+        self.run(DELAYS, "pace_experts", (1,), 128, experts, slots, *sizes, rates, *shared)
+        return outputs
+
+
+class ActedBatchOps(Owing, PrefillOps):
+    """Each buffer counts as written once and read once. A product on tensor cores takes at least the PC's time."""
+
+    def buffer(self, role, width, dtype=torch.float32):
+        buffer = super().buffer(role, width, dtype)
+        self.owed_bytes += 2 * buffer.nbytes * (role != "scores")
+        return buffer
+
+    def project(self, x, *matrices):
+        # The weights are read, and written as halves. The product reads those and writes floats while it computes.
+        self.owed_bytes += sum(m.nbytes + 2 * m.rows * m.columns + 4 * self.rows * m.rows for m in matrices)
+        products = sum(self.rows * matrix.rows * matrix.columns for matrix in matrices)
+        return self.on_tensor_cores(products, super().project, x, *matrices)
+
+    def run_on_tensor_cores(self, block, wave, *rest):
+        products = wave.tensor_core_pairs * sum(matrix.rows * matrix.columns for matrix in block.experts.matrices)
+        self.on_tensor_cores(products, super().run_on_tensor_cores, block, wave, *rest)
+
+    def on_tensor_cores(self, products, work, *arguments):
+        if not self.pace.slows_prefill:
+            return work(*arguments)
+        self.spend()
+        result = work(*arguments)
+        ns = round(2 * products / (TENSOR_CORES_REACHED * self.pace.pc.tensor_tflops * 1e3))
+        self.run(DELAYS, "last_at_least", (1,), 32, ns, self.pace.marks)
+        return result
+
+
+class ActedCpuShare(CpuShare):
+    """The link is busy all the while, so the CPU has only what that leaves of the RAM's bandwidth."""
+
+    def __init__(self, model, settings, pool, gpu):
+        super().__init__(model, settings, pool, gpu)
+        self.gb_s = gpu.pace.pc.ram_gb_s - gpu.pace.pc.link_gb_s
+        self.sizes = [ExpertLayout.of(layer.moe.experts).nbytes for layer in model.layers]
+
+    def compute(self, layer, pairs, experts):
+        end = time.perf_counter() + (1 + np.count_nonzero(np.diff(experts))) * self.sizes[layer] / (self.gb_s * 1e9)
+        super().compute(layer, pairs, experts)
+        while time.perf_counter() < end:
+            pass
+
+
+class ActedBackend(CudaBackend):
+    window_ops, batch_ops, cpu_share = ActedWindowOps, ActedBatchOps, ActedCpuShare
+
+
+class ActedEngine(Engine):
+    def __init__(self, file, settings, card):
+        self.gpu = ActedGpu(card)
+        self.gpu.pace = Pace(card.pc, card.read_gb_s, self.gpu)
+        super().__init__(file, settings)
+
+    def open_backend(self, progress):
+        self.backend = ActedBackend(self.model, self.settings, self.gpu, progress)
+        return self.backend

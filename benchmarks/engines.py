@@ -1,0 +1,58 @@
+"""Engines for the benchmarks on the stand-in. Several can be loaded at once, sharing one copy of the experts in RAM."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+from greenroom.backends.cuda import backend
+from greenroom.backends.cuda.driver import CudaGpu
+from greenroom.experts import tier
+from greenroom.experts.host_copies import HostCopies
+from greenroom.generation.engine import Engine
+from greenroom.hardware.probe import probe
+from greenroom.models import load_model
+from greenroom.native import Pool
+from greenroom.planner.search import plan
+
+STANDARD = {"device": "cuda", "max_context": 32768, "pool_workers": 6, "prompt_cache": 0, "spec": 1}
+_HARDWARE = []
+
+
+class SharedPool(Pool):
+    def close(self):
+        """It ends with its last user."""
+
+
+def load(file, slots, **overrides):
+    """The standard run's settings, but for `overrides`, where None stands for a governed setting. The plan is for the
+    machine as it was before the first engine."""
+    model = load_model(file)
+    _HARDWARE[:] = _HARDWARE or [probe()]
+    cache = model.expert_count if slots == "all" else int(slots)
+    chosen = plan(_HARDWARE[0], model, STANDARD | {"expert_cache": cache} | overrides)
+    if not chosen.fits:
+        raise SystemExit(chosen.problem)
+    governed = {name: None for name in ("pcie_frac", "spec") if overrides.get(name, 0) is None}
+    return Engine(file, replace(chosen.settings, **governed))
+
+
+@contextmanager
+def side_by_side():
+    """Pinned homes never change, so every engine can use the first one's. They share their threads too, since two
+    pools can differ by 15% in speed. None starts from another's profile."""
+    shared, gpu = [], CudaGpu()
+
+    def host_copies(model, in_ram, memory, progress, lock_limit):
+        if not in_ram.all():
+            return HostCopies(model, in_ram, memory, progress, lock_limit)
+        shared[:] = shared or [HostCopies(model, in_ram, gpu, progress)]
+        return shared[0]
+
+    with (
+        patch.object(tier, "HostCopies", host_copies),
+        patch.object(tier, "load_profile", lambda model: None),
+        patch.object(backend, "Pool", cache(SharedPool)),
+    ):
+        yield
+    gpu.close()

@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Record the stand-in's routing along its walk with the CPU backend, as a trace for replay.py.
+
+standin-routing.npz comes from `standin.py PATH --layers 8` and this script's defaults.
+"""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from greenroom.backends import open_backend
+from greenroom.experts.tier import ExpertTier
+from greenroom.generation.inputs import embed
+from greenroom.models import load_model
+from greenroom.models.blocks import Model
+from greenroom.settings import Settings
+from greenroom.weights.gguf import GgufFile
+
+BATCH = 200
+
+
+def record(model: Model, tokens: range, threads: int) -> np.ndarray:
+    """(tokens, layers, used): the experts of each token, numbered within their layer."""
+    batches = []
+    settings = Settings(device="cpu", max_context=len(tokens), prefill=BATCH, pool_workers=threads)
+    with (
+        patch.object(ExpertTier, "note_prompt", lambda _, routed: batches.append(routed.astype(np.uint16))),
+        closing(open_backend(model, settings)) as backend,
+    ):
+        for start in range(0, len(tokens), BATCH):
+            backend.read(embed(model, tokens, start, min(start + BATCH, len(tokens))))
+    return np.concatenate(batches, axis=1).transpose(1, 0, 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--first", type=int, default=1000, help="the first token id")
+    parser.add_argument("--tokens", type=int, default=1200)
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+    model = load_model(GgufFile(args.model))
+    np.savez_compressed(args.trace, routed=record(model, range(args.first, args.first + args.tokens), args.threads))
+
+
+if __name__ == "__main__":
+    main()

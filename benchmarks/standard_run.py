@@ -1,0 +1,136 @@
+#!/usr/bin/env python3
+"""Time Greenroom's standard run on the stand-in, as peer_freetoken.sh does for FreeToken. Prints a JSON line a run.
+
+After each cache size's timed runs, one more run hashes every token's logits: the digests of all sizes must agree.
+"""
+
+import argparse
+import hashlib
+import json
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from timeline import time_by_kernel
+
+from benchmarks.engines import load
+from benchmarks.peer_vram import Vram
+from greenroom.cli import bench
+from greenroom.cli.terminal import counted_since, hit_rate
+from greenroom.experts.layout import cache_bytes
+from greenroom.generation.engine import Engine
+from greenroom.generation.sampling import GREEDY
+from greenroom.weights.gguf import GgufFile
+
+WARM_UP, STRETCHES = bench.WARM_UP_START, bench.STARTS[:3]
+PROMPT, GENERATE = bench.PROMPT_TOKENS, bench.REPLY_TOKENS  # after the token that the prompt itself gives
+COUNTERS = (
+    "foresight_hits",
+    "pcie_fetches",
+    "cpu_experts",
+    "swaps",
+    "swap_wait_ms",
+    "drafts_offered",
+    "drafts_accepted",
+)
+
+
+def reply(engine: Engine, first: int):
+    return engine.generate(range(first, first + PROMPT), GENERATE + 1, GREEDY)
+
+
+def measure(engine: Engine, first: int) -> dict[str, object]:
+    before = engine.counters
+    ids = [token.id for token in reply(engine, first)]
+    counters = counted_since(engine.counters, before)
+    return {
+        "prompt_tok_s": round(engine.prompt_tok_s),
+        "decode_tok_s": round(engine.decode_tok_s, 1),
+        "hit_rate": round(hit_rate(counters), 3),
+        "counted_right": ids == list(range(first + PROMPT, first + PROMPT + GENERATE + 1)),
+        **{name: round(asdict(counters)[name]) for name in COUNTERS},
+    }
+
+
+def digest(engine: Engine) -> str:
+    hashed = hashlib.sha256()
+    for token in reply(engine, STRETCHES[0]):
+        hashed.update(token.logits)
+    return hashed.hexdigest()[:16]
+
+
+def idle_core_share() -> float:
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(2)
+    return round((time.process_time() - before) / 2, 4)
+
+
+class RamWatch(threading.Thread):
+    """The peak of the process's anonymous pages, locked or not. The fall in the system's available RAM also counts
+    the driver's own locked buffers."""
+
+    def __enter__(self):
+        self.peak, self.stop = 0, threading.Event()
+        self.system_before = self.kib("/proc/meminfo", "MemAvailable")
+        self.system_peak = 0
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop.set()
+        self.join()
+
+    def run(self):
+        while not self.stop.wait(0.25):
+            self.peak = max(self.peak, self.kib("/proc/self/status", "RssAnon"))
+            self.system_peak = max(self.system_peak, self.system_before - self.kib("/proc/meminfo", "MemAvailable"))
+
+    @staticmethod
+    def kib(path: str, field: str) -> int:
+        return int(Path(path).read_text().split(f"{field}:")[1].split()[0])
+
+    def figures(self, engine: Engine) -> dict[str, float]:
+        model = engine.model
+        uncached = cache_bytes(model, model.expert_count) - cache_bytes(model, engine.settings.expert_cache)
+        sizes = {"anonymous_gib": self.peak, "available_fell_gib": self.system_peak, "uncached_gib": uncached / 1024}
+        return {name: round(kib / 2**20, 2) for name, kib in sizes.items()}
+
+
+def profile(engine: Engine) -> None:
+    tokens = reply(engine, STRETCHES[0])
+    for title, count in ("prompt", 1), ("token", 64):
+        print(f"One {title}:")
+        time_by_kernel(lambda: next(tokens), count)
+    tokens.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("slots", nargs="+", help="cache sizes, or 'all'")
+    parser.add_argument("--profile", action="store_true", help="also print the time by kernel; it slows later runs")
+    parser.add_argument("--ram-mode", help="instead of the planner's")
+    parser.add_argument("--link-limit", type=float)
+    parser.add_argument("--cpu-isa")
+    parser.add_argument("--vram-limit", type=float, help="without it, a prompt's buffers come on top of the slots")
+    args = parser.parse_args()
+    overrides = {name: getattr(args, name) for name in ("ram_mode", "link_limit", "cpu_isa", "vram_limit")}
+    for slots in args.slots:
+        start, vram = time.perf_counter(), Vram()
+        with RamWatch() as ram, load(GgufFile(args.model), slots, **overrides) as engine:
+            load_s = round(time.perf_counter() - start, 1)
+            measure(engine, WARM_UP)
+            for first in STRETCHES:
+                print(json.dumps({"slots": slots, **measure(engine, first)}), flush=True)
+            whole = {"load_s": load_s, "logits": digest(engine), "idle_core_share": idle_core_share()}
+            whole["vram_gib"] = vram.held_gib()
+            print(json.dumps({"slots": slots, **whole, **ram.figures(engine)}), flush=True)
+            if args.profile:
+                profile(engine)
+        del engine  # its copy of the experts must go before the next is made
+
+
+if __name__ == "__main__":
+    main()

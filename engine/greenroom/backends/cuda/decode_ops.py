@@ -1,0 +1,229 @@
+"""A decode window's launches, recorded once for each number of rows and then replayed as a graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from greenroom.backends.cuda.dispatch import DeviceDispatch
+from greenroom.backends.cuda.gpu import QUAD
+from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
+from greenroom.backends.cuda.ops import (
+    CONTRACT_OUTPUTS,
+    CONTRACT_THREADS,
+    EXPAND_THREADS,
+    Activation,
+    CudaOps,
+    Loaded,
+    Residual,
+    Units,
+    expert_template,
+)
+from greenroom.experts.dispatch import Timestamp
+from greenroom.experts.layout import ExpertLayout
+from greenroom.models.blocks import GROUP, DeltaNet, FeedForward, HyperMixer, Moe
+from greenroom.settings import MAX_STEP_ROWS
+from greenroom.weights.types import Tensor
+
+_PROJECT_THREADS, _DISPATCH_THREADS = 256, 512
+_MOST_FETCH_BLOCKS, _FETCH_THREADS = 12, 512  # 384 KiB in flight fill PCIe 5
+_UNITS_A_LANE = 6
+_DRAFTING_ROWS = (1, 2, 3, 4, 6, 8)  # that dense kernels are compiled for. A window in between computes idle rows
+_LOWER_OUTPUTS = 10  # of a block
+
+
+class Scratch:
+    """The buffers that all the graphs share, one for each role. They never move."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[tuple[str, int, torch.dtype], torch.Tensor] = {}
+
+    def buffer(self, role: str, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if (role, width, dtype) not in self._buffers:
+            self._buffers[role, width, dtype] = torch.zeros(MAX_STEP_ROWS, width, dtype=dtype, device=self._device)
+        return self._buffers[role, width, dtype]
+
+
+class DecodeOps(CudaOps):
+    attention_splits = 72  # 32 keys a warp, at Flash-Next's 2,051
+    score_splits = 512
+
+    def __init__(
+        self, loaded: Loaded, rows: int, scratch: Scratch, links: DeviceDispatch, prefetches: bool = False
+    ) -> None:
+        model = loaded.model
+        self.embeddings = scratch.buffer("embeddings", model.hidden)
+        self.ngram_rows = scratch.buffer("ngram rows", model.ngram.key.columns if model.ngram else 0)
+        super().__init__(loaded, rows, loaded.state.places, lambda: self.embeddings, lambda: self.ngram_rows)
+        self.launches: list[Launch] = []
+        self._scratch, self.links, self._looks_ahead = scratch, links, prefetches
+        compiled = (1, MAX_STEP_ROWS) if loaded.settings.spec == 1 else _DRAFTING_ROWS
+        self._computed_rows = next(count for count in compiled if count >= rows)
+
+    def submit(self, launch: Launch) -> None:
+        self.launches.append(launch)
+
+    def buffer(self, role: str, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return self._scratch.buffer(role, width, dtype)
+
+    def activation(self, role: str, width: int) -> Activation:
+        def units(form: str, dtype: torch.dtype) -> Units:
+            return self.buffer(f"{role} low {form}", width // 2, dtype), self.buffer(
+                f"{role} high {form}", width // 2, dtype
+            )
+
+        forms = units("runs", torch.float32), units("codes", torch.int8), units("woven", torch.int8)
+        return Activation(None, None, *forms, self.buffer(role, width // GROUP, torch.int64))
+
+    def project(self, x: Activation, *matrices: Tensor) -> Sequence[Activation]:
+        roles = (f"{place} {matrix.name.split('.', 2)[-1]}" for place, matrix in enumerate(matrices))
+        outputs = {matrix: self.buffer(role, matrix.rows) for role, matrix in zip(roles, matrices, strict=True)}
+        self._project(x, outputs, sets=1)
+        return [Activation(output) for output in outputs.values()]
+
+    def project_streams(self, x: Activation, matrix: Tensor) -> torch.Tensor:
+        out = self.buffer("projected streams", self.model.streams * matrix.rows)
+        self._project(x, {matrix: out}, sets=self.model.streams)
+        return out
+
+    def mix_streams(self, mixer: HyperMixer) -> Activation:
+        hidden, streams, rank, weights = self.model.hidden, self.model.streams, mixer.down.rows, self.weights
+        types = (mixer.down.type.id, mixer.inject.type.id if mixer.inject else -1, mixer.up.type.id)
+        sizes, norm = template("Hyper", hidden, streams, rank, *types), weights.floats(mixer.norm)
+        written = self.buffer("streams", streams * hidden)
+        if written is self.residual.streams:
+            written = self.buffer("other streams", streams * hidden)
+        shares, inject = self.buffer("shares", streams * (rank + streams + 1)), self.buffer("inject", streams)
+        lowering = (norm, weights.packed(mixer.down), weights.packed(mixer.inject) if mixer.inject else None)
+        grid = (ceil_div(rank, _LOWER_OUTPUTS) + ceil_div(streams, _LOWER_OUTPUTS) * bool(mixer.inject), streams)
+        name, threads = template("lower_streams", sizes, self._computed_rows), ceil_div(hidden // 8, 32) * 32
+        self.run("hyper", name, grid, threads, self.residual, written, *lowering, self.model.epsilon, shares)
+        self.residual = Residual(written, inject=inject if mixer.inject else None)
+
+        lanes, out = min(_lanes(mixer.up), 32), self.activation("input", hidden)
+        name = template("mix_streams", sizes, lanes, self._computed_rows)
+        arguments = (shares, written, norm, weights.packed(mixer.up), inject, out)
+        self.run("hyper", name, (hidden // GROUP + bool(mixer.inject),), GROUP * lanes, *arguments)
+        return out
+
+    def delta_net(
+        self, block: DeltaNet, qkv: Activation, gate: Activation, alpha: Activation, beta: Activation
+    ) -> Activation:
+        sizes, weights, state = self.delta_net_parts(block)
+        inputs, out = (
+            (qkv.values, gate.values, alpha.values, beta.values),
+            self.activation("mixed", block.output.columns),
+        )
+        arguments = (inputs, weights, state, self.place, self.rows, self.model.epsilon, out)
+        self.run("delta_net", template("delta_net", sizes), (block.value_heads,), block.head_size**2 // 32, *arguments)
+        return out
+
+    def mix_experts(self, block: Moe, x: Activation) -> Activation:
+        hidden, used, links, layer = self.model.hidden, block.used, self.links, block.layer
+        if layer == len(self.model.layers):
+            return self._mix_draft_experts(block, x)
+        foreseen = (
+            self.model.layers[layer + 1].moe if self._looks_ahead and layer + 1 < len(self.model.layers) else None
+        )
+        routers = (block.router, block.shared.gate if block.shared else None, self.foreseeing_router(foreseen))
+        present = [router for router in routers if router]
+        projected = dict(zip(present, self.project(x, *present), strict=True))
+        logits, shared_logit, next_logits = (projected[router].values if router else None for router in routers)
+
+        slots = self.buffer("slots", used, torch.int64)
+        routing, pool = (links.routed[layer], self.buffer("weights", used), slots), (links.doorbell, links.mailbox)
+        lists = (links.copy_lists[layer, 0], links.copy_lists[layer + 1, 1] if foreseen else None)
+        name, orders = template("dispatch_experts", block.router.rows, used, hidden), links.orders(layer)
+        arguments = (
+            logits,
+            next_logits,
+            self.rows,
+            layer,
+            routing,
+            orders,
+            *lists,
+            _forms_read(x, block.experts),
+            *pool,
+        )
+        self.run("dispatch", name, (1,), _DISPATCH_THREADS, *arguments)
+
+        # A window's copies take turns: this layer's look-ahead, its fetches, and then the next layer's look-ahead.
+        first = len(self.launches)
+        if links.fetches:
+            self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
+        if foreseen:
+            self._fetch(foreseen, lists[1], Timestamp.PREFETCH_BEGAN)
+            self.launches[-1].aside = True
+        outputs, shared_output = self.run_experts(block, x, links.routed[layer], slots)
+        self.launches[first].joins = self._looks_ahead and layer > 0
+        return self.combine_experts(routing, outputs, (shared_output, shared_logit), pool)
+
+    def foreseeing_router(self, block: Moe | None) -> Tensor | None:
+        """What predicts a block's routing from the input of the layer before. A benchmark swaps in a poor one."""
+        return block.router if block else None
+
+    def _project(self, x: Activation, outputs: dict[Tensor, torch.Tensor], sets: int) -> None:
+        # Small matrices go first, so that they run beside the large ones and not after them.
+        ordered, rows, weights = sorted(outputs, key=lambda matrix: matrix.nbytes), self._computed_rows, self.weights
+        shapes = [(m.type.id, m.rows, _lanes(m), self._outputs_each(m), bool(m.bias)) for m in ordered]
+        parts = (template("Part", *shape) for shape in shapes)
+        name = template("project", ordered[0].columns, rows, *parts)
+        blocks = sum(ceil_div(count * lanes, _PROJECT_THREADS * each) for _, count, lanes, each, _ in shapes)
+        targets = tuple((weights.packed(matrix), outputs[matrix], weights.floats(matrix.bias)) for matrix in ordered)
+        self.run("project", name, (blocks, sets), _PROJECT_THREADS, x, targets)
+
+    def _outputs_each(self, matrix: Tensor) -> int:
+        """Two outputs that share their loads of activations are faster, if that leaves enough threads to fill the
+        card. It changes no sum."""
+        enough = self.loaded.gpu.multiprocessors * (400 if self._computed_rows > 1 else 6000)
+        return 2 if matrix.rows % 2 == 0 and matrix.rows * _lanes(matrix) >= enough else 1
+
+    def _mix_draft_experts(self, block: Moe, x: Activation) -> Activation:
+        logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
+        experts, slots = self.buffer("experts", block.used, torch.int32), self.buffer("slots", block.used, torch.int64)
+        routing = (experts, self.buffer("weights", block.used), slots)
+        block = replace(block, experts=self.weights.mtp_experts)
+        self.route(block, logits, routing, self.weights.first_draft_slot)
+        outputs, shared_output = self.run_experts(block, x, experts, slots)
+        return self.combine_experts(routing, outputs, (shared_output, shared_logit[0].values if shared_logit else None))
+
+    def _fetch(self, block: Moe, copy_list: Argument, stamp: Timestamp) -> None:
+        layout = ExpertLayout.of(block.experts)
+        arguments = (copy_list, layout.nbytes // QUAD, self.loaded.gpu.link, self.links.timeline[block.layer, stamp:])
+        # Each block takes a multiprocessor from the kernels beside it.
+        blocks = min(_MOST_FETCH_BLOCKS, ceil_div(self.loaded.gpu.multiprocessors, 4))
+        self.run("fetch", "fetch_experts", (blocks,), _FETCH_THREADS, *arguments)
+
+    def run_experts(
+        self, block: Moe, x: Activation, experts: torch.Tensor, slots: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The outputs of the pairs that have a slot, and the shared expert's."""
+        hidden, used = self.model.hidden, block.used
+        shared = block.shared.expert if block.shared else None
+        gate, up, down = map(self.weights.packed, shared.matrices) if shared else (0, 0, 0)
+        _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
+        jobs, width = used + bool(shared), max(block.experts.width, shared.width if shared else 0)
+        sizes = (hidden, used, expert_template(block.experts), expert_template(shared))
+        expanded = self.activation("expanded", jobs * width)
+        biases = (experts, self.weights.biases(block.experts))
+        name, grid = template("expand_experts", *sizes), (width // GROUP, jobs, self.rows)
+        self.run("experts_window", name, grid, EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)
+        outputs = self.buffer("expert outputs", used * hidden)
+        shared_output = self.buffer("shared output", hidden) if shared else None
+        name, grid = template("contract_experts", *sizes), (ceil_div(hidden, CONTRACT_OUTPUTS), jobs, self.rows)
+        arguments = (slots, down_offset, down, expanded, outputs, shared_output, *biases)
+        self.run("experts_window", name, grid, CONTRACT_THREADS, *arguments)
+        return outputs, shared_output
+
+
+def _lanes(matrix: Tensor) -> int:
+    """How many threads share a row. The order of the row's sum follows from it, so only the shape may decide."""
+    units = matrix.columns // (8 if matrix.type.is_float else GROUP)
+    return next((lanes for lanes in (4, 8, 16, 32, 64, 128) if units <= lanes * _UNITS_A_LANE), _PROJECT_THREADS)
+
+
+def _forms_read(x: Activation, experts: FeedForward) -> Activation:
+    """Only what the CPU will read has to cross the link."""
+    floats = {experts.gate.type.is_float, experts.up.type.is_float}
+    return x._replace(runs=x.runs if True in floats else (None, None), scales=x.scales if False in floats else None)

@@ -1,0 +1,126 @@
+"""Shares VRAM between the expert cache, a prefill's buffers and the PC's other programs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, RLock, Thread
+from time import monotonic
+
+from greenroom.backends.cuda.gpu import Gpu
+from greenroom.backends.cuda.transfer import copy_now
+from greenroom.errors import EngineFault, UserError
+from greenroom.experts.slot_memory import Pieces
+from greenroom.experts.tier import ExpertTier
+from greenroom.models.blocks import Model
+from greenroom.planner import cuda_memory
+from greenroom.planner.cuda_memory import ELASTIC_RESERVE_BYTES, PrefillMemory
+from greenroom.settings import Settings
+
+POLL_S = 0.25
+
+SLACK_BYTES = 128 * 2**20
+"""The free VRAM may stray this far from the reserve before the cache follows."""
+
+HEADROOM_BYTES, HEADROOM_S = 512 * 2**20, 3.0
+"""A program that has just grown is likely to grow again, so it gets this much more for this long."""
+
+
+class ElasticCache:
+    """A thread watches the budget. It resizes the cache of an idle engine, and a busy one does that between steps."""
+
+    def __init__(self, model: Model, settings: Settings, tier: ExpertTier, gpu: Gpu) -> None:
+        self._model, self._settings, self._tier, self._gpu = model, settings, tier, gpu
+        self._most_cache = tier.nbytes
+        self._planned = self._most_cache + cuda_memory.unlent_prefill_bytes(model, settings)
+        self._least = cuda_memory.least_prefill_bytes(model, settings)  # never given up, so that no prompt can fail
+        self._lent, self._shrunk_at = 0, -HEADROOM_S
+        self.is_due = False
+        """Whether the cache should `follow` the budget."""
+        self._lock, self._closing = RLock(), Event()
+        self._watcher = Thread(target=self._watch, name="vram-budget", daemon=True)
+
+    def start(self) -> None:
+        if self._gpu.spare_vram() is not None:
+            self._watcher.start()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Surrounds any use of the tier."""
+        with self._lock, self._gpu.working():
+            yield
+
+    def follow(self) -> None:
+        """Resizes the cache, if that is due. No kernel that is yet to be launched may count on a slot's address."""
+        if not self.is_due:
+            return
+        if spare := self._pressing_spare():
+            if spare < 0:
+                spare, self._shrunk_at = spare - HEADROOM_BYTES, monotonic()
+            self._gpu.synchronize()  # what a prefill kept may still be on its way
+            self._resize(self._room(spare) - self._lent)
+            if not self._lent:
+                self._tier.refill()
+        self.is_due = False
+
+    def for_prefill(self, tokens: int) -> PrefillMemory:
+        """What a prefill may have now. A cache of every expert has no homes, so it lends as little as it can."""
+        is_full = self._settings.expert_cache == self._model.expert_count
+        return cuda_memory.prefill_memory(self._model, self._settings, tokens, 0 if is_full else self._room_now())
+
+    def lend(self, nbytes: int) -> None:
+        """Sets this much aside for a prefill, instead of what it had. With 0 the cache gets it all back."""
+        room = self._room_now()
+        self._gpu.synchronize()
+        self._gpu.set_aside(0)
+        self._lent = 0
+        self._resize(room - nbytes)
+        self._gpu.set_aside(nbytes)
+        self._lent = nbytes
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._watcher.is_alive():
+            self._watcher.join()
+
+    def _spare(self) -> int | None:
+        spare = self._gpu.spare_vram()
+        return None if spare is None else spare - ELASTIC_RESERVE_BYTES
+
+    def _pressing_spare(self) -> int:
+        """The VRAM beyond the reserve, if that calls for a new size. Otherwise 0."""
+        spare, tier = self._spare() or 0, self._tier
+        if spare < -SLACK_BYTES:
+            return spare if tier.nbytes and tier.nbytes + self._lent > self._least else 0
+        may_grow = tier.nbytes < self._most_cache and not self._lent and monotonic() > self._shrunk_at + HEADROOM_S
+        return spare if may_grow and spare > min(SLACK_BYTES, self._most_cache - tier.nbytes) else 0
+
+    def _room_now(self) -> int:
+        spare = self._spare()
+        return self._room(0 if spare is not None and -SLACK_BYTES <= spare < 0 else spare)
+
+    def _room(self, spare: int | None) -> int:
+        """For the cache and a prefill together. It is more than the plan gave them only if the card has more."""
+        if spare is None:
+            return self._planned
+        room = self._tier.nbytes + self._lent + spare
+        if limit := self._settings.vram_limit:
+            rest = sum(cuda_memory.fixed_vram_bytes(self._model, self._settings).values()) - self._least
+            room = min(room, max(self._planned, int(limit * 2**30) - rest))
+        return max(room, self._least)
+
+    def _resize(self, nbytes: int) -> None:
+        def copy(pieces: Pieces) -> None:
+            copy_now(self._gpu, pieces.tolist())
+            self._gpu.synchronize()
+
+        self._tier.resize(nbytes, copy)
+
+    def _watch(self) -> None:
+        while not self._closing.wait(POLL_S):
+            if self._pressing_spare():
+                self.is_due = True
+                if self._lock.acquire(blocking=False):
+                    try:
+                        with suppress(EngineFault, UserError), self._gpu.working():  # the next step meets it again
+                            self.follow()
+                    finally:
+                        self._lock.release()

@@ -1,0 +1,235 @@
+"""Brings a prefill's uncached experts to the card, through a ring of slots."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from greenroom.backends.cuda.cpu_prefill import CpuShare
+from greenroom.backends.cuda.gpu import Gpu
+from greenroom.backends.cuda.transfer import copy_now, to_device, to_host, twin_of
+from greenroom.experts import prefill
+from greenroom.experts.slot_memory import Pieces
+from greenroom.experts.tier import ExpertTier
+from greenroom.models.blocks import Model
+from greenroom.planner.cuda_memory import EXACT_ROWS
+
+Integers = NDArray[np.int64]
+
+_LOADS_IN_FLIGHT, _MOST_IN_A_LOAD, _MOST_FOR_THE_CPU = 3, 10, 4
+"""Where the link and the CPU share a layer, the link has enough in hand to outlast the CPU's turn."""
+
+_TURNS_LEFT = 12  # both take less towards the end, so that they end together
+_NOTED_ROWS = 2048  # what came before a span's last rows has faded from the cache's counts
+
+
+class Wave(NamedTuple):
+    """Experts that the kernels launched next will find in place."""
+
+    jobs: int  # the address of experts_batch.cuh's ExpertJob for each
+    experts: int  # how many
+    tensor_core_pairs: int  # at most. They are those of the experts with more than EXACT_ROWS
+
+
+class _Load(NamedTuple):
+    experts: Integers  # of one layer
+    addresses: Integers
+    landed: Any
+
+
+class ExpertStream:
+    """A long span asks for nearly every expert. So copies run ahead of the routing, as far as the ring has room, and a
+    layer's experts stay for all its chunks. A short one, or any that lacks room for a layer, is a single chunk: it
+    waits for each layer's routing, and streams what that asks for in waves."""
+
+    def __init__(self, model: Model, tier: ExpertTier, gpu: Gpu, most_rows: int) -> None:
+        """`most_rows` is that of a chunk."""
+        self._tier, self._gpu, self._per_layer = tier, gpu, model.experts_per_layer
+        # A row for each layer, since the host runs ahead of the card.
+        self._jobs = gpu.shared((len(model.layers), self._per_layer, 2), np.int64)
+        self._jobs_on_card = twin_of(gpu, self._jobs[0])
+        self._routing = gpu.shared(((most_rows + _NOTED_ROWS) * (model.experts_used + 3),), np.int32)
+        self._share: CpuShare | None = None
+        self.cpu_share: CpuShare | None = None
+        """While a span leaves some experts to the CPU."""
+        self._ring: Integers = np.empty(0, np.int64)
+        self._free: deque[tuple[int, Any]] = deque()  # each slot with the event after the last kernel that read it
+        self._loads: deque[tuple[int, _Load]] = deque()  # by layer, until they are released
+        self._unstarted: Integers = np.empty(0, np.int64)  # numbered over all layers
+        self._landed: Any = None
+        self._rows = self._rows_routed = self._pairs = self._listed = 0
+        self._reports: list[NDArray[np.int32]] = []
+        self._is_routed: Any = None
+        self._is_short = self._runs_ahead = self._warms_cache = False
+
+    def begin(self, ring: Integers, rows: int, is_short: bool, share: CpuShare | None, warms_cache: bool) -> None:
+        """A span of `rows` tokens. `ring` has the addresses of slots that hold any expert."""
+        self._ring, self._rows, self._is_short = ring, rows, is_short
+        self._share, self._warms_cache = share, warms_cache
+
+    def resume(self, layer: int) -> None:
+        """Starts on this layer, after `begin` or after `drain` and whatever changed the cache since."""
+        tier = self._tier
+        tier.settle()
+        uncached = tier.table[layer:] == 0
+        most = int(np.count_nonzero(uncached, axis=1).max())
+        self._runs_ahead = most == 0 or (most <= len(self._ring) and not self._is_short)
+        self.cpu_share = self._share if self._is_short and not self._runs_ahead else None
+        self._free = deque((address, None) for address in self._ring.tolist())
+        self._unstarted = np.flatnonzero(uncached & self._runs_ahead) + layer * self._per_layer
+        self._rows_routed = 0
+        self._run_ahead()
+
+    def drain(self) -> None:
+        """Waits until nothing uses the ring, and forgets what it holds."""
+        if self._landed is not None:
+            self._gpu.await_copies(self._landed)
+        self._gpu.synchronize()
+        self._loads.clear()
+        self._landed, self.cpu_share = None, None
+
+    def report(self, routed: torch.Tensor) -> None:
+        """Each chunk's (rows, used) experts in turn, before its `waves`."""
+        if not self._rows_routed:
+            self._reports, self._listed = [], 0
+        self._rows_routed, self._pairs = self._rows_routed + len(routed), routed.numel()
+        is_noted = self._notes and self._rows - self._rows_routed < _NOTED_ROWS
+        if is_noted or not self._runs_ahead:
+            start = sum(4 * -(-report.size // 4) for report in self._reports)  # in whole quads
+            self._reports.append(self._routing[start : start + routed.numel()].reshape(routed.shape))
+            self._gpu.launch(to_host((self._reports[-1], routed)))
+            self._is_routed = self._gpu.mark()
+
+    def waves(self, layer: int) -> Iterator[Wave]:
+        """They cover the chunk's experts, but for those that `cpu_share` computes."""
+        yield from self._whole_layer(layer) if self._runs_ahead else self._as_asked(layer)
+        if self._rows_routed == self._rows:
+            self._rows_routed = 0
+
+    @property
+    def _notes(self) -> bool:
+        return self._warms_cache and self._tier.adapts
+
+    def _whole_layer(self, layer: int) -> Iterator[Wave]:
+        loads = [load for of_layer, load in self._loads if of_layer == layer]
+        if not self._listed:
+            addresses = self._tier.table[layer].copy()
+            for load in loads:
+                addresses[load.experts] = load.addresses
+            self._await(layer, loads)
+            self._list(layer, np.arange(self._per_layer), addresses)
+        yield Wave(self._jobs_on_card.data_ptr(), self._per_layer, self._pairs)
+        if self._rows_routed == self._rows:
+            self._note(layer)
+            self._release(layer, loads)
+            self._run_ahead()
+
+    def _as_asked(self, layer: int) -> Iterator[Wave]:
+        """The link takes the missing experts from the one with the most rows on, and the CPU from the other end."""
+        tier, share, half = self._tier, self.cpu_share, len(self._ring) // 2
+        self._gpu.synchronize(self._is_routed)
+        routing = self._reports[-1].ravel()
+        counts, addresses = np.bincount(routing, minlength=self._per_layer), tier.table[layer].copy()
+        missing = np.flatnonzero((counts > 0) & (addresses == 0))
+        missing = missing[np.argsort(-counts[missing], kind="stable")]
+        heavy = int(np.count_nonzero(counts[missing] > EXACT_ROWS))
+
+        def wave(experts: Integers) -> Wave:
+            jobs = self._list(layer, experts, addresses[experts])
+            return Wave(jobs, len(experts), int(counts[experts] @ (counts[experts] > EXACT_ROWS)))
+
+        def run(loads: list[_Load]) -> Iterator[Wave]:
+            self._await(layer, loads)
+            yield wave(np.concatenate([load.experts for load in loads]))
+            self._release(layer, loads)
+
+        first, end = min(max(heavy, _MOST_IN_A_LOAD), half, len(missing)), len(missing)
+        waiting: list[_Load] = []  # for a wave
+        flying: deque[Any] = deque()
+        if first:
+            waiting.append(self._load(layer, missing[:first]))
+            flying.append(self._landed)
+        if len(cached := np.flatnonzero((counts > 0) & (addresses != 0))):
+            yield wave(cached)
+        self._note(layer)
+        place = np.full(self._per_layer, len(missing))
+        place[missing] = np.arange(len(missing))
+        pairs, starts = np.argsort(place[routing], kind="stable"), np.append(0, np.cumsum(counts[missing])).tolist()
+        while first < end or waiting:
+            held = sum(len(load.experts) for load in waiting)
+            if held >= half or (waiting and first == end):
+                for load in waiting:
+                    addresses[load.experts] = load.addresses
+                yield from run(waiting)
+                waiting = []
+                continue
+            while flying and self._gpu.has_landed(flying[0]):
+                flying.popleft()
+            turn = -(-(end - first) // _TURNS_LEFT)
+            last = max(end - min(turn, _MOST_FOR_THE_CPU), heavy)
+            is_link_busy = len(flying) >= _LOADS_IN_FLIGHT
+            if share and is_link_busy and first >= heavy and share.has_room_for(starts[end] - starts[last]):
+                taken = pairs[starts[last] : starts[end]]
+                share.compute(layer, taken, routing[taken])
+                tier.counters.prompt_experts_on_cpu += end - last
+                end = last
+            else:
+                count = min(max(heavy - first, min(turn, _MOST_IN_A_LOAD)) if share else end - first, half - held)
+                waiting.append(self._load(layer, missing[first : first + count]))
+                flying.append(self._landed)
+                first += count
+
+    def _run_ahead(self) -> None:
+        starting, self._unstarted = np.split(self._unstarted, [len(self._free)])
+        layers, experts = np.divmod(starting, self._per_layer)
+        for layer in np.unique(layers).tolist():
+            self._load(layer, experts[layers == layer])
+
+    def _load(self, layer: int, experts: Integers) -> _Load:
+        slots = [self._free.popleft() for _ in experts]
+        addresses = np.array([address for address, _ in slots], np.int64)
+        pieces = self._tier.host_copies.pieces(layer * self._per_layer + experts, addresses)
+        self._tier.host_copies.read_ahead(pieces)
+        self._landed = self._gpu.copy_ahead(pieces, slots[-1][1])
+        self._tier.counters.prompt_experts_streamed += len(experts)
+        self._loads.append((layer, load := _Load(experts, addresses, self._landed)))
+        return load
+
+    def _await(self, layer: int, loads: list[_Load]) -> None:
+        if loads:
+            self._gpu.await_copies(loads[-1].landed)
+        for load in loads:
+            numbers = layer * self._per_layer + load.experts
+            prefill.check_streamed(self._tier, numbers, load.addresses, self._gpu.synchronize)
+
+    def _list(self, layer: int, experts: Integers, addresses: Integers) -> int:
+        """Sends the card more of the layer's jobs, and says where they start."""
+        part = slice(self._listed, self._listed + len(experts))
+        self._jobs[layer, part], self._listed = np.stack([experts, addresses], -1), part.stop
+        self._gpu.launch(to_device((self._jobs[layer, part], on_card := self._jobs_on_card[part])))
+        return on_card.data_ptr()
+
+    def _release(self, layer: int, loads: list[_Load]) -> None:
+        """These are the oldest loads, and their kernels have been launched. The cache keeps what it wants of them."""
+        if not loads:
+            return
+        experts, addresses = (np.concatenate(each) for each in zip(*(load[:2] for load in loads), strict=True))
+        if self._notes:
+            order = experts.argsort()
+            numbers = layer * self._per_layer + experts[order]
+            prefill.keep(self._tier, numbers, addresses[order], self._rows, self._copy_in_vram)
+        released = self._gpu.mark()
+        self._free += ((address, released) for address in addresses.tolist())
+        for _ in loads:
+            self._loads.popleft()
+
+    def _copy_in_vram(self, pieces: Pieces) -> None:
+        copy_now(self._gpu, pieces.tolist())
+
+    def _note(self, layer: int) -> None:
+        if self._notes:
+            self._gpu.synchronize(self._is_routed)
+            prefill.note_routing(self._tier, np.concatenate(self._reports)[None, -_NOTED_ROWS:], layer)

@@ -1,0 +1,201 @@
+"""A prompt batch's operations: cuBLAS for dense matrices, and tensor-core kernels for the experts."""
+
+from collections.abc import Sequence
+
+import torch
+
+from greenroom.backends.base import Floats, Step
+from greenroom.backends.cuda.expert_streaming import ExpertStream, Wave
+from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
+from greenroom.backends.cuda.ops import (
+    CONTRACT_OUTPUTS,
+    CONTRACT_THREADS,
+    EXPAND_THREADS,
+    Activation,
+    CudaOps,
+    Input,
+    Loaded,
+    Units,
+    expert_template,
+)
+from greenroom.backends.cuda.state import KvCache
+from greenroom.backends.cuda.transfer import copy_now
+from greenroom.experts.layout import ExpertLayout
+from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, HyperMixer, Moe
+from greenroom.planner.cuda_memory import EXACT_ROWS, host_copy_bytes, record_bytes
+from greenroom.weights.types import Tensor
+
+_THREADS = 256
+_EXPAND_OUTPUTS, _CONTRACT_OUTPUTS, _HEAD_WARPS, _RECUR_COLUMNS = 64, 128, 8, 32  # of a block
+_TOKEN_SPLITS = 4  # the blocks that share a popular expert's tokens
+
+
+class PrefillOps(CudaOps):
+    """Launches at once. Buffers come from torch's allocator, which reuses them in the stream's order."""
+
+    attention_splits = 1
+    score_splits = 4
+
+    def __init__(self, loaded: Loaded, step: Step, places: torch.Tensor, stream: ExpertStream) -> None:
+        def sent(rows: Floats | None) -> Input:
+            return lambda: torch.from_numpy(rows).to(loaded.gpu.device)
+
+        super().__init__(loaded, step.rows, places, sent(step.embeddings), sent(step.ngram_rows))
+        self._position, self._stream = step.position, stream
+
+    def submit(self, launch: Launch) -> None:
+        self.loaded.gpu.launch(launch)
+
+    def buffer(self, role: str, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(self.rows, width, dtype=dtype, device=self.loaded.gpu.device)
+
+    def activation(self, role: str, width: int) -> Activation:
+        return Activation(halves=self.buffer(role, width, torch.float16))
+
+    def project(self, x: Activation, *matrices: Tensor) -> Sequence[Activation]:
+        return [self._multiply(x, matrix) for matrix in matrices]
+
+    def project_streams(self, x: Activation, matrix: Tensor) -> torch.Tensor:
+        assert x.halves is not None
+        product = self.loaded.gpu.multiply(x.halves.view(-1, matrix.columns), self._as_halves(matrix))
+        return product.view(self.rows, -1)
+
+    def mix_streams(self, mixer: HyperMixer) -> Activation:
+        hidden, streams = self.model.hidden, self.model.streams
+        normalized = self.activation("normalized", streams * hidden)
+        self.write_and_normalize(mixer.norm, normalized)
+        low_rank, *inject = self.project(normalized, mixer.down, *([mixer.inject] if mixer.inject else []))
+        self.residual = self.residual._replace(inject=inject[0].values if inject else None)
+        (logits,) = self.project(self._activate(low_rank, 1 / streams, Activation(), mixer.up.columns), mixer.up)
+        out, count = self.activation("input", hidden), self.rows * hidden
+        name = template("average_streams", hidden, streams)
+        self.run_elementwise("residual", name, count, logits.values, normalized.halves, count, out)
+        return out
+
+    def delta_net(
+        self, block: DeltaNet, qkv: Activation, gate: Activation, alpha: Activation, beta: Activation
+    ) -> Activation:
+        sizes, weights, state = self.delta_net_parts(block)
+        (conv, *_, norm), (*_, history), threads = weights, state, 32 * _HEAD_WARPS
+        mixed, out = self.buffer("convolved", block.qkv.rows), self.activation("mixed", block.output.columns)
+        name, grid = (
+            template("convolve_batch", sizes),
+            (ceil_div(block.qkv.rows, block.head_size * _HEAD_WARPS), self.rows),
+        )
+        self.run("delta_net", name, grid, threads, qkv.values, conv, history, self.place, mixed)
+        name, grid = template("recur_batch", sizes), (block.head_size // _RECUR_COLUMNS, block.value_heads)
+        inputs = (qkv.values, gate.values, alpha.values, beta.values)
+        self.run("delta_net", name, grid, block.head_size, inputs, weights, state, self.place, self.rows, mixed)
+        name, grid = template("finish_batch", sizes), (ceil_div(block.value_heads, _HEAD_WARPS), self.rows)
+        self.run("delta_net", name, grid, threads, mixed, gate.values, norm, self.model.epsilon, out)
+        return out
+
+    def attend_in(self, cache: KvCache, block: Attention, inputs: tuple[torch.Tensor | None, ...]) -> Activation:
+        """A batch's queries read all of a streamed layer many times over, so they get a whole copy of it in VRAM."""
+        if not cache.home:
+            return super().attend_in(cache, block, inputs)
+        position, size = self._position, record_bytes(block, self.loaded.settings)
+        whole = torch.empty(
+            host_copy_bytes(block, self.loaded.settings), dtype=torch.uint8, device=self.loaded.gpu.device
+        )
+        copy = whole.data_ptr()
+        copy_now(self.loaded.gpu, [(copy, cache.home, position * size)])
+        out = super().attend_in(cache._replace(records=copy, home=0), block, inputs)
+        copy_now(self.loaded.gpu, [(cache.home + position * size, copy + position * size, self.rows * size)])
+        return out
+
+    def mix_experts(self, block: Moe, x: Activation) -> Activation:
+        logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
+        routed = self.buffer("routed", block.used, torch.int32)
+        routing = (routed, self.buffer("weights", block.used), None)
+        self.route(block, logits, routing)
+        self._stream.report(routed)
+        shared = (self._shared(block.shared.expert, x), shared_logit[0].values) if block.shared else (None, None)
+        return self.combine_experts(routing, self._routed(block, x, routed), shared)
+
+    def _multiply(self, x: Activation, matrix: Tensor) -> Activation:
+        assert x.halves is not None
+        product = self.loaded.gpu.multiply(x.halves, self._as_halves(matrix))
+        if matrix.bias:
+            bias, count = self.weights.floats(matrix.bias), product.numel()
+            self.run_elementwise("elementwise", "add_bias", count, product, bias, matrix.rows, count)
+        return Activation(product)
+
+    def _shared(self, expert: FeedForward, x: Activation) -> torch.Tensor | None:
+        gate, up = self.project(x, expert.gate, expert.up)
+        return self.project(self._activate(gate, 1.0, up, expert.width), expert.down)[0].values
+
+    def _routed(self, block: Moe, x: Activation, routed: torch.Tensor) -> torch.Tensor:
+        """Every (row, choice) pair's output."""
+        hidden, experts, count = self.model.hidden, block.experts, self.rows * self.model.hidden
+        exact = self._exact_forms(count, experts.gate, experts.up)
+        if share := self._stream.cpu_share:
+            share.rows_arrive_with(lambda at: self._stage(x, count, (at, *exact[1:])))
+        else:
+            self._stage(x, count, exact)
+        in_order, pairs = routed.flatten().sort()
+        numbers = torch.arange(block.router.rows + 1, dtype=torch.int32, device=routed.device)
+        starts = torch.searchsorted(in_order, numbers)
+        expanded = self.buffer("expanded", block.used * experts.width, torch.float16)
+        exactly_expanded = self._exact_forms(block.router.rows * EXACT_ROWS * experts.width, experts.down)
+        outputs = self.buffer("expert outputs", block.used * hidden)
+        for wave in self._stream.waves(block.layer):
+            work = (wave.jobs, starts, pairs)
+            if wave.tensor_core_pairs or self.rows == 1:  # the warm-up's single row is to compile them
+                self.run_on_tensor_cores(block, wave, work, x.halves, expanded, outputs)
+            self._run_exactly(block, wave, work, exact, exactly_expanded, outputs)
+        if share:
+            share.scatter(outputs)
+        return outputs
+
+    def run_on_tensor_cores(
+        self, block: Moe, wave: Wave, work: Argument, x: Argument, expanded: Argument, outputs: Argument
+    ) -> None:
+        hidden, experts, jobs = self.model.hidden, block.experts, (wave.experts, _TOKEN_SPLITS)
+        gate, up, down = (matrix.type.id for matrix in experts.matrices)
+        _, up_offset, down_offset = ExpertLayout.of(experts).offsets
+        biases, biased = self.weights.biases(experts), bool(experts.gate.bias)
+        name = template("expand_batch", gate, up, hidden, experts.width, block.used, biased, experts.clamped)
+        grid = (ceil_div(experts.width, _EXPAND_OUTPUTS), *jobs)
+        self.run("experts_batch", name, grid, _THREADS, work, up_offset, x, expanded, biases)
+        name = template("contract_batch", down, hidden, experts.width, biased)
+        grid = (ceil_div(hidden, _CONTRACT_OUTPUTS), *jobs)
+        self.run("experts_batch", name, grid, _THREADS, work, down_offset, expanded, outputs, biases)
+
+    def _run_exactly(
+        self, block: Moe, wave: Wave, work: Argument, x: Activation, expanded: Activation, outputs: Argument
+    ) -> None:
+        hidden, expert, biases = self.model.hidden, expert_template(block.experts), self.weights.biases(block.experts)
+        _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
+        name, grid = template("expand_exact", expert, hidden, block.used), (block.experts.width // GROUP, wave.experts)
+        self.run("experts_batch", name, grid, EXPAND_THREADS, work, up_offset, x, expanded, biases)
+        name, grid = template("contract_exact", expert, hidden), (ceil_div(hidden, CONTRACT_OUTPUTS), wave.experts)
+        self.run("experts_batch", name, grid, CONTRACT_THREADS, work, down_offset, expanded, outputs, biases)
+
+    def _exact_forms(self, count: int, *readers: Tensor) -> Activation:
+        """Buffers for `count` values, in the forms that these matrices read in a window."""
+        device, floats = self.loaded.gpu.device, {matrix.type.is_float for matrix in readers}
+
+        def units(dtype: torch.dtype) -> Units:
+            low, high = torch.empty(2, count // 2, dtype=dtype, device=device)
+            return low, high
+
+        forms = Activation(runs=units(torch.float32)) if True in floats else Activation()
+        if False in floats:
+            scales = torch.empty(count // GROUP, dtype=torch.int64, device=device)
+            forms = forms._replace(codes=units(torch.int8), woven=units(torch.int8), scales=scales)
+        return forms
+
+    def _stage(self, x: Activation, count: int, out: Argument) -> None:
+        self.run_elementwise("elementwise", "stage_halves", count, x.halves, count, out)
+
+    def _activate(self, gate: Activation, scale: float, up: Activation, width: int) -> Activation:
+        out, count = self.activation("activated", width), self.rows * width
+        self.run_elementwise("elementwise", "activate", count, gate.values, scale, up.values, count, out)
+        return out
+
+    def _as_halves(self, matrix: Tensor) -> torch.Tensor:
+        halves = torch.empty(matrix.rows, matrix.columns, dtype=torch.float16, device=self.loaded.gpu.device)
+        name, groups = template("dequantize", matrix.type.id), halves.numel() // GROUP
+        self.run_elementwise("elementwise", name, groups, self.weights.packed(matrix), groups, halves)
+        return halves

@@ -1,0 +1,148 @@
+"""Draws tokens on the card. The logits cross the link only if someone asks for them."""
+
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+import torch
+
+from greenroom.backends.base import Floats, Penalties, SamplingMetadata
+from greenroom.backends.cuda.dispatch import Mirror
+from greenroom.backends.cuda.gpu import QUAD, Gpu
+from greenroom.backends.cuda.launch import Argument, Kernel, Launch, ceil_div, template
+from greenroom.backends.cuda.ops import Activation
+from greenroom.backends.cuda.transfer import copy_now, to_host, twin_of
+from greenroom.settings import MAX_STEP_ROWS
+
+_SURVEY_THREADS, _DRAW_THREADS, _SEGMENTS = 256, 1024, 32
+_SMALL_TOP_K = 128  # beyond it, the radix select
+_GREEDY = SamplingMetadata(())
+
+
+class GpuSampler:
+    """A window's kernels depend on its rule and may have to wait for a grammar, so they are in no graph."""
+
+    def __init__(self, vocab: int, gpu: Gpu) -> None:
+        self._gpu, self._vocab = gpu, vocab
+        self.inbound = _mirror(gpu, (len(_rule(_GREEDY)),), np.float32)
+        """The rule. It must reach the card between `prepare` and the draw."""
+        self._counts = _mirror(gpu, (vocab,), np.int32)  # as in sampling.cuh's Logits
+        self._masks = _mirror(gpu, (MAX_STEP_ROWS, ceil_div(vocab, 32)), np.int32)
+        self._drawn = gpu.shared((MAX_STEP_ROWS, 2), np.int32)  # its Drawn
+        self._logits = gpu.shared((MAX_STEP_ROWS * vocab,), np.float32)
+        self._surveys, self._bins, self._entries = (
+            torch.zeros(MAX_STEP_ROWS, words, dtype=torch.int32, device=gpu.device)
+            for words in (2 * _DRAW_THREADS, 4 * _SEGMENTS * _DRAW_THREADS, vocab)
+        )
+        self._on_card: dict[int, torch.Tensor] = {}  # the logits, by their width
+        self._launches: dict[tuple[int, bool, bool, bool], list[Launch]] = {}
+        self._penalties: Penalties | None = None
+        self._counted = 0  # tokens of their reply
+        self._rows = 0  # that the last draw has served
+
+    def record(self, rows: int, logits: Activation) -> None:
+        """Every window leaves its logits in the same buffer."""
+        for binned, penalised, masked in product((False, True), repeat=3):
+            changes = (self._counts[1] if penalised else None, self._masks[1] if masked else None)
+            self._launches[rows, binned, penalised, masked] = self._record(logits, rows, binned, changes)
+
+    def kernels(self) -> set[Kernel]:
+        return {launch.kernel for launches in self._launches.values() for launch in launches}
+
+    def record_guess(self, logits: Activation) -> list[Launch]:
+        """The end of a draft's graph."""
+        return self._record(logits, 1, False, (None, None))
+
+    def prepare(self, draws: SamplingMetadata | None) -> None:
+        self.inbound[0][:] = _rule(draws or _GREEDY)
+        self._rows = 0
+
+    def draw(self, rows: int, draws: SamplingMetadata) -> None:
+        """Launches the kernels, behind those of the head."""
+        pieces = self._count(draws.penalties) if draws.penalties else []
+        self._rows = rows
+        if draws.fill_masks:
+            masks = self._masks[0][:rows]
+            self._rows = draws.fill_masks(masks)
+            pieces.append(_piece(self._masks, 0, masks[: self._rows].nbytes))
+        copy_now(self._gpu, pieces)
+        if self._rows:
+            binned = draws.temperature > 0 and not 1 <= draws.top_k <= _SMALL_TOP_K
+            for launch in self._launches[self._rows, binned, bool(draws.penalties), bool(draws.fill_masks)]:
+                self._gpu.launch(launch)
+
+    def tokens(self, rows: int) -> list[int | None]:
+        drawn = [None if token < 0 else token for token in self._drawn[: self._rows, 0].tolist()]
+        return drawn + [None] * (rows - self._rows)
+
+    def guess(self) -> tuple[int, float]:
+        """A draft's token and its probability."""
+        return max(self._drawn.item(0, 0), 0), self._drawn.view(np.float32).item(0, 1)
+
+    def logits(self, rows: int, vocab: int | None = None) -> Callable[[], Floats]:
+        """Fetches them at its first call. `vocab` is that of a shortened head."""
+        fetched: list[Floats] = []
+        width = vocab or self._vocab
+
+        def fetch() -> Floats:
+            if not fetched:
+                logits = self._logits[: rows * width].reshape(rows, width)
+                with self._gpu.working():
+                    self._gpu.launch(to_host((logits, self._on_card[width])))
+                    self._gpu.synchronize()
+                fetched.append(logits)
+            return fetched[0]
+
+        return fetch
+
+    def _record(self, head: Activation, rows: int, binned: bool, changes: tuple[Argument, Argument]) -> list[Launch]:
+        raw = head.values
+        assert raw is not None
+        vocab, rule, surveys, drawn = raw.shape[1], self.inbound[1], self._surveys, self._drawn.ctypes.data
+        logits, segments = (raw, *changes, rule), (self._bins, self._entries)
+        self._on_card[vocab] = raw
+
+        def launch(name: str, grid: tuple[int, ...], threads: int, *arguments: Argument) -> Launch:
+            return Launch(Kernel("sampling", template(name, vocab)), grid, threads, *arguments)
+
+        grid = (32 * _DRAW_THREADS // _SURVEY_THREADS, rows)
+        survey = launch("survey_logits", grid, _SURVEY_THREADS, logits, surveys)
+        if not binned:
+            return [survey, launch("draw_tokens", (rows,), _DRAW_THREADS, logits, surveys, drawn)]
+        grid = (ceil_div(vocab, ceil_div(vocab, _SEGMENTS * _DRAW_THREADS) * _DRAW_THREADS), rows)
+        binning = launch("bin_logits", grid, _DRAW_THREADS, logits, surveys, segments)
+        return [survey, binning, launch("draw_from_bins", (rows,), _DRAW_THREADS, rule, surveys, segments, drawn)]
+
+    def _count(self, penalties: Penalties) -> list[tuple[int, int, int]]:
+        """Brings the host's counts up to date. Returns the copies that do the same for the card's."""
+        counts, is_new = self._counts[0], penalties is not self._penalties
+        if is_new:
+            self._penalties, self._counted = penalties, 0
+            counts[:] = 0
+            counts[penalties.prompt] = 1
+        gained, self._counted = penalties.reply[self._counted :], len(penalties.reply)
+        for token in gained:
+            counts[token] = max(counts.item(token), 1) + 1
+        if is_new:
+            return [_piece(self._counts, 0, counts.nbytes)]
+        return [_piece(self._counts, start, QUAD) for start in {4 * token // QUAD * QUAD for token in gained}]
+
+
+def _mirror(gpu: Gpu, shape: tuple[int, ...], dtype: type[np.generic]) -> Mirror:
+    array = gpu.shared(shape, dtype)
+    return array, twin_of(gpu, array)
+
+
+def _piece(mirror: Mirror, start: int, size: int) -> tuple[int, int, int]:
+    """A copy of these bytes to the card."""
+    return mirror[1].data_ptr() + start, mirror[0].ctypes.data + start, size
+
+
+def _rule(draws: SamplingMetadata) -> list[float]:
+    """As sampling.cuh's Draws."""
+    given = draws.penalties
+    filters = (draws.top_k, draws.top_p, draws.min_p) if draws.temperature else (1, 1, 0)
+    penalties = (given.repetition, given.presence, given.frequency) if given else (1, 0, 0)
+    uniforms = (*draws.uniforms, *[0] * (MAX_STEP_ROWS - len(draws.uniforms)))
+    drafts = (*draws.drafts, *[-1] * (MAX_STEP_ROWS - 1 - len(draws.drafts)))
+    return [draws.temperature, *filters, *penalties, *uniforms, *drafts]

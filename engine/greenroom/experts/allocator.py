@@ -1,0 +1,187 @@
+"""The one owner of slots and homes: who is in each, and who still uses it. It moves no bytes and knows no device."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from greenroom.errors import EngineFault
+from greenroom.experts.host_copies import NONE, HostCopies
+
+Integers = NDArray[np.int64]
+
+
+class Role(IntEnum):
+    EMPTY = 0
+    CACHED = 1  # of the cache
+    PREFETCHED = 2  # Foresight's, or just fetched by a window
+    RESERVED = 3  # for a window to fill
+    UNMAPPED = 4  # its memory has gone to a prefill, or to another program
+
+
+class Leases:
+    """How many copies still read or write each place."""
+
+    def __init__(self, places: int) -> None:
+        self._counts = np.zeros(places + 1, np.int32)  # the last is NONE's: the file, which nothing overwrites
+
+    def take(self, places: Integers) -> None:
+        self._counts[places] += 1
+
+    def give_back(self, places: Integers) -> None:
+        self._counts[places] -= 1
+
+    def are_clear(self, places: Integers) -> NDArray[np.bool_]:
+        clear: NDArray[np.bool_] = self._counts[places] == 0
+        return clear
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A copy's hold on both of its ends."""
+
+    experts: Integers
+    slots: Integers
+    host_copies: Integers
+    to_home: bool = False
+
+
+class SlotAllocator:
+    """A role can change at any time between windows, even while a copy is on its way. What keeps that safe is that
+    a leased slot or home is never handed to anyone else. A window leases everything: no change is allowed during one.
+    """
+
+    def __init__(self, slot_addresses: Integers, host_copies: HostCopies, expert_count: int) -> None:
+        self.addresses, self._host_copies = slot_addresses, host_copies
+        self.role = np.zeros(len(slot_addresses), np.int8)
+        self.expert_in = np.full(len(slot_addresses), NONE, np.int64)
+        self.slot_of = np.full(expert_count, NONE, np.int64)  # from the start of its copy
+        self.is_cached = np.zeros(expert_count, np.bool_)
+        self.host_of = np.full(expert_count, NONE, np.int64)
+        self.host_of[host_copies.first_experts] = np.arange(len(host_copies.first_experts))
+        self.table = np.zeros(expert_count, np.int64)  # the slot's address, once the expert's bytes are there
+        self.sources = host_copies.sources(np.arange(expert_count), self.host_of)  # 0 for an expert that has a slot
+        self.slot_leases, self.home_leases = Leases(len(slot_addresses)), Leases(len(host_copies.starts))
+        self.in_step = False
+
+    def share(self, table: Integers, sources: Integers) -> None:
+        """Keep these two where windows read them. Copying them there would delay every window."""
+        table[:], sources[:] = self.table, self.sources
+        self.table, self.sources = table, sources
+
+    def having(self, role: Role, slots: range) -> Integers:
+        found: Integers = (self.role[slots.start : slots.stop] == role.value).nonzero()[0]
+        return found + slots.start
+
+    def free(self, slots: range) -> Integers:
+        empty = self.having(Role.EMPTY, slots)
+        return empty[self.slot_leases.are_clear(empty)]
+
+    def start_filling(self, slots: Integers, experts: Integers, role: Role) -> Lease:
+        self._require((self.slot_of[experts] == NONE).all(), "hold one expert twice")
+        self.reserve(slots, role)
+        self._place(slots, experts, role)
+        return self._lease(Lease(experts, slots, self.host_of[experts]))
+
+    def start_moving_home(self, leaving: Integers, arriving: Integers) -> Lease:
+        """An exchange: members give up their homes, and other members are written back to those from their slots."""
+        host_copies = self.host_of[leaving]
+        self._require(
+            self.can_give_up_home(leaving).all() and (host_copies != NONE).all(), "reuse a home that is in use"
+        )
+        self._require(self.can_take_home(arriving).all(), "write back an expert that it does not hold")
+        self.host_of[leaving] = NONE
+        self._host_copies.move(leaving, None)
+        return self._lease(Lease(arriving, self.slot_of[arriving], host_copies, to_home=True))
+
+    def can_give_up_home(self, experts: Integers) -> NDArray[np.bool_]:
+        host_copies = self.host_of[experts]
+        able: NDArray[np.bool_] = (
+            self.is_cached[experts] & (host_copies != NONE) & self.home_leases.are_clear(host_copies)
+        )
+        return able
+
+    def can_take_home(self, experts: Integers) -> NDArray[np.bool_]:
+        homeless = (self.host_of[experts] == NONE) & (self.table[experts] != 0)
+        able: NDArray[np.bool_] = homeless & self.slot_leases.are_clear(self.slot_of[experts])
+        return able
+
+    def finish(self, lease: Lease) -> None:
+        """The copy has landed. An expert that lost its slot meanwhile stays out of the table."""
+        self._require(True, "land a copy")
+        self.slot_leases.give_back(lease.slots)
+        self.home_leases.give_back(lease.host_copies)
+        if lease.to_home:
+            self.host_of[lease.experts] = lease.host_copies
+            self._host_copies.move(lease.experts, lease.host_copies)
+            self._update_sources(lease.experts[self.slot_of[lease.experts] == NONE])
+        else:
+            kept = self.expert_in[lease.slots] == lease.experts
+            self.table[lease.experts[kept]] = self.addresses[lease.slots[kept]]
+
+    def promote(self, experts: Integers) -> None:
+        """Guests become members where they are."""
+        self._change(self.slot_of[experts], Role.PREFETCHED, Role.CACHED)
+        self.is_cached[experts] = True
+
+    def evict(self, slots: Integers) -> None:
+        if not len(slots):
+            return
+        experts = self.expert_in[slots]
+        self._require((experts != NONE).all(), "evict from a slot that holds nothing")
+        self.role[slots], self.expert_in[slots] = Role.EMPTY.value, NONE
+        self.table[experts], self.slot_of[experts], self.is_cached[experts] = 0, NONE, False
+        self._update_sources(experts)
+
+    def move(self, slots: Integers, targets: Integers) -> None:
+        """Members move to free slots. The caller copies them before anything else uses either."""
+        self._require(self.slot_leases.are_clear(slots).all(), "move an expert that a copy still uses")
+        experts = self.expert_in[slots]
+        self.reserve(targets, Role.CACHED)
+        self._change(slots, Role.CACHED, Role.EMPTY)
+        self.expert_in[slots] = NONE
+        self._place(targets, experts, Role.CACHED)
+        self.table[experts] = self.addresses[targets]
+
+    def reserve(self, slots: Integers, role: Role) -> None:
+        """Give free slots a role."""
+        self._require(self.slot_leases.are_clear(slots).all(), "reuse a slot that a copy still uses")
+        self._change(slots, Role.EMPTY, role)
+
+    def take_back(self, slots: Integers, role: Role) -> None:
+        """The window that had these slots is over, or their memory is back."""
+        self._change(slots, role, Role.EMPTY)
+
+    def disown_visitors(self) -> None:
+        """A window failed, and may have entered copies in the table that will never be admitted."""
+        self.table[self.slot_of == NONE] = 0
+
+    def admit(self, slots: Integers, experts: Integers) -> None:
+        """A window filled these slots, which it was offered."""
+        self._require((self.slot_of[experts] == NONE).all(), "hold one expert twice")
+        self._change(slots, Role.RESERVED, Role.PREFETCHED)
+        self._place(slots, experts, Role.PREFETCHED)
+        self.table[experts] = self.addresses[slots]
+
+    def _place(self, slots: Integers, experts: Integers, role: Role) -> None:
+        self.expert_in[slots], self.slot_of[experts] = experts, slots
+        self.is_cached[experts], self.sources[experts] = role is Role.CACHED, 0
+
+    def _update_sources(self, experts: Integers) -> None:
+        self.sources[experts] = self._host_copies.sources(experts, self.host_of[experts])
+
+    def _lease(self, lease: Lease) -> Lease:
+        self.slot_leases.take(lease.slots)
+        self.home_leases.take(lease.host_copies)
+        return lease
+
+    def _change(self, slots: Integers, before: Role, after: Role) -> None:
+        self._require(not np.count_nonzero(self.role[slots] != before.value), "take a slot that has another role")
+        self.role[slots] = after.value
+
+    def _require(self, holds: bool | np.bool_, otherwise: str) -> None:
+        if self.in_step:
+            raise EngineFault("The expert cache was about to change during a window.")
+        if not holds:
+            raise EngineFault(f"The expert cache was about to {otherwise}.")

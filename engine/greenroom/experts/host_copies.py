@@ -1,0 +1,167 @@
+"""An expert's home is its place in RAM: where the CPU computes it from, and where copies to a slot start.
+
+This file makes homes and knows their addresses. Who lives in which is the ledger's business.
+"""
+
+import mmap
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from greenroom.experts.layout import ExpertLayout, addresses_in_file, layouts
+from greenroom.experts.slot_memory import Pieces, SlotMemory
+from greenroom.models.blocks import FeedForward, Model
+from greenroom.progress import Progress
+from greenroom.weights import paging
+
+Integers = NDArray[np.int64]
+NONE = -1
+
+_HEADROOM = 2**28  # bytes that homes leave to the rest of the load, where an allocation can fail
+
+
+class HostCopies:
+    """Experts are numbered `layer * experts_per_layer + index`. One that has no home is read from the mapped file.
+
+    A home is laid out as a slot is, so that a copy is one transfer. Homes are allocated and locked a layer at a time.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        in_ram: NDArray[np.bool_],
+        memory: SlotMemory,
+        progress: Progress,
+        lock_limit: float | None = None,
+    ) -> None:
+        """If they take more than `lock_limit` GiB, every layer has the same share of its homes locked."""
+        self._model = model  # keeps the file mapped
+        self._per_layer = model.experts_per_layer
+        self._sizes = np.array([layout.sizes for layout in layouts(model)], np.int64)
+        self._offsets = np.array([layout.offsets for layout in layouts(model)], np.int64)
+        self._lengths: Integers = self._offsets[:, 2] + self._sizes[:, 2]  # up to the end of down
+        self._reaches_pageable = memory.reaches_pageable_ram
+        self._in_file = np.concatenate([addresses_in_file(layer.moe.experts) for layer in model.layers])
+        self._by_expert = self._in_file.copy()
+        self.addresses = self._by_expert.reshape(len(model.layers), self._per_layer, 3)
+        """Of each expert's gate, up and down."""
+
+        self.notices: list[str] = []
+        self.is_complete = True  # every home that was asked for exists
+        self._stores: list[NDArray[np.uint8]] = []
+        self.first_experts, self.starts, self._locked_at = self._build(in_ram, memory, progress, lock_limit)
+        self.move(self.first_experts, np.arange(len(self.starts)))
+
+    @property
+    def replace_file(self) -> bool:
+        """Whether homes and slots between them hold every expert."""
+        return bool(self._stores) and self.is_complete
+
+    def move(self, experts: Integers, host_copies: Integers | None) -> None:
+        """Point these experts at these homes, or at the file."""
+        if host_copies is None:
+            self._by_expert[experts] = self._in_file[experts]
+        else:
+            self._by_expert[experts] = self.starts[host_copies, None] + self._offsets[experts // self._per_layer]
+
+    def sources(self, experts: Integers, host_copies: Integers) -> Integers:
+        """The address from which a window may copy each expert, given its home or NONE; else 0."""
+        return self._by_expert[experts, 0] if self._reaches_pageable else self._locked_at[host_copies]
+
+    def pieces(self, experts: Integers, targets: Integers) -> Pieces:
+        """The copies that put these experts in these slots."""
+        layers, sources = experts // self._per_layer, self._by_expert[experts]
+        whole = sources[:, 0] != self._in_file[experts, 0]
+        pieces = np.stack([targets, sources[:, 0], self.lengths(experts)], -1)
+        if whole.all():
+            return pieces
+        parts = np.stack([targets[:, None] + self._offsets[layers], sources, self._sizes[layers]], -1)
+        return np.concatenate([pieces[whole], parts[~whole].reshape(-1, 3)])
+
+    def read_ahead(self, pieces: Pieces) -> None:
+        """Where sources may lie in the file, ask for all their pages at once."""
+        if not self.replace_file:
+            paging.read_ahead(pieces)
+
+    def release_file(self, experts: Integers) -> None:
+        """Let go of the file's pages of these experts' layers."""
+        for layer in np.unique(experts // self._per_layer).tolist():
+            for matrix in self._model.layers[layer].moe.experts.matrices:
+                paging.release(matrix)
+
+    def lengths(self, experts: Integers) -> Integers:
+        return self._lengths[experts // self._per_layer]
+
+    def _build(
+        self, in_ram: NDArray[np.bool_], memory: SlotMemory, progress: Progress, lock_limit: float | None
+    ) -> tuple[Integers, Integers, Integers]:
+        """Each home's expert, its address, and its address for a window or 0. The last has one more 0, for NONE."""
+        stacks = [layer.moe.experts for layer in self._model.layers]
+        chosen = [np.flatnonzero(row) for row in in_ram.reshape(len(stacks), -1)]
+        experts: list[int] = []
+        starts: list[int] = []
+        locked_at: list[int] = []
+        unlocked_bytes = missing_bytes = 0
+        wanted = int(np.array([ExpertLayout.of(stack).nbytes for stack in stacks]) @ [len(some) for some in chosen])
+        headroom = np.empty(min(_HEADROOM, wanted), np.uint8)  # untouched
+        share = 1 if lock_limit is None else lock_limit * 2**30 / max(wanted, 1)
+        parts = [
+            (layer, part, locks)
+            for layer, some in enumerate(chosen)
+            for part, locks in zip(np.split(some, [int(share * len(some))]), (True, False), strict=True)
+        ]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+            stores = threads.map(lambda each: _gather(stacks[each[0]], each[1]), parts)
+            for (layer, part, locks), store in zip(parts, stores, strict=True):
+                if store is None:
+                    missing_bytes += len(part) * ExpertLayout.of(stacks[layer]).nbytes
+                    continue
+                self._stores.append(store)
+                seen_at = memory.lock(store) if locks else None
+                unlocked_bytes += store.nbytes if locks and not seen_at else 0
+                experts += (layer * self._per_layer + part).tolist()
+                starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
+                locked_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
+                progress("Loading experts into RAM", len(experts), int(in_ram.sum()))
+        del headroom
+        if missing_bytes:
+            self.is_complete = False
+            self.notices.append(
+                f"There was no RAM for {missing_bytes / 2**20:,.0f} MiB of the experts, so they stay in the file."
+            )
+        if unlocked_bytes:
+            self.notices.append(
+                f"The system would not page-lock {unlocked_bytes / 2**20:,.0f} MiB of the experts. "
+                "They work, but may be slower to reach."
+            )
+        return np.array(experts, np.int64), np.array(starts, np.int64), np.array([*locked_at, 0], np.int64)
+
+
+def _gather(experts: FeedForward, chosen: Integers) -> NDArray[np.uint8] | None:
+    """Some of a layer's experts, a row each, in fresh pages. None if there are none, or no RAM for them."""
+    layout = ExpertLayout.of(experts)
+    if not len(chosen) or (pages := _fresh_pages(len(chosen) * layout.nbytes)) is None:
+        return None
+    store = pages.reshape(len(chosen), layout.nbytes)
+    for matrix, offset, size in zip(experts.matrices, layout.offsets, layout.sizes, strict=True):
+        stack = matrix.stack
+        for home, expert in zip(store, chosen, strict=True):
+            home[offset : offset + size] = stack[expert]
+        paging.release(matrix)
+    return store
+
+
+def _fresh_pages(size: int) -> NDArray[np.uint8] | None:
+    try:
+        if sys.platform == "linux":
+            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
+                pages.madvise(mmap.MADV_HUGEPAGE)  # the pool reads cold experts, and would miss the TLB every 4 KiB
+        else:
+            pages = mmap.mmap(-1, size)
+    except OSError:
+        return None
+    return np.frombuffer(pages, np.uint8)

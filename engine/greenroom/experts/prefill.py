@@ -1,0 +1,59 @@
+"""What a batched prompt read has of the expert tier: it warms the cache, and leaves experts in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from greenroom.experts.slot_memory import Pieces
+from greenroom.experts.tier import ExpertTier
+
+Integers = NDArray[np.int64]
+
+
+def note_routing(tier: ExpertTier, routed: NDArray[np.integer[Any]], first_layer: int = 0) -> None:
+    """Let a batch's (layers, tokens, used) routing warm the cache."""
+    if tier.adapts:
+        tier.demand.note_prompt(routed, 1 / tier.settings.adapt_every, first_layer)
+
+
+def check_streamed(tier: ExpertTier, experts: Integers, addresses: Integers, wait: Callable[[], None]) -> None:
+    """With `--verify`, `wait` for a read's own copies to land, and check them."""
+    if tier.verifier:
+        wait()
+        tier.verifier.check_slots(experts, addresses)
+        tier.verifier.insist()
+
+
+def keep(tier: ExpertTier, experts: Integers, addresses: Integers, tokens: int, copy: Callable[[Pieces], None]) -> None:
+    """Cache the most wanted of one layer's `experts`, which a batch has just run from these `addresses`. They
+    ascend, and the batch has run all that come before them. So the reply need not send for them again.
+
+    `copy` must follow what the batch has launched so far, come before anything that overwrites the `addresses`,
+    and land before the next window or `settle`. The cache must be one that `adapts`.
+    """
+    size_class = next(each for each in tier.cache.by_size.values() if each.fits[experts[0]])
+    swaps = tokens * tier.settings.adapt_swaps // tier.settings.adapt_every  # as if the tokens had been decoded
+    lease = size_class.keep(experts, min(swaps * len(experts) // tier.table.size, len(experts)))
+    sources = addresses[np.searchsorted(experts, lease.experts)]
+    try:
+        copy(np.stack([tier.allocator.addresses[lease.slots], sources, tier.host_copies.lengths(lease.experts)], -1))
+    except BaseException:
+        size_class.evict(lease.experts)
+        raise
+    finally:
+        tier.copies.adopt(lease)
+    tier.counters.swaps += len(lease.slots)
+
+
+def end_prefill(tier: ExpertTier) -> None:
+    """Bring in what the prompt asked for most.
+
+    An adapting cache fills the slots that it lent round by round. All at once, they would keep a window waiting.
+    """
+    tier.refill()
+    if tier.adapts:
+        tier.cache.rank()
+        tier.cache.trade()
+        tier.copies.start_all()

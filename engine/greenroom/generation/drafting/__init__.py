@@ -1,1 +1,0 @@
-"""Guesses the next few tokens, so that one window can check them all."""

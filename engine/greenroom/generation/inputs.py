@@ -1,0 +1,53 @@
+"""Turns tokens into a backend's input, reading only the rows that they name from the mapped file."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from greenroom.backends.base import Floats, Step
+from greenroom.models.blocks import Model, NgramHash
+from greenroom.native import dequantize_rows
+
+
+def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: int = 1) -> Step:
+    """The step for `tokens[start:stop]`. `tokens` is the whole sequence, since n-grams reach back before `start`."""
+    embeddings = _embeddings(model, tokens[start:stop], threads)
+    if (ngram := model.ngram) is None:
+        return Step(start, embeddings, None)
+    rows = ngram_row_numbers(ngram.hash, tokens, start, stop)
+    return Step(start, embeddings, dequantize_rows(ngram.table, rows, threads).reshape(len(rows), -1))
+
+
+def embed_mtp(model: Model, token: int, position: int) -> Step:
+    """A draft layer's step, which has no n-gram rows."""
+    return Step(position, _embeddings(model, (token,)), None)
+
+
+def _embeddings(model: Model, tokens: Sequence[int], threads: int = 1) -> Floats:
+    embeddings = dequantize_rows(model.embedding, tokens, threads)
+    if model.embedding_scale != 1:
+        embeddings *= np.float32(model.embedding_scale)
+    return embeddings
+
+
+def ngram_row_numbers(hashing: NgramHash, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:
+    """The row of the n-gram table that each head reads for `tokens[start:stop]`: (tokens, heads)."""
+    reset, reach = hashing.reset_token, len(hashing.multipliers) - 1
+    behind, multipliers, orders, sizes, offsets = _constants(hashing)
+    recent = [reset] * (reach - start) + list(tokens[max(start - reach, 0) : stop])
+    grams = np.array(recent, np.int64)[np.arange(len(recent) - reach)[:, None] + behind]  # each token, then backwards
+    if reset in recent:  # it hides all that came before it
+        grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == reset, 1)] = reset
+    rows: NDArray[np.int64] = np.bitwise_xor.accumulate(grams * multipliers, 1).take(orders, 1) % sizes + offsets
+    return rows
+
+
+@cache
+def _constants(hashing: NgramHash) -> list[NDArray[np.int64]]:
+    """As arrays, which would cost more to make for each window than its hashing does."""
+    reach = len(hashing.multipliers) - 1
+    orders = np.arange(1, reach + 1).repeat(len(hashing.head_sizes) // reach)  # how far back each head looks
+    lists = range(reach, -1, -1), hashing.multipliers, orders, hashing.head_sizes, hashing.head_offsets
+    return [np.array(values, np.int64) for values in lists]

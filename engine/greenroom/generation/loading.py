@@ -1,0 +1,91 @@
+"""What comes before loading weights: finding the file, reading its header and settling on a plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from greenroom.chat.prompt import ChatFormat
+from greenroom.chat.tokenizer import Tokenizer
+from greenroom.errors import UserError
+from greenroom.generation.engine import check_prompt
+from greenroom.generation.sampling import Sampling, default_sampling
+from greenroom.hardware.description import Hardware
+from greenroom.hardware.probe import probe
+from greenroom.hub.pull import load_complete, obtain_model
+from greenroom.models.blocks import Model
+from greenroom.planner.search import Plan, plan
+from greenroom.progress import Progress
+from greenroom.weights.gguf import GgufFile
+
+Overrides = Mapping[str, object]
+"""The settings that the user gave, by name. The others are the planner's."""
+
+AGENT_CONTEXT = 65536
+"""What a server aims for: a coding agent's instructions and tools alone take 10,000 to 20,000 tokens."""
+
+_AGENT_SPEED = 0.7  # the least share of the usual plan's expected speed that must be left with that context
+_USUAL_REPLY = 1024  # tokens of room that a reply gets when its own limit is unknown or too much for the memory
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """All that a model's header gives."""
+
+    file: GgufFile
+    model: Model  # with the draft layer that is on offer. The plan decides on its use
+    tokenizer: Tokenizer
+    chat: ChatFormat
+    sampling: Sampling  # for the template's usual reply
+    synthetic: bool
+
+
+def open_model(name: str, progress: Progress) -> OpenedModel:
+    """Downloads, converts or generates the file first, if `name` calls for that."""
+    file = GgufFile(obtain_model(name, progress))
+    model, tokenizer = load_complete(file, progress), Tokenizer(file.metadata)
+    chat = ChatFormat(file.metadata, tokenizer)
+    sampling = default_sampling(file.metadata, chat.dialect.thinks or chat.dialect.syntax == "harmony")
+    return OpenedModel(file, model, tokenizer, chat, sampling, synthetic="greenroom.synthetic" in file.metadata)
+
+
+def fitting_plan(model: Model, overrides: Overrides) -> Plan:
+    """The plan for this PC as it is now, or UserError."""
+    return _insist(plan(probe(), model, overrides))
+
+
+def serving_plan(model: Model, overrides: Overrides, hardware: Hardware | None = None) -> Plan:
+    """Like `fitting_plan`, but a context left to the planner is long enough for agents, if the memory allows."""
+    hardware = hardware or probe()
+    usual = _insist(plan(hardware, model, overrides))
+    for context in (min(tokens, model.context) for tokens in (AGENT_CONTEXT, AGENT_CONTEXT // 2)):
+        if overrides.get("max_context") is not None or usual.settings.max_context >= context:
+            break
+        longer = plan(hardware, model, {**overrides, "max_context": context})
+        decodes = longer.expected_decode_tok_s >= _AGENT_SPEED * usual.expected_decode_tok_s
+        reads = longer.expected_prompt_tok_s >= _AGENT_SPEED * usual.expected_prompt_tok_s
+        if longer.fits and decodes and reads and longer.settings.device == usual.settings.device:
+            reason = "The model's own limit." if context == model.context else "Room for a coding agent's conversation."
+            return replace(longer, reasons={**longer.reasons, "max_context": reason})
+    return usual
+
+
+def plan_for_prompt(model: Model, overrides: Overrides, prompt_ids: Sequence[int], max_tokens: int | None) -> Plan:
+    """Like `fitting_plan`, but a context left to the planner grows to hold this prompt and its reply."""
+    given = overrides.get("max_context")
+    check_prompt(model, prompt_ids, min(given, model.context) if isinstance(given, int) else model.context)
+    hardware = probe()
+    chosen = usual = plan(hardware, model, overrides)
+    if given is None:
+        reply = max_tokens or _USUAL_REPLY
+        for room in (reply, min(reply, _USUAL_REPLY)):
+            context = min(len(prompt_ids) + room, model.context)
+            enough = context <= usual.settings.max_context
+            chosen = usual if enough else plan(hardware, model, {**overrides, "max_context": context})
+            if chosen.fits:
+                break
+    return _insist(chosen)
+
+
+def _insist(chosen: Plan) -> Plan:
+    if not chosen.fits:
+        raise UserError(chosen.problem)
+    return chosen

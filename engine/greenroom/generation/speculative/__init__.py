@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes draft tokens, so that one step can verify several."""

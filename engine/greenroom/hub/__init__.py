@@ -1,0 +1,1 @@
+"""Gets model files onto this PC: the catalogue, downloads, discovery and conversion."""

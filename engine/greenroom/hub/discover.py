@@ -1,0 +1,93 @@
+"""Finds the GGUF files that are already on this PC. Uses no network."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenroom.errors import UserError
+from greenroom.hub import folders
+from greenroom.models import load_model
+from greenroom.weights.gguf import GgufFile
+
+MAX_DEPTH = 5
+MAX_FOLDERS = 5000
+"""In one place. A chosen folder may be the root of a drive."""
+
+_SHARD = r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf"
+_NO_MODELS = ("mmproj", "mtp-", "dflash-", "synthetic-demo.")  # vision projectors, draft layers and the demo
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path  # of the first shard
+    title: str
+    size_bytes: int  # of all shards
+    source: str  # "Greenroom", "Hugging Face" or "LM Studio"
+    problem: str | None  # why the engine cannot run it
+
+    @property
+    def supported(self) -> bool:
+        return self.problem is None
+
+
+def find_local_models(under: Path | None = None) -> list[Found]:
+    """In the usual places, or `under` a folder. Those that can be run come first. It reads every header: it is slow."""
+    files = dict.fromkeys(_walk(under), under.name) if under else dict(gguf_files())
+    found = []
+    for path, source in files.items():
+        title, number = _split(path)
+        if number == 1 and not title.lower().startswith(_NO_MODELS):
+            shards = [other for other in files if other.parent == path.parent and _split(other)[0] == title]
+            found.append(Found(path, title, sum(map(size_of, shards)), source, _problem(path)))
+    return sorted(found, key=lambda model: (not model.supported, model.title.lower()))
+
+
+def gguf_files() -> Iterator[tuple[Path, str]]:
+    """Each file once, with the program whose folder it is in."""
+    places = [(folders.hub_cache(), "Hugging Face"), *((folder, "LM Studio") for folder in folders.lm_studio_folders())]
+    seen = set()
+    for root, source in [*places, *((folder, "Greenroom") for folder in folders.own_folders())]:
+        for path in _walk(root):
+            # In the hub's cache, several revisions link to one file.
+            if (key := (os.path.realpath(path), path.name)) not in seen and size_of(path):
+                seen.add(key)
+                yield path, source
+
+
+def size_of(path: Path) -> int:
+    """0 for a file that is not there."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    pending = [(root, 0)]
+    for visited, (folder, depth) in enumerate(pending):
+        if visited == MAX_FOLDERS:
+            return
+        with suppress(OSError), os.scandir(folder) as listing:
+            for item in sorted(listing, key=lambda item: item.name):
+                if not item.is_dir():
+                    if item.name.lower().endswith(".gguf"):
+                        yield Path(item)
+                elif depth < MAX_DEPTH and not item.name.startswith(".") and item.name != "blobs":
+                    pending.append((Path(item), depth + 1))
+
+
+def _split(path: Path) -> tuple[str, int]:
+    """The model's name, and the shard's number."""
+    shard = re.fullmatch(_SHARD, path.name, re.IGNORECASE)
+    return (shard["stem"], int(shard["number"])) if shard else (path.stem, 1)
+
+
+def _problem(path: Path) -> str | None:
+    try:
+        load_model(GgufFile(path))
+    except UserError as error:
+        return str(error).replace(str(path), "It")
+    return None

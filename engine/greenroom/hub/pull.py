@@ -1,0 +1,101 @@
+"""Gets a model onto this PC together with its draft file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenroom.errors import UserError
+from greenroom.hub import catalogue, checksums, folders
+from greenroom.hub.discover import size_of
+from greenroom.hub.mtp_files import load_with_mtp, published_mtp_file
+from greenroom.hub.resolve import Recipe, make_once, ready_path, resolve_model
+from greenroom.models import with_mtp
+from greenroom.models.blocks import Model
+from greenroom.progress import Progress
+from greenroom.weights.gguf import GgufFile
+
+DRAFT_STAGE = "Draft layer"
+"""Stands before the name of each stage of a draft file's download."""
+
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Pulled:
+    path: Path
+    draft: Path | None = None  # the file with its draft layer, which may be its own
+    draft_problem: str | None = None  # why a published draft file is not here
+
+
+def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pulled:
+    """A model that is here already only gets the draft file that it lacks. A failure of that leaves it usable.
+    A file that cannot be run is kept, and refused with the reason."""
+    path = resolve_model(name, progress, folder)
+    _hold_to_hub(name, path, progress, again=True)
+    model = load_complete(GgufFile(path), progress)
+    try:
+        if model.draft:
+            checksums.verify(model.draft.path, progress)
+            return Pulled(path, model.draft.path)
+        if not (draft := published_mtp_file(model)):
+            return Pulled(path)
+        chosen = folder.expanduser().absolute() if folder else folders.folder_of(name)
+        return Pulled(path, _fetch_draft(draft, model, chosen, progress))
+    except UserError as error:
+        missing = "The model is ready, and runs without its draft layer, which is still missing. "
+        return Pulled(path, None, ("" if model.draft else missing) + str(error))
+
+
+def obtain_model(name: str, progress: Progress) -> Path:
+    """For commands that run a model: only a first download brings the draft file along, so no start waits for it."""
+    if not (path := ready_path(name)):
+        return pull_model(name, progress).path
+    _hold_to_hub(name, path, progress, again=False)
+    return path
+
+
+def _hold_to_hub(name: str, first: Path, progress: Progress, again: bool) -> None:
+    """A catalogue's file that came without its hash is held to the hub's. Only `again` repeats the question."""
+    entry = catalogue.find(name)
+    if not entry or entry.converted_bytes:
+        return
+    for file in entry.files:
+        path = first.with_name(file.name)
+        if not checksums.known_sha256(path) and (again or not checksums.is_noted(path)):
+            from greenroom.hub.gguf_download import published_sha256  # the hub's client is slow to import
+
+            progress("Contacting the model hub", 0, 0)
+            if sha256 := published_sha256(entry, file, size_of(path)):
+                checksums.verify(path, progress, sha256)
+            else:
+                checksums.note_checked(path, None)
+
+
+def load_complete(file: GgufFile, progress: Progress) -> Model:
+    """The model with its draft layer, unless a checksum fails or its download is unfinished.
+
+    Some downloaders make the file at its full length first. Routers lie all through it, and none is ever zero.
+    """
+    for shard in file.mappings:
+        checksums.verify(shard.path, progress)
+    model = load_with_mtp(file)
+    for layer in reversed(model.layers):
+        data = layer.moe.router.data
+        if not (data[:_PAGE].any() or data.any()):  # of a sound file, this reads one page a layer
+            raise UserError(
+                f"The model's download is not complete: its tensor {layer.moe.router.name} is all zeros. "
+                "Let the download finish, or download the file again."
+            )
+    return model
+
+
+def _fetch_draft(draft: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:
+    from greenroom.hub.gguf_download import fetch_shards  # the hub's client is slow to import
+
+    def make(target: Path, report: Progress) -> Path:
+        fetch_shards(draft, folder, report)
+        return target
+
+    target = folder / draft.name / draft.files[0].name
+    make_once(Recipe(target, make), lambda stage, done, total: progress(f"{DRAFT_STAGE}: {stage}", done, total))
+    with_mtp(model, GgufFile(target))  # says so, should the file not fit the model
+    return target

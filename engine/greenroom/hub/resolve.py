@@ -1,0 +1,216 @@
+"""From what a user calls a model to a GGUF file, which is downloaded, converted or generated the first time."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from greenroom.errors import UserError
+from greenroom.hub import catalogue, checksums, convert, demo, folders, safetensors_folder
+from greenroom.hub.discover import gguf_files
+from greenroom.paths import default_models_folder
+from greenroom.progress import Progress, silent
+from greenroom.weights.gguf import GgufFile
+from greenroom.weights.gguf_header import Header
+from greenroom.weights.gguf_writer import clear_partials
+
+_REPOSITORY = r"\w[\w.-]{0,95}(?<![.-])/\w[\w.-]{0,95}(?<![.-])"
+_FILE_ENDINGS = (".gguf", ".safetensors", ".bin", ".json", ".git")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A file that Greenroom makes and keeps."""
+
+    path: Path
+    make: Callable[[Path, Progress], Path]
+    headers: Callable[[], list[Header]] | None = None  # gives those of its shards, for far less than making it
+
+
+def resolve_model(name: str, progress: Progress = silent, folder: Path | None = None) -> Path:
+    """`name` is a GGUF file, a Hugging Face folder or repository id, a catalogue name, or "demo".
+
+    A model from the hub that is not on this PC yet goes into `folder`, which is remembered for it.
+    """
+    if path := ready_path(name):
+        return path
+    found = _look_up(name, folder and folder.expanduser().absolute())
+    if isinstance(found, Path):
+        return found
+    make_once(found, progress)
+    return found.path
+
+
+def preview_model(name: str, progress: Progress = silent) -> GgufFile:
+    """Like `resolve_model`, but of a model that is not ready it gives only the headers, and fetches no weights."""
+    if not is_ready(name) and isinstance(found := _look_up(name, None), Recipe) and found.headers:
+        progress("Reading the model's header", 0, 0)
+        return GgufFile(found.path, found.headers())
+    return GgufFile(resolve_model(name, progress))
+
+
+def is_ready(name: str) -> bool:
+    """Whether `resolve_model` would return at once. Uses no network."""
+    return ready_path(name) is not None
+
+
+def ready_path(name: str) -> Path | None:
+    try:
+        found = _look_up(name, None)
+    except UserError:
+        return None
+    if isinstance(found, Path):
+        return found
+    return found.path if _is_whole(found.path) else None
+
+
+def _look_up(name: str, folder: Path | None) -> Path | Recipe:
+    if name == catalogue.DEMO:
+        return Recipe(default_models_folder() / f"synthetic-demo.v{demo.FORMAT_VERSION}.gguf", demo.write_demo)
+    if entry := catalogue.find(name):
+        return _from_hub(entry.repository, folder) if entry.converted_bytes else _from_catalogue(entry, folder)
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return _from_folder(path)
+        if name and path.exists():
+            return path
+        if _could_be_repository(name):
+            return _from_hub(name, folder)
+    except (OSError, RuntimeError) as error:  # a name too long, no permission, an unknown ~user
+        raise UserError(f"The model cannot be opened: {str(error)[:300]}. Check the path.") from None
+    names = ", ".join([*(entry.name for entry in catalogue.ENTRIES if entry.supported), catalogue.DEMO])
+    raise UserError(
+        f'There is no model file or folder "{name}". Check the path, or give a Hugging Face repository id '
+        f"(OWNER/NAME) or one of these names: {names}."
+    )
+
+
+def _could_be_repository(name: str) -> bool:
+    if any(name == entry.repository for entry in catalogue.ENTRIES):
+        return True
+    if not re.fullmatch(_REPOSITORY, name, re.ASCII) or "--" in name or ".." in name:
+        return False
+    return not name.lower().endswith(_FILE_ENDINGS) and not Path(name).parent.is_dir()
+
+
+def _converted(stem: str) -> str:
+    return f"{stem}-Q8_0.v{convert.FORMAT_VERSION}.gguf"
+
+
+def _from_folder(folder: Path) -> Recipe:
+    """Named after the files' sizes and times, so that a changed checkpoint is converted again."""
+    safetensors_folder.check_folder(folder)
+    folder = folder.resolve()
+    stamps = [
+        (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in safetensors_folder.present_files(folder)
+    ]
+    digest = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:12]
+    return Recipe(
+        default_models_folder() / _converted(f"{folder.name[:48]}-{digest}"),
+        lambda target, progress: _convert(folder, target, progress),
+        lambda: [convert.converted_header(folder)],
+    )
+
+
+def _convert(source: Path, target: Path, progress: Progress) -> Path:
+    checksums.checksum_file(target).unlink(missing_ok=True)
+    checksums.record_checksum(convert.convert_checkpoint(source, target, progress))
+    return target
+
+
+def _from_hub(repository: str, chosen: Path | None) -> Recipe:
+    folder = chosen or folders.folder_of(repository)
+
+    def make(target: Path, progress: Progress) -> Path:
+        from greenroom.hub.safetensors_download import fetch_checkpoint  # the hub's client is slow to import
+
+        with _perhaps_a_path(repository):
+            source = fetch_checkpoint(repository, progress, folder)
+        return _convert(source, target, progress)
+
+    def headers() -> list[Header]:
+        from greenroom.hub.safetensors_download import fetch_config
+
+        with _perhaps_a_path(repository):
+            return [convert.converted_header(fetch_config(repository))]
+
+    return Recipe(folder / _converted(repository.replace("/", "--")), make, headers)
+
+
+@contextmanager
+def _perhaps_a_path(repository: str) -> Iterator[None]:
+    from greenroom.hub.client import HubUnreachable
+
+    try:
+        yield
+    except HubUnreachable as error:
+        if any(repository == entry.repository for entry in catalogue.ENTRIES):
+            raise
+        raise UserError(
+            f'There is no model file or folder "{repository}": if that is a path, check it. '
+            f"It was also tried as a repository id. {error}"
+        ) from None
+
+
+def _from_catalogue(entry: catalogue.Entry, chosen: Path | None) -> Path | Recipe:
+    if not entry.supported:
+        raise UserError(f"{entry.title} cannot be used. {entry.unsupported_reason} Choose another model.")
+    earlier = folders.folder_of(entry.name)
+    folder, first = chosen or earlier, entry.files[0].name
+
+    def is_complete(path: Path) -> bool:
+        return all(checksums.is_copy_of(path.with_name(file.name), file) for file in entry.files) and _is_whole(path)
+
+    if is_complete(own := earlier / entry.name / first):
+        return own
+    if elsewhere := next((path for path, _ in gguf_files() if path.name == first and is_complete(path)), None):
+        return elsewhere
+
+    def make(target: Path, progress: Progress) -> Path:
+        from greenroom.hub.gguf_download import fetch_shards
+
+        fetch_shards(entry, folder, progress)
+        return target
+
+    def headers() -> list[Header]:
+        from greenroom.hub.gguf_download import fetch_headers
+
+        return fetch_headers(entry)
+
+    return Recipe(folder / entry.name / first, make, headers)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        GgufFile(path)
+    except UserError:
+        return False
+    return True
+
+
+def make_once(recipe: Recipe, progress: Progress) -> None:
+    """Of two engines that start together, one makes the file and the other waits for it."""
+    folder, name = recipe.path.parent, recipe.path.name
+    lock = FileLock(folder / f"{name}.lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folders.wait_for(lock, progress)
+        clear_partials(recipe.path)
+        for other in {leftover.with_suffix("").with_suffix("") for leftover in folder.glob("*.gguf.*.partial")}:
+            with suppress(Timeout), FileLock(f"{other}.lock", timeout=0):  # its source may have changed, or be gone
+                clear_partials(other)
+    except OSError as error:
+        lock.release()
+        raise UserError(
+            f"{folder} cannot be written: {error.strerror}. Choose another folder (pull --folder, or GREENROOM_HOME)."
+        ) from None
+    try:
+        if not _is_whole(recipe.path):
+            recipe.make(recipe.path, progress)
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Keeps KV cache pages and recurrent checkpoints, so that a prompt reuses the prefix of an earlier one."""

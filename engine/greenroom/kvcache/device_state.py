@@ -1,0 +1,95 @@
+"""A sequence's state as plain bytes, so that a prompt cache can save it and put it back on any device."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Bytes = NDArray[np.uint8]
+
+PAGE_TOKENS = 256
+
+
+class DeviceMemory(Protocol):
+    """The copies take rows of (target, source, bytes), and return when they have landed."""
+
+    def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Zeroed RAM that the device reaches at full speed."""
+
+    def copy(self, pieces: NDArray[np.int64]) -> None:
+        """From RAM to the device."""
+
+    def copy_back(self, pieces: NDArray[np.int64]) -> None:
+        """From the device to RAM."""
+
+
+@dataclass(frozen=True)
+class Region:
+    address: int
+    nbytes: int
+    page_bytes: int = 0  # what each PAGE_TOKENS positions take, in order. 0 for a running state
+    in_ram: bool = False  # although the device is a card
+
+
+class SequenceMemory:
+    """The state has two parts. *Pages* hold what each position left behind, such as keys and values. The *running*
+    state sums up all positions so far, so it can only go back to a checkpoint. Without one, a step may start at any
+    position whose pages are in place.
+
+    A step at position p writes to the pages from that of p - 1 on, since a draft layer runs one position behind.
+    Call these between steps only.
+    """
+
+    def __init__(
+        self, regions: Sequence[Region], memory: DeviceMemory, settle: Callable[[bool], None] = lambda _: None
+    ) -> None:
+        """`settle` is called before each copy, with whether it is a page on its way in."""
+        self._running = [region for region in regions if not region.page_bytes]
+        self._paged = [region for region in regions if region.page_bytes]
+        self.checkpoint_bytes = sum(region.nbytes for region in self._running)  # 0: there is no running state
+        self.page_bytes = sum(region.page_bytes for region in self._paged)
+        self._memory, self._settle = memory, settle
+        self._staging: Bytes = memory.shared((self.checkpoint_bytes,), np.uint8)
+        self._copier = ThreadPoolExecutor(1, "checkpoints")
+
+    def checkpoint(self) -> Future[Bytes]:
+        """The running state. After `restore`, a step may start wherever it could now, given the pages up to there.
+
+        Fresh RAM is slow to touch, so the caller waits only for a copy to a buffer that is used again and again.
+        """
+        self._copier.submit(lambda: None).result()  # the last checkpoint must have left the buffer
+        self._copy(self._running, 0, self._staging, to_device=False)
+        return self._copier.submit(self._staging.copy)
+
+    def restore(self, checkpoint: Future[Bytes]) -> None:
+        self._copy(self._running, 0, checkpoint.result(), to_device=True)
+
+    def save_page(self, page: int) -> Bytes:
+        data = np.empty(self.page_bytes, np.uint8)
+        self._copy(self._paged, page, data, to_device=False)
+        return data
+
+    def load_page(self, page: int, data: Bytes) -> None:
+        self._copy(self._paged, page, data, to_device=True)
+
+    def close(self) -> None:
+        self._copier.shutdown()
+
+    def _copy(self, regions: Sequence[Region], page: int, data: Bytes, to_device: bool) -> None:
+        self._settle(to_device and regions is self._paged)
+        pieces: dict[bool, list[tuple[int, int, int]]] = {False: [], True: []}
+        at = data.ctypes.data
+        for region in regions:
+            start, length = page * region.page_bytes, region.page_bytes or region.nbytes
+            ends = (region.address + start, at) if to_device else (at, region.address + start)
+            if (size := min(length, region.nbytes - start)) > 0:  # the context's last page may be short
+                pieces[region.in_ram].append((*ends, size))
+            at += length
+        if pieces[False]:
+            (self._memory.copy if to_device else self._memory.copy_back)(np.array(pieces[False], np.int64))
+        for target, source, size in pieces[True]:
+            ctypes.memmove(target, source, size)

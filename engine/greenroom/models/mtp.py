@@ -1,0 +1,64 @@
+"""Finds the draft (MTP) layer in a file, and checks that it was made for the model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from greenroom.errors import UserError
+from greenroom.models import qwen4exp, qwen35moe
+from greenroom.models.blocks import Model
+from greenroom.models.parts import Parts
+from greenroom.weights.gguf import GgufFile
+
+_FAMILIES = {"qwen35moe": qwen35moe.build_mtp, "qwen4exp": qwen4exp.build_mtp}
+
+# Keys that say nothing of the layer, by how they start.
+_FREE_KEYS = ("block_count", "nextn_", "context_length", "full_attention_interval", "ssm.", "ple.", "embedding_length_")
+
+
+def has_mtp_layer(file: GgufFile) -> bool:
+    """Whether it holds one, alone or after a model's layers."""
+    return _layer_number(file) is not None
+
+
+def with_mtp(model: Model, draft: GgufFile) -> Model:
+    """`draft` holds the layer: a file of its own, or the model's."""
+    file = model.file
+    assert file, "an outline has no header to compare"
+    if model.architecture not in _FAMILIES:
+        raise UserError(f"{file.path} is a {model.architecture} model, which has no draft layer. Leave out --draft.")
+    if not has_mtp_layer(draft):
+        raise UserError(f"{draft.path} holds no draft (MTP) layer. Choose the model's MTP file, or leave out --draft.")
+    for fact, (ours, theirs) in _facts(model, file, draft).items():
+        if ours != theirs:
+            raise UserError(
+                f"{draft.path} is the draft layer of another model: its {fact[:80]} is {theirs}, and that of "
+                f"{file.path.name} is {ours}. Choose the MTP file of this model, or leave out --draft."
+            )
+    parts = Parts(draft, model.architecture, keys_of=file)
+    layer = _FAMILIES[model.architecture](parts, model)
+    parts.refuse_leftovers(f"blk.{len(model.layers)}.")
+    return replace(model, draft=layer)
+
+
+def _layer_number(file: GgufFile) -> int | None:
+    architecture = str(file.metadata.get("general.architecture"))
+    stored, drafts = (file.metadata.get(f"{architecture}.{key}") for key in ("block_count", "nextn_predict_layers"))
+    if architecture not in _FAMILIES or not isinstance(stored, int) or not isinstance(drafts, int):
+        return None
+    return stored - drafts if f"blk.{stored - drafts}.nextn.eh_proj.weight" in file.tensors else None
+
+
+def _facts(model: Model, file: GgufFile, draft: GgufFile) -> dict[str, tuple[object, object]]:
+    """What both files state, the model's value first."""
+    facts: dict[str, tuple[object, object]] = {
+        "architecture": (model.architecture, draft.metadata["general.architecture"]),
+        "number of main layers": (len(model.layers), _layer_number(draft)),
+    }
+    if isinstance(tokens := draft.metadata.get("tokenizer.ggml.tokens"), Sequence):
+        facts["vocabulary"] = model.vocab, len(tokens)
+    for key, ours in file.metadata.items():
+        name, theirs = key.removeprefix(f"{model.architecture}."), draft.metadata.get(key)
+        numbers = isinstance(ours, int | float) and isinstance(theirs, int | float)
+        if numbers and name != key and not name.startswith(_FREE_KEYS):
+            facts[name] = ours, theirs
+    return facts

@@ -1,0 +1,1 @@
+"""Chooses the engine's settings from the hardware and a model's sizes."""

@@ -1,0 +1,214 @@
+"""How much memory the CUDA backend takes apart from its expert cache. Imports no torch: the planner reads it."""
+
+from dataclasses import replace
+from math import lcm
+from typing import NamedTuple
+
+from greenroom.experts.layout import ExpertLayout, cache_bytes, layouts
+from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, Layer, Model, MtpLayer
+from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
+from greenroom.weights.types import TYPES
+
+RUNTIME_BYTES = 1184 * 2**20
+"""The CUDA context, cuBLAS and its workspace, the kernels, the graphs and the windows' buffers. On an H200 this leaves
+0.3 GiB to spare."""
+
+ELASTIC_RESERVE_BYTES = 384 * 2**20
+"""What the engine leaves free where it can read the VRAM budget, and so shrinks its cache when others need more."""
+
+STAGING_EXPERTS = 16
+"""The fewest slots that a prefill streams uncached experts through."""
+
+SCORE_BYTES = 64 * 2**20
+"""The most that a batch's indexer scores take at once."""
+
+EXACT_ROWS = 8
+"""An expert with at most this many of a chunk's rows is computed as in a decode step, so the CPU may take it."""
+
+SHORT_CHUNK_PAIRS = 48
+"""A lone chunk with up to this many (row, choice) pairs for each expert waits for its routing, streams only what it
+asks for, and shares that with the CPU. Anything longer asks for nearly all experts, and copies them ahead."""
+
+MTP_EXPERT_BYTES = 900 * 2**20
+"""A draft layer's experts that take more are requantised to Q2_0. A draft is verified, so this changes no reply."""
+
+DRAFT_VOCAB = 98_304
+"""While a reply keeps to the first tokens of the vocabulary, a draft layer's head scores only this many."""
+
+
+class PrefillMemory(NamedTuple):
+    span: int  # the most tokens that go through a layer together: whole chunks
+    expert_slots: int  # that uncached experts stream through
+    nbytes: int
+
+
+def fixed_vram_bytes(model: Model, settings: Settings) -> dict[str, int]:
+    """All but the cache and a prefill's buffers, for which see `unlent_prefill_bytes`."""
+    attention = [block for block in model.mixers if isinstance(block, Attention)]
+    parts = {
+        "dense_weights": sum(tensor.nbytes + 512 for tensor in model.dense_tensors()),
+        "kv_cache": sum(_kv_bytes(block, settings) for block in attention),
+        "recurrent_state": sum(map(sum, running_parts(model).values())),
+        "prompt_buffers": least_prefill_bytes(model, settings),
+        "runtime": RUNTIME_BYTES + MAX_STEP_ROWS * model.vocab * 4,
+    }
+    if draft := model.draft:
+        experts = ExpertLayout.of(mtp_experts(draft)).nbytes * draft.layer.moe.router.rows
+        parts["draft_layer"] = experts + sum(tensor.nbytes + 512 for tensor in draft.dense_tensors())
+    return parts
+
+
+def mtp_experts(draft: MtpLayer) -> FeedForward:
+    """As the card holds them. Only their types and shapes count."""
+    experts, small = draft.layer.moe.experts, TYPES["Q2_0"]
+    if sum(matrix.nbytes for matrix in experts.matrices) <= MTP_EXPERT_BYTES:
+        return experts
+    gate, up, down = (
+        replace(matrix, type=small)
+        if matrix.columns % small.block_values == 0 and small.bytes_for(matrix.columns) < matrix.row_bytes
+        else matrix
+        for matrix in experts.matrices
+    )
+    return replace(experts, gate=gate, up=up, down=down)
+
+
+def is_short(model: Model, settings: Settings, tokens: int) -> bool:
+    return tokens <= settings.prefill and tokens * model.experts_used <= SHORT_CHUNK_PAIRS * model.experts_per_layer
+
+
+def prefill_memory(model: Model, settings: Settings, tokens: int, room: int) -> PrefillMemory:
+    """What a prefill of `tokens` takes of `room` bytes of VRAM. With too little room it takes the least that works."""
+    chunk, layer = min(settings.prefill, settings.max_context, tokens), model.experts_per_layer
+    size, used = max(layout.nbytes for layout in layouts(model)), _chunk_bytes(model, settings, chunk)
+    if is_short(model, settings, tokens) or room - used < layer * size:
+        slots = max(STAGING_EXPERTS, min((room - used) // size, layer // 2))
+        return PrefillMemory(chunk, slots, used + slots * size)
+    waiting = chunk * _waiting_bytes_per_token(model)  # for each chunk but the one at work
+    more = min(-(-tokens // chunk), max(settings.prefill_span // chunk, 1)) - 1
+    more = min(more, (room - used - layer * size) // waiting)
+    used += more * waiting
+    layers = 2 if settings.prefill_span > settings.prefill else 1  # the next one's arrive meanwhile
+    slots = max(STAGING_EXPERTS, min((room - used) // size, layers * layer))
+    return PrefillMemory((1 + more) * chunk, slots, used + slots * size)
+
+
+def least_prefill_bytes(model: Model, settings: Settings) -> int:
+    return prefill_memory(model, settings, settings.max_context, 0).nbytes
+
+
+def unlent_prefill_bytes(model: Model, settings: Settings) -> int:
+    """What a prefill needs beside the cache, which lends it the rest. A cache of every expert lends nothing."""
+    lendable = cache_bytes(model, settings.expert_cache) if settings.expert_cache < model.expert_count else 0
+    return max(0, least_prefill_bytes(model, settings) - lendable)
+
+
+def longest_prefill(model: Model, settings: Settings) -> PrefillMemory:
+    """That of a prompt that fills the context, while other programs leave the cache its full size."""
+    is_full = settings.expert_cache == model.expert_count
+    return prefill_memory(
+        model, settings, settings.max_context, 0 if is_full else cache_bytes(model, settings.expert_cache)
+    )
+
+
+def lent_bytes(model: Model, settings: Settings) -> int:
+    """The most that a prefill takes from the cache."""
+    if settings.device != "cuda":
+        return 0
+    return longest_prefill(model, settings).nbytes - unlent_prefill_bytes(model, settings)
+
+
+def pinned_ram_bytes(model: Model, settings: Settings) -> int:
+    """Streamed keys and values, and the buffer that a checkpoint passes through."""
+    streamed = sum(host_copy_bytes(block, settings) for block in model.mixers if isinstance(block, Attention))
+    return streamed + checkpoint_bytes(model, settings)
+
+
+def checkpoint_bytes(model: Model, settings: Settings) -> int:
+    """The running state, and the keys and values of sliding windows. The CPU backend's is about the same."""
+    rings = sum(_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention) and block.window)
+    return rings + sum(map(sum, running_parts(model).values()))
+
+
+def record_bytes(block: Attention, settings: Settings) -> int:
+    """One token's keys and values, as in kv_cache.cuh."""
+    values = 2 * block.kv_heads * block.head_size
+    return -(-(values + values // GROUP * 2) // 16) * 16 if settings.kv == "int8" else 2 * values
+
+
+def resident_tokens(block: Attention, settings: Settings) -> int:
+    """How many records are in VRAM."""
+    if block.indexer and settings.kv_resident and settings.kv_resident < settings.max_context:
+        return settings.kv_resident
+    return block.cached_tokens(settings.max_context, settings.prefill)
+
+
+def kv_resident_multiple(model: Model) -> int:
+    """`--kv-resident` counts whole blocks."""
+    return lcm(*(b.indexer.block_tokens for b in model.mixers if isinstance(b, Attention) and b.indexer))
+
+
+def host_copy_bytes(block: Attention, settings: Settings) -> int:
+    """The RAM for every record of a streamed layer, else 0. A batch works on a copy of one such layer in VRAM."""
+    if not block.indexer or resident_tokens(block, settings) >= settings.max_context:
+        return 0
+    return (settings.max_context + block.indexer.block_tokens) * record_bytes(block, settings)
+
+
+def block_key_bytes(block: Attention, settings: Settings) -> int:
+    return -(-settings.max_context // block.indexer.block_tokens) * block.indexer.head_size * 2 if block.indexer else 0
+
+
+def running_parts(model: Model) -> dict[object, tuple[int, ...]]:
+    """The bytes of each block's state that sums up earlier tokens, or holds only the latest. Its kernel says how."""
+    floats: dict[object, tuple[int, ...]] = {}
+    for block in model.mixers:
+        if isinstance(block, DeltaNet):
+            heads, size = block.value_heads, block.head_size
+            history = (block.conv.columns - 1 + MAX_STEP_ROWS) * block.conv.rows
+            floats[block] = heads * size * size, heads * MAX_STEP_ROWS * (2 * size + 4), history
+        elif block.indexer:
+            floats[block] = ((block.indexer.block_tokens + RING_ROWS) * block.indexer.head_size,)
+    if ngram := model.ngram:
+        floats[ngram] = (((ngram.conv.columns - 1) * ngram.dilation + MAX_STEP_ROWS) * ngram.conv.rows,)
+    if model.draft:
+        floats[model.draft] = (RING_ROWS * model.streams * model.hidden,)
+    return {block: tuple(4 * count for count in counts) for block, counts in floats.items()}
+
+
+def _kv_bytes(block: Attention, settings: Settings) -> int:
+    tags = 8 * resident_tokens(block, settings) if host_copy_bytes(block, settings) else 0
+    return resident_tokens(block, settings) * record_bytes(block, settings) + block_key_bytes(block, settings) + tags
+
+
+def _chunk_bytes(model: Model, settings: Settings, tokens: int) -> int:
+    """The peak of one chunk, with a quarter on top for the gaps that torch's allocator leaves."""
+    wide = model.streams * model.hidden
+    held = (wide + 3 * model.hidden + model.experts_used) * 4
+    layers = [_layer_bytes_per_token(model, layer) for layer in model.layers]
+    if model.draft:  # its streams, beside the model's
+        layers.append(4 * wide + _mixer_bytes_per_token(model.draft.attention))
+    matrices = [tensor for tensor in model.dense_tensors() if tensor is not model.head]
+    dequantised = max(tensor.rows * tensor.columns for tensor in matrices) * 2
+    exact = model.experts_per_layer * EXACT_ROWS * max(layer.moe.experts.width for layer in model.layers) * 7
+    streamed = max(
+        (host_copy_bytes(block, settings) for block in model.mixers if isinstance(block, Attention)), default=0
+    )
+    return (tokens * (held + max(layers)) + dequantised + exact + SCORE_BYTES) * 5 // 4 + streamed
+
+
+def _waiting_bytes_per_token(model: Model) -> int:
+    """Between two blocks: the streams, and the output that is yet to be added to them."""
+    return ((model.streams + 1) * model.hidden + model.streams) * 4 * 9 // 8
+
+
+def _layer_bytes_per_token(model: Model, layer: Layer) -> int:
+    moe = layer.moe
+    experts = (moe.used + 1) * (model.hidden * 4 + moe.experts.width * 2) + moe.router.rows * 4
+    return max(_mixer_bytes_per_token(layer.mixer), experts, model.streams * model.hidden * 8 + model.hidden * 8)
+
+
+def _mixer_bytes_per_token(block: Attention | DeltaNet) -> int:
+    if isinstance(block, DeltaNet):
+        return (2 * block.qkv.rows + block.gate.rows) * 4 + block.output.columns * 2
+    index = (2 * block.indexer.query.rows + block.indexer.key.rows + block.indexer.kept_blocks) if block.indexer else 0
+    return (block.query.rows + 2 * block.key.rows + index) * 4 + block.output.columns * 8

@@ -1,0 +1,170 @@
+"""How much memory there is to plan with, and what a model needs of it."""
+
+from greenroom.experts.layout import cache_bytes
+from greenroom.hardware.description import Gpu, Hardware
+from greenroom.models.blocks import Attention, DeltaNet, Model
+from greenroom.planner.cuda_memory import (
+    ELASTIC_RESERVE_BYTES,
+    checkpoint_bytes,
+    fixed_vram_bytes,
+    mtp_experts,
+    pinned_ram_bytes,
+    record_bytes,
+    unlent_prefill_bytes,
+)
+from greenroom.settings import Settings
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+PREFILL_LOCKED_BYTES = 45_000_000
+"""The page-locked buffers through which a prefill's rows pass between the card and the CPU."""
+
+
+def amount(size: float) -> str:
+    """Bytes, for a message."""
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{-(-size // MIB):.0f} MiB"
+
+
+def vram_reserve(gpu: Gpu) -> int:
+    """What stays free. A desktop's needs grow, and Windows answers an overfull card by paging, without an error."""
+    if gpu.has_vram_budget:  # the cache shrinks as they do
+        return ELASTIC_RESERVE_BYTES
+    if not gpu.drives_display:
+        return GIB // 2
+    return 3 * GIB // 2 if gpu.vram_total_bytes <= 16 * GIB else GIB
+
+
+def vram_budget(gpu: Gpu, limit_gib: float | None) -> int:
+    budget = max(0, gpu.vram_free_bytes - vram_reserve(gpu))
+    return budget if limit_gib is None else min(budget, int(limit_gib * GIB))
+
+
+def ram_budget(hardware: Hardware) -> int:
+    return hardware.ram_free_bytes - min(2 * GIB, hardware.ram_free_bytes // 8)
+
+
+def allocatable_bytes(hardware: Hardware, vram_bytes: int = 0) -> int:
+    """The RAM for all but the mapped file, beside `vram_bytes` on the card."""
+    commit = _commit_budget(hardware)
+    return ram_budget(hardware) if commit is None else max(0, min(ram_budget(hardware), commit - vram_bytes))
+
+
+def _commit_budget(hardware: Hardware) -> int | None:
+    """Windows promises no more than RAM and page file together hold. It counts VRAM too, but not a mapped file."""
+    free = hardware.commit_free_bytes
+    return None if free is None else free - min(2 * GIB, free // 8)
+
+
+def lockable_bytes(hardware: Hardware, model: Model, settings: Settings) -> int:
+    """What a card's sequence leaves for experts, or less than 0 if it takes too much itself.
+
+    Windows refuses at about 44% of the RAM, and VRAM allocations then fail too. Elsewhere an eighth stays movable.
+    """
+    total = hardware.ram_total_bytes
+    most = total * 2 // 5 if hardware.os == "windows" else total - max(4 * GIB, total // 8)
+    return most - pinned_ram_bytes(model, settings) - PREFILL_LOCKED_BYTES
+
+
+def device_budget(hardware: Hardware, model: Model, settings: Settings) -> int:
+    """For all of `device_bytes`."""
+    if settings.device == "cpu":
+        return allocatable_bytes(hardware)
+    budget, commit = vram_budget(hardware.gpus[0], settings.vram_limit), _commit_budget(hardware)
+    return budget if commit is None else max(0, min(budget, commit - sum(fixed_ram_bytes(model, settings).values())))
+
+
+def fixed_device_bytes(model: Model, settings: Settings) -> dict[str, int]:
+    """What the device needs with no expert cached, by purpose."""
+    if settings.device == "cuda":
+        return dict(fixed_vram_bytes(model, settings))
+    return fixed_ram_bytes(model, settings)
+
+
+def device_bytes(model: Model, settings: Settings) -> dict[str, int]:
+    """The same with the cache, which on a card lends a prefill its buffers."""
+    parts = fixed_device_bytes(model, settings) | {"expert_cache": cache_bytes(model, settings.expert_cache)}
+    if settings.device == "cuda":
+        parts["prompt_buffers"] = unlent_prefill_bytes(model, settings)
+    return parts
+
+
+def most_slots(model: Model, settings: Settings, budget: int) -> int:
+    """The largest cache that fits in `budget` beside the rest. One of every expert lends nothing."""
+    fixed = fixed_device_bytes(model, settings)
+    room = budget - sum(fixed.values())
+    if settings.device == "cuda" and 0 <= room < cache_bytes(model, model.expert_count):
+        return min(model.expert_count - 1, _slots_within(model, room + fixed["prompt_buffers"]))
+    return _slots_within(model, room)
+
+
+def _slots_within(model: Model, room: int) -> int:
+    """Experts differ in size, so the count at their mean size can be a few off."""
+    count = model.expert_count
+    slots = max(0, min(count, room * count // cache_bytes(model, count)))
+    while slots < count and cache_bytes(model, slots + 1) <= room:
+        slots += 1
+    while slots and cache_bytes(model, slots) > room:
+        slots -= 1
+    return slots
+
+
+def dense_bytes(model: Model) -> int:
+    return sum(tensor.nbytes for tensor in model.dense_tensors())
+
+
+def draft_bytes(model: Model, device: str) -> int:
+    """The draft layer's weights, its experts included. A card may requantise those."""
+    if not model.draft:
+        return 0
+    experts = mtp_experts(model.draft) if device == "cuda" else model.draft.layer.moe.experts
+    return sum(tensor.nbytes for tensor in (*model.draft.dense_tensors(), *experts.matrices))
+
+
+def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
+    """An estimate of the RAM that cannot be paged out to the model's file, by purpose, apart from experts."""
+    cache = {"prompt_cache": int(settings.prompt_cache * GIB)}
+    if settings.device == "cuda":
+        # A span's embeddings and n-gram rows, and a chunk of them on its way.
+        tokens = min(max(settings.prefill_span, settings.prefill), settings.max_context) + settings.prefill
+        floats = tokens * (model.hidden + (model.ngram.key.columns if model.ngram else 0))
+        return cache | {
+            "runtime": 2 * GIB + model.expert_bias_bytes,  # torch and the CUDA libraries
+            "kv_and_state": pinned_ram_bytes(model, settings),
+            "prompt_buffers": 4 * floats + PREFILL_LOCKED_BYTES,
+        }
+    # The arrays that are alive at once are a few of the widest: the streams, a projection or the routed experts'.
+    widest = max(
+        model.streams * model.hidden,
+        model.experts_used * model.hidden,
+        *(tensor.rows for tensor in model.dense_tensors() if tensor is not model.head),
+    )
+    running = 2 * checkpoint_bytes(model, settings)  # the state, and the buffer that checkpoints pass through
+    return cache | {
+        "runtime": GIB if settings.backend == "reference" else 400 * MIB + model.expert_bias_bytes,
+        "kv_and_state": kv_bytes(model, settings) + running,
+        "prompt_buffers": 6 * settings.prefill * widest * 4,
+    }
+
+
+def kv_bytes(model: Model, settings: Settings) -> int:
+    """A full context's keys and values in RAM, the indexer's included."""
+    context, blocks = settings.max_context, (mixer for mixer in model.mixers if isinstance(mixer, Attention))
+    return sum(_kv_bytes(block, settings, block.cached_tokens(context, settings.prefill), context) for block in blocks)
+
+
+def attended_bytes(model: Model, settings: Settings, tokens: int) -> int:
+    """What the next token reads of a context of this length: keys, values and recurrent state."""
+    total = 0
+    for mixer in (layer.mixer for layer in model.layers):
+        if isinstance(mixer, DeltaNet):
+            total += 4 * mixer.value_heads * mixer.head_size**2
+        else:
+            most = mixer.indexer.kept_blocks * mixer.indexer.block_tokens if mixer.indexer else mixer.window or tokens
+            total += _kv_bytes(mixer, settings, min(tokens, most), indexed=tokens)
+    return total
+
+
+def _kv_bytes(block: Attention, settings: Settings, tokens: int, indexed: int) -> int:
+    index = indexed // block.indexer.block_tokens * block.indexer.head_size * 4 if block.indexer else 0
+    return index + tokens * record_bytes(block, settings)

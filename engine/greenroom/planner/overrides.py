@@ -1,0 +1,113 @@
+"""Refuses the settings that no amount of memory would make possible."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from greenroom.errors import UserError
+from greenroom.experts.layout import can_fetch, most_foresight_slots
+from greenroom.hardware.description import Hardware
+from greenroom.models import with_mtp
+from greenroom.models.blocks import Model
+from greenroom.planner.cuda_memory import kv_resident_multiple
+from greenroom.planner.kv_cache import is_sparse
+from greenroom.settings import AUTO, OFF, SPECS, Settings
+from greenroom.weights.gguf import GgufFile
+
+_NEED_A_CACHE = "expert_cache", "ram_mode", "pcie_frac", "foresight_slots", "foresight_budget", "verify", "link_limit"
+
+
+def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, object]) -> dict[str, object]:
+    """The settings that were given, without those left to the planner (None or `auto`)."""
+    specs = {spec.name: spec for spec in SPECS}
+    for name in overrides.keys() - specs.keys():
+        raise UserError(f"There is no setting called {name!r}. The settings are {', '.join(specs)}.")
+    checked = {name: specs[name].check(value) for name, value in overrides.items() if value is not None}
+    given = {name: value for name, value in checked.items() if value != AUTO}
+    if "draft" in given:
+        given["draft"] = None if given["draft"] == OFF else _draft_path(str(given["draft"]))
+    settings = Settings(**given)  # type: ignore[arg-type]
+
+    if settings.expert_cache > model.expert_count:
+        raise UserError(
+            f"--expert-cache {settings.expert_cache} is more than the {model.expert_count} experts of this model. "
+            f"Give {model.expert_count} to cache them all."
+        )
+    if "max_context" in given and settings.max_context > model.context:
+        raise UserError(
+            f"--max-context {settings.max_context} is more than this model supports. Give at most {model.context}."
+        )
+    if settings.cpu_isa and hardware.cpu_isas and settings.cpu_isa not in hardware.cpu_isas:
+        raise UserError(
+            f"This CPU cannot run --cpu-isa {settings.cpu_isa}. Give {' or '.join(hardware.cpu_isas)}, or leave it out."
+        )
+    if settings.backend == "reference":
+        _check_reference(settings)
+    if settings.device == "cuda" and not hardware.usable_gpu:
+        why = " ".join(hardware.notes) or "This PC has none."
+        raise UserError(f"--device cuda needs a usable NVIDIA card. {why} Leave out --device cuda to run on the CPU.")
+    if settings.kv_resident:
+        _check_streaming(hardware, model, settings, given.get("device") == "cpu")
+    return given
+
+
+def with_chosen_mtp(model: Model, given: Mapping[str, object]) -> Model:
+    """The model with the draft layer that was given, whose file's header this reads. Otherwise with what it has."""
+    wished = given.get("draft")
+    if "draft" not in given or (model.draft and str(model.draft.path) == wished):
+        return model
+    return replace(model, draft=None) if wished is None else with_mtp(model, GgufFile(str(wished)))
+
+
+def check_cache_holds(model: Model, settings: Settings) -> None:
+    """Foresight's slots and those that fetched experts land in come out of the cache. A full cache needs neither."""
+    cache, wanted = settings.expert_cache, settings.foresight_slots
+    if cache == model.expert_count:
+        return
+
+    def least(enough: Callable[[int], bool]) -> int:
+        return next((slots for slots in range(cache, model.expert_count) if enough(slots)), model.expert_count)
+
+    if wanted > (most := most_foresight_slots(model, cache)):
+        needed = least(lambda slots: most_foresight_slots(model, slots) >= wanted)
+        raise UserError(
+            f"--foresight-slots {wanted} is more than a cache of {cache} slots can give each of {len(model.layers)} "
+            f"layers. {f'Give at most {most}' if most else 'Leave it out'}, or give --expert-cache {needed} or more."
+        )
+    if settings.pcie_frac and not can_fetch(model, cache):
+        raise UserError(
+            f"--pcie-frac {settings.pcie_frac:g} needs slots for the fetched experts, and a cache of {cache} has too "
+            f"few. Leave it out, or give --expert-cache {least(lambda slots: can_fetch(model, slots))} or more."
+        )
+
+
+def _draft_path(text: str) -> str:
+    """Absolute, so that it means the same to every process."""
+    with suppress(OSError, RuntimeError):  # a name too long, no permission, an unknown ~user
+        if (path := Path(text).expanduser().absolute()).is_file():
+            return str(path)
+    raise UserError(f"--draft names {text[:300]}, and there is no such file. Check the path, or give --draft {OFF}.")
+
+
+def _check_streaming(hardware: Hardware, model: Model, settings: Settings, on_cpu: bool) -> None:
+    if on_cpu or settings.backend == "reference" or not hardware.usable_gpu:
+        raise UserError("--kv-resident needs a card: on the CPU, the whole context is in RAM already. Leave it out.")
+    if not is_sparse(model):
+        raise UserError(
+            "--kv-resident needs sparse attention, and this model reads its whole context for every token. "
+            "Leave it out. --kv int8 also saves VRAM."
+        )
+    tokens, block = settings.kv_resident or 0, kv_resident_multiple(model)
+    if tokens % block:
+        raise UserError(f"--kv-resident counts whole blocks of {block} tokens. Give {tokens + -tokens % block}.")
+
+
+def _check_reference(settings: Settings) -> None:
+    if settings.device == "cuda":
+        raise UserError("--backend reference runs on the CPU only. Leave out --device cuda or --backend.")
+    if settings.prompt_cache:
+        raise UserError("--backend reference has no prompt cache. Leave out --prompt-cache or --backend.")
+    for spec in SPECS:
+        if spec.name in _NEED_A_CACHE and getattr(settings, spec.name) != spec.default:
+            raise UserError(f"--backend reference has no expert cache. Leave out {spec.flag} or --backend.")

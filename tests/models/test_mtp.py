@@ -1,0 +1,108 @@
+"""Which files give a model its draft layer, and which are refused."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from greenroom.errors import UserError
+from greenroom.models import has_mtp_layer, load_model
+from greenroom.weights.gguf import GgufFile
+from tests.support.feeding import load
+from tests.support.tiny import write_tiny, write_tiny_draft
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    return write_tiny_draft(tmp_path_factory.mktemp("draft") / "draft.gguf", {"": "Q4_K", "inject": "Q8_0"})
+
+
+@pytest.fixture(scope="module")
+def qwen36(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("draft") / "qwen36.gguf", "qwen35moe", draft=True)
+
+
+def changed(path, keys=None, renamed=None, added=None):
+    """None removes a key, and a tensor that is renamed to it."""
+    file = GgufFile(path)
+    metadata = {key: value for key, value in {**file.metadata, **(keys or {})}.items() if value is not None}
+    tensors = {(renamed or {}).get(name, name): tensor for name, tensor in file.tensors.items()} | (added or {})
+    return SimpleNamespace(path=path, metadata=metadata, tensors={n: t for n, t in tensors.items() if n})
+
+
+def bound(model):
+    return sorted(tensor.name for tensor in (*model.draft.dense_tensors(), *model.draft.layer.moe.experts.matrices))
+
+
+def test_a_draft_file_binds_all_its_tensors_and_leaves_the_model_as_it_is(tiny_qwen, draft):
+    model, plain = load(tiny_qwen, draft), load(tiny_qwen)
+    assert bound(model) == sorted(GgufFile(draft).tensors) and len(bound(model)) == 32
+    assert (model.draft.layer.moe.layer, model.draft.path, model.draft.attention.indexer.block_tokens) == (4, draft, 4)
+    assert [t.name for t in model.dense_tensors()] == [t.name for t in plain.dense_tensors()] and plain.draft is None
+
+
+def test_a_layer_inside_the_file_is_used_only_if_asked_for(qwen36, tiny_qwen, tiny_granite, draft):
+    file = GgufFile(qwen36)
+    assert load(qwen36).draft is None and len(load(qwen36).layers) == 4
+    copies = {
+        f"blk.4.nextn.{name}.weight": file.tensors["output.weight"] for name in ("embed_tokens", "shared_head_head")
+    }
+    for holder in file, changed(qwen36, added=copies):
+        assert bound(load_model(holder, holder)) == sorted(name for name in file.tensors if name.startswith("blk.4."))
+    found = [has_mtp_layer(GgufFile(path)) for path in (qwen36, draft, tiny_qwen, tiny_granite)]
+    assert found == [True, True, False, False]
+
+
+def test_the_published_variations_bind_the_same_tensors(tiny_qwen, draft):
+    file, head = GgufFile(tiny_qwen), "blk.4.nextn.hc_head"
+    older = {f"{head}_{part}.weight": f"output_hc_{part}.weight" for part in ("norm", "down", "up")}
+    norm = {f"{head}_norm.weight": "blk.4.nextn.shared_head_norm.weight"}
+    for variation in (
+        changed(draft, {"qwen4exp.attention.compress_ratios": np.int32([0, 0, 0, 4, 4])}),
+        changed(draft, {key: None for key in file.metadata if "ple." in key or key.startswith("tokenizer")}),
+        changed(draft, added={name: file.tensors[name] for name in ("token_embd.weight", "output.weight")}),
+        changed(draft, renamed=older),
+        changed(draft, renamed=norm),
+        changed(draft, renamed=older | norm),
+    ):
+        assert bound(load_model(file, variation)) == sorted(GgufFile(draft).tensors)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"qwen4exp.embedding_length": 512}, "another model: its embedding_length is 512, and that of .* is 256"),
+        ({"qwen4exp.expert_count": 32}, "another model: its expert_count is 32"),
+        ({"tokenizer.ggml.tokens": ["a"]}, "another model: its vocabulary is 1"),
+        ({"qwen4exp.nextn_predict_layers": None}, "holds no draft"),
+        ({"qwen4exp.block_count": "five"}, "holds no draft"),
+        ({"general.architecture": "dflash"}, "holds no draft"),
+    ],
+)
+def test_keys_that_do_not_suit_the_model_are_refused(tiny_qwen, draft, keys, message):
+    with pytest.raises(UserError, match=message):
+        load_model(GgufFile(tiny_qwen), changed(draft, keys))
+
+
+def test_other_files_are_refused(tiny_qwen, tiny_granite, qwen36, draft, tmp_path):
+    for model, other, message in (
+        (tiny_qwen, tiny_qwen, "holds no draft"),
+        (tiny_granite, draft, "granitemoe model, which has no draft layer"),
+        (tiny_qwen, qwen36, "another model: its architecture is qwen35moe"),
+        (tiny_qwen, write_tiny_draft(tmp_path / "later.gguf", layers=8), "its number of main layers is 8"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load(model, other)
+
+
+def test_a_draft_layer_with_a_missing_misshapen_or_unknown_tensor_is_refused(tiny_qwen, draft):
+    name = "blk.4.nextn.hnorm.weight"
+    short = replace(GgufFile(draft).tensors[name], shape=(256,))
+    for damaged, message in (
+        (changed(draft, renamed={name: None}), "hnorm.weight is missing"),
+        (changed(draft, added={name: short}), "hnorm.weight has the shape"),
+        (changed(draft, added={"blk.4.nextn.gate.weight": short}), "nextn.gate.weight', which is not supported"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load_model(GgufFile(tiny_qwen), damaged)

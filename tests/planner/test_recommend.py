@@ -1,0 +1,120 @@
+import csv
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+
+import pytest
+
+from greenroom import models
+from greenroom.experts.layout import cache_bytes
+from greenroom.hardware.description import load_hardware
+from greenroom.hub.catalogue import ENTRIES, STARTER, find
+from greenroom.hub.outline import outline
+from greenroom.planner.memory import GIB
+from greenroom.planner.recommend import assess
+from greenroom.planner.search import plan
+from greenroom.weights import types
+from tests.support.feeding import load
+from tests.support.published import FOLDER
+
+PUBLISHED = FOLDER / "qwen4exp-UD-Q4_K_XL.tensors.tsv"
+
+
+def machine(name, **changes):
+    return replace(load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / f"{name}.json"), **changes)
+
+
+def assessed(hardware, downloaded=()):
+    found = {each.entry.name: each for each in assess(hardware, downloaded)}
+    (best,) = (name for name, each in found.items() if each.recommended)
+    return best, found
+
+
+@pytest.fixture
+def everything_runs(monkeypatch):
+    """The engine's tables, as if it had every family and type of the catalogue."""
+    for entry in ENTRIES:
+        monkeypatch.setitem(models.FAMILIES, entry.shape.architecture, None)
+        for name in entry.types:
+            monkeypatch.setitem(types.TYPES, name, None)
+
+
+def test_support_follows_the_engines_tables(everything_runs, monkeypatch):
+    assert all(entry.supported for entry in ENTRIES)
+    monkeypatch.delitem(models.FAMILIES, "gpt-oss")
+    monkeypatch.delitem(types.TYPES, "MXFP4")
+    monkeypatch.delitem(types.TYPES, "Q3_K")
+    assert "gpt-oss models or weights of type MXFP4" in find("gpt-oss-20b").unsupported_reason
+    assert find("flash-next-q2_0").unsupported_reason == "This version cannot run weights of type Q3_K."
+
+
+def test_what_cannot_be_run_is_never_recommended(everything_runs, monkeypatch):
+    monkeypatch.delitem(models.FAMILIES, "qwen4exp")
+    best, found = assessed(machine("5070-12gb"))
+    assert best == "qwen3.6-35b"
+    assert found["flash-next-q2_0"].expected_tok_s == 0 and "cannot run qwen4exp" in found["flash-next-q2_0"].reason
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("4090-48gb", {}, "flash-next-iq3_s"),
+        ("4080-32gb-ram", {}, "flash-next-iq2_xs"),
+        ("5070-12gb", {}, "flash-next-iq3_s"),
+        ("4070-laptop-8gb", {}, "flash-next-iq3_s"),
+        ("2060s-8gb-pcie3x8", {}, "flash-next-iq3_xxs"),  # its CPU computes most misses, and IQ3_S is too slow
+        ("5070-12gb", {"ram_total_bytes": 32 * GIB, "ram_free_bytes": 25 * GIB}, "qwen3.6-35b"),
+        ("no-gpu-16gb", {}, "granite"),
+        ("no-gpu-16gb", {"ram_total_bytes": 32 * GIB, "ram_free_bytes": 28 * GIB}, "qwen3-30b"),
+    ],
+)
+def test_the_best_model_that_runs_well_is_recommended(everything_runs, name, changes, expected):
+    best, found = assessed(machine(name, **changes))
+    assert (best, found[best].verdict, found[best].plan.disk_bytes) == (expected, "fits", 0)
+
+
+def test_a_model_that_would_page_is_tight_or_too_big():
+    _, found = assessed(machine("no-gpu-16gb"))
+    verdicts = [found[name].verdict for name in ("flash-next-q2_0", "gpt-oss-20b", "granite")]
+    assert verdicts == ["too big", "tight", "fits"]
+
+
+def test_a_model_that_only_just_fits_still_beats_the_starter(everything_runs):
+    best, found = assessed(machine("no-gpu-16gb", ram_free_bytes=15 * GIB))
+    assert (best, found[best].verdict, found[best].plan.disk_bytes) == ("gpt-oss-20b", "tight", 0)
+
+
+def test_a_small_disk_rules_out_only_what_has_yet_to_be_downloaded(everything_runs):
+    hardware = machine("4090-48gb", disk_free_bytes=30 * 10**9)
+    best, found = assessed(hardware)
+    assert best == "qwen3.6-35b" and "38.3 GB more disk space" in found["flash-next-q2_0"].reason
+    assert assessed(hardware, ["flash-next-q2_0"])[0] == "flash-next-q2_0"
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+def test_an_outline_has_the_bytes_of_its_file(entry):
+    model = outline(entry)
+    experts = cache_bytes(model, model.expert_count)
+    dense = sum(tensor.nbytes for tensor in {*model.dense_tensors(), model.embedding})
+    assert experts == pytest.approx(entry.expert_bytes, rel=0.005)
+    assert experts + dense + entry.table_bytes == pytest.approx(
+        entry.converted_bytes or entry.download_bytes, rel=0.005
+    )
+    assert 4 < 8 * model.head.nbytes / prod(model.head.shape) < 10, "the shape does not suit the size"
+
+
+@pytest.mark.parametrize("limit", [2.5, 2.8, 3.2, 4])  # at 3 GiB, one slot decides whether every expert fits
+def test_the_starters_outline_is_planned_like_its_file(granite, limit):
+    hardware = machine("2060s-8gb-pcie3x8")
+    sketched, real = (plan(hardware, model, {"vram_limit": limit}) for model in (outline(STARTER), load(granite)))
+    assert replace(sketched.settings, expert_cache=0) == replace(real.settings, expert_cache=0)
+    assert sketched.vram_parts == pytest.approx(real.vram_parts, rel=0.02)
+
+
+@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published list of Flash-Next's tensors")
+def test_flash_nexts_outline_has_the_published_number_of_dense_values():
+    rows = csv.DictReader(PUBLISHED.read_text().splitlines(), delimiter="\t")
+    dense = [row["ne"] for row in rows if "_exps" not in row["name"] and "token_embd" not in row["name"]]
+    published = sum(prod(map(int, shape.split(","))) for shape in dense)
+    outlined = sum(prod(tensor.shape) for tensor in outline(find("flash-next-q2_0")).dense_tensors())
+    assert outlined == pytest.approx(published, rel=0.01)
