@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from greenroom.errors import UserError
+from greenroom.files import atomic_write
 from greenroom.paths import data_home
 
 FORMAT = 1
@@ -22,14 +23,13 @@ def read_record(name: str) -> dict[str, Any]:
 def update_record(name: str, changes: Mapping[str, object]) -> None:
     """A file that cannot be understood is kept, with `.unreadable` and a number after its name."""
     path = data_home() / f"{name}.json"
-    draft = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f"{path.name}.lock")):
             if (values := _load(name)) is None and path.exists():
                 path.rename(path.with_name(f"{path.name}.unreadable-{uuid.uuid4().hex[:8]}"))
-            draft.write_text(json.dumps({"format": FORMAT, "values": {**(values or {}), **changes}}), encoding="utf-8")
-            draft.replace(path)
+            with atomic_write(path) as partial:
+                partial.write_text(json.dumps({"format": FORMAT, "values": {**(values or {}), **changes}}), "utf-8")
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}. Set GREENROOM_HOME to another folder.") from None
 

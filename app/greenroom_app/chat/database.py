@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from greenroom.files import atomic_write
 from greenroom_app.chat.conversation import Attachment, Conversation
 from greenroom_app.chat.pages import records
 from greenroom_app.chat.rows import DRAFT_COLUMN, TABLES, Row, chat_from, chat_row, exchange_from, exchange_row, fold
@@ -93,29 +94,27 @@ class Database:
             )
             return self._prepare()
         if not self.path.exists():
-            self._create([]).replace(self.path)
+            with atomic_write(self.path, private=True) as fresh:
+                self._create(fresh, [])
         elif version is None:
             found = salvage(records(self.path.read_bytes()))
-            fresh, aside = self._create(found.chats), self._set_aside()
-            fresh.replace(self.path)
+            self.path = self.path.resolve()  # so that the damaged file is set aside, and not a link to it
+            with atomic_write(self.path, private=True) as fresh:
+                self._create(fresh, found.chats)
+                aside = self._set_aside()
             self.remarks.append(f"The file of saved chats was damaged. {found.words} The file was kept as {aside}.")
         elif version == 1:
             with _connect(self.path) as db:
                 db.executescript(f"BEGIN; ALTER TABLE chats ADD {DRAFT_COLUMN}; PRAGMA user_version = 2; COMMIT;")
         self._checked = True
 
-    def _create(self, chats: Iterable[Conversation]) -> Path:
-        """Under another name, so that a file of chats is never blank or half made."""
-        fresh = self.path.with_suffix(".new")
-        fresh.unlink(missing_ok=True)
-        fresh.touch(mode=0o600)
+    def _create(self, fresh: Path, chats: Iterable[Conversation]) -> None:
         tables = "".join(f"CREATE TABLE {name} ({columns});" for name, columns in TABLES.items())
         index = "CREATE INDEX exchanges_by_chat ON exchanges (chat);"
         with _connect(fresh) as db, db:
             db.executescript(f"BEGIN; {tables} {index} PRAGMA user_version = {VERSION};")
             for chat in chats:
                 _save(db, chat)
-        return fresh
 
     def _version(self) -> int | None:
         """None if the file is missing, damaged or another program's."""

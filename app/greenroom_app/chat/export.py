@@ -5,13 +5,11 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from PySide6.QtCore import QIODevice, QSaveFile
-
+from greenroom.files import atomic_write
 from greenroom_app.chat.conversation import Conversation, fenced
 from greenroom_app.chat.portable import escaped, plain, portable
 
 FORMAT_VERSION = 1
-WRITING = QIODevice.OpenModeFlag.WriteOnly  # PySide makes an enum at its first use, which is safe only on the UI thread
 
 
 def file_stem(title: str) -> str:
@@ -49,9 +47,9 @@ def as_json(chat: Conversation) -> str:
 def export(chat: Conversation, path: Path) -> str:
     """Write the whole file or nothing. Returns what went wrong, if anything. Slow: not for the UI thread."""
     text = as_json(chat) if path.suffix.lower() == ".json" else as_markdown(chat)
-    file = QSaveFile(str(path))
-    if file.open(WRITING):
-        file.write(text.encode(errors="replace"))
-        if file.commit():
-            return ""
-    return f"{path} could not be written: {file.errorString()}. Choose another folder."
+    try:
+        with atomic_write(path) as partial:
+            partial.write_bytes(text.encode(errors="replace"))
+    except OSError as error:
+        return f"{path} could not be written: {error.strerror}. Choose another folder."
+    return ""

@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from greenroom.files import atomic_write
 from greenroom_app.engine.launcher import Launcher
 
 FORMAT = 1
@@ -40,7 +41,8 @@ def write(path: Path, gathered: dict[str, Any], keys: list[str]) -> str:
     if Path.home().name:
         hidden |= dict.fromkeys((str(Path.home()), Path.home().as_posix()), "~")
     try:
-        path.write_text(json.dumps(_replace(report, hidden), indent=2) + "\n", encoding="utf-8")
+        with atomic_write(path) as partial:
+            partial.write_text(json.dumps(_replace(report, hidden), indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         return f"{path} could not be written ({error.strerror}). Choose another folder."
     return ""

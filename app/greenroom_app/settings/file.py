@@ -1,7 +1,6 @@
 """The settings file: reading it as people save it, and never losing one that cannot be used."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.errors import UserError
+from greenroom.files import atomic_write
 from greenroom.settings import SPECS
 
 VERSION = 1
@@ -70,14 +70,10 @@ def encode(values: Mapping[str, Any]) -> bytes:
 
 def save(path: Path, data: bytes) -> str:
     """Replace the file in one step. Returns what went wrong, or nothing."""
-    draft = path.with_name(path.name + ".new")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:  # it holds the key
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with atomic_write(path, private=True) as partial:  # it holds the API key
+            partial.write_bytes(data)
     except OSError as error:
         return f"The settings could not be saved to {path} ({error.strerror}). They last until the window closes."
     return ""

@@ -5,15 +5,14 @@ for each expert. The header keeps its form in every version.
 """
 
 import hashlib
-import os
 import struct
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.files import atomic_write
 from greenroom.models.blocks import Model
 from greenroom.paths import data_home
 
@@ -46,13 +45,8 @@ def save_profile(model: Model, values: NDArray[np.float32]) -> None:
         return
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(".partial", dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_encode(key, values.astype(_VALUE).tobytes()))
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with atomic_write(path, private=True) as partial:
+            partial.write_bytes(_encode(key, values.astype(_VALUE).tobytes()))
 
 
 def _key(model: Model) -> str:

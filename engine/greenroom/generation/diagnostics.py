@@ -13,6 +13,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from greenroom.errors import EngineFault
+from greenroom.files import atomic_write
 from greenroom.paths import data_home
 
 FORMAT = 1
@@ -46,7 +47,8 @@ def _write(fault: EngineFault, sections: Sections) -> Path:
     folder = data_home() / "diagnostics"
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"fault-{now:%Y%m%d-%H%M%S-%f}-{uuid4().hex[:4]}.json"
-    path.write_text(json.dumps(dump, indent=1), encoding="utf-8")
+    with atomic_write(path) as partial:
+        partial.write_text(json.dumps(dump, indent=1), encoding="utf-8")
     for old in sorted(set(folder.glob("fault-*.json")) - {path}, reverse=True)[KEPT - 1 :]:
         with suppress(OSError):  # Windows does not remove a file that is open
             old.unlink()

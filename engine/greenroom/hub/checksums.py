@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from greenroom.errors import UserError
+from greenroom.files import atomic_write
 from greenroom.hub import catalogue
 from greenroom.hub.discover import size_of
 from greenroom.progress import Progress
@@ -37,7 +38,8 @@ def checksum_file(path: Path) -> Path:
 
 
 def write_checksum(path: Path, sha256: str) -> None:
-    checksum_file(path).write_text(f"{sha256}  {path.name}\n", encoding="utf-8")
+    with atomic_write(checksum_file(path)) as partial:
+        partial.write_text(f"{sha256}  {path.name}\n", encoding="utf-8")
 
 
 def record_checksum(path: Path) -> None:

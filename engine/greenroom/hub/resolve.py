@@ -10,13 +10,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from greenroom.errors import UserError
+from greenroom.files import clear_partials
 from greenroom.hub import catalogue, checksums, convert, demo, folders, safetensors_folder
 from greenroom.hub.discover import gguf_files
 from greenroom.paths import default_models_folder
 from greenroom.progress import Progress, silent
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.gguf_header import Header
-from greenroom.weights.gguf_writer import clear_partials
 
 _REPOSITORY = r"\w[\w.-]{0,95}(?<![.-])/\w[\w.-]{0,95}(?<![.-])"
 _FILE_ENDINGS = (".gguf", ".safetensors", ".bin", ".json", ".git")

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from greenroom.errors import UserError
+from greenroom.files import atomic_write
 from greenroom.paths import data_home
 
 FORMAT = 1
@@ -33,8 +34,8 @@ def claim_card() -> Iterator[Callable[[str], None]]:
         pass  # a data folder that cannot be written is no reason not to serve
 
     def publish(url: str) -> None:
-        with suppress(OSError):
-            note.write_text(json.dumps({"format": FORMAT, "url": url, "pid": os.getpid()}), encoding="utf-8")
+        with suppress(OSError), atomic_write(note) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, "url": url, "pid": os.getpid()}), encoding="utf-8")
 
     try:
         yield publish

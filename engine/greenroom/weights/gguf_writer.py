@@ -1,13 +1,9 @@
 """Writes GGUF files, a piece at a time. The `gguf` package cannot do it for us, as it does not know Q2_0."""
 
-import glob
 import struct
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
-from os import fsync
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.errors import UserError
+from greenroom.files import atomic_write
 from greenroom.progress import Progress, silent
 from greenroom.weights.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBER_CODES, STRING, VERSION
 from greenroom.weights.types import QuantType
@@ -43,32 +40,17 @@ def write_gguf(
 
     A Python int is stored as u32 and a float as f32; numpy's scalars and arrays keep their types.
     """
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        clear_partials(path)
-        try:
-            with partial.open("wb") as file:
-                file.write(encode_header(metadata, tensors))
-                _write_data(file, tensors, progress, stage)
-                file.flush()
-                fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(path) as partial, partial.open("wb") as file:
+            file.write(encode_header(metadata, tensors))
+            _write_data(file, tensors, progress, stage)
     except OSError as error:
         raise UserError(
             f"{path} cannot be written: {error.strerror}. Check that its folder can be written to and has "
             f"{sum(tensor.nbytes for tensor in tensors) / 1e6:,.0f} MB free, and that the file is not in use."
         ) from None
     return path
-
-
-def clear_partials(path: Path) -> None:
-    """Removes what killed processes had written of this file."""
-    for leftover in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError):
-            leftover.unlink()
 
 
 def encode_header(metadata: Mapping[str, Any], tensors: Sequence[TensorSource]) -> bytes:

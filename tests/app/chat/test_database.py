@@ -140,7 +140,9 @@ def many(tmp_path_factory):
         chat.last.attachments = (Attachment("a.txt", "text " * rng.choice((2, 2000))),) * (number % 20 == 0)
         chat.options = Options("Be brief")
         chats.append(chat)
-    return chats, Database(tmp_path_factory.mktemp("many"))._create(chats).read_bytes()
+    database = Database(tmp_path_factory.mktemp("many"))
+    database._create(database.path, chats)
+    return chats, database.path.read_bytes()
 
 
 def said(chat):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from cuda.core import Program, ProgramOptions
 
 import greenroom.native
 from greenroom.backends.cuda.launch import Kernel
+from greenroom.files import atomic_write
 from greenroom.paths import data_home
 
 _CACHE_FORMAT = "1"
@@ -52,9 +52,8 @@ def cached_kernel(kernel: Kernel, architecture: str) -> Cubin:
     body = cubin.symbol + b"\n" + cubin.image
     with contextlib.suppress(OSError):  # a full or read-only disk only costs the next start some time
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
-        partial.write_bytes(hashlib.sha256(body).digest() + body)
-        partial.replace(path)
+        with atomic_write(path) as partial:
+            partial.write_bytes(hashlib.sha256(body).digest() + body)
     return cubin
 
 
