@@ -51,9 +51,9 @@ def our_feed(backend, model):
     def feed(tokens, start, stop):
         step = embed(model, tokens, start, stop)
         if start:
-            backend.window(step).logits()
+            backend.decode(step).logits()
         else:
-            backend.read(step)
+            backend.prefill(step)
             backend.end_prefill()
 
     return feed

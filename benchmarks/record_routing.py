@@ -31,7 +31,7 @@ def record(model: Model, tokens: range, threads: int) -> np.ndarray:
         closing(open_backend(model, settings)) as backend,
     ):
         for start in range(0, len(tokens), BATCH):
-            backend.read(embed(model, tokens, start, min(start + BATCH, len(tokens))))
+            backend.prefill(embed(model, tokens, start, min(start + BATCH, len(tokens))))
     return np.concatenate(batches, axis=1).transpose(1, 0, 2)
 
 

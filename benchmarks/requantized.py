@@ -14,7 +14,7 @@ import numpy as np
 
 from greenroom.weights.gguf import GgufFile
 from tests.support.exchanges import granite_conversations
-from tests.support.feeding import in_windows, load, mean_kl, opened, reference_logits
+from tests.support.feeding import decode_logits, load, mean_kl, opened, reference_logits
 
 
 def split_file(source, folder, kind):
@@ -36,7 +36,7 @@ def compare(path):
     sequences = [llama.tokenize(text.encode(), special=True) for text in granite_conversations()]
     truth = np.concatenate([reference_logits(model, tokens) for tokens in sequences])
     with opened(model, pool_workers=2) as backend:
-        ours = np.concatenate([in_windows(backend, model, tokens) for tokens in sequences])
+        ours = np.concatenate([decode_logits(backend, model, tokens) for tokens in sequences])
     theirs = np.concatenate([llama_logits(llama, tokens) for tokens in sequences])
     return mean_kl(truth, ours), mean_kl(truth, theirs)
 

@@ -46,7 +46,7 @@ class Owing:
         self.run(DELAYS, "spend", (1,), 32, self.take_owed_ns(), self.pace.links, self.pace.marks)
 
 
-class ActedWindowOps(Owing, DecodeOps):
+class ActedDecodeOps(Owing, DecodeOps):
     def submit(self, launch):
         if launch.kernel.name.startswith(("dispatch_experts", "route_rows", "prepare_heads")):
             self.owed_bytes += STATE_BYTES * (launch.kernel.file != "heads")
@@ -78,12 +78,12 @@ class ActedWindowOps(Owing, DecodeOps):
             4 * self.model.hidden,
         )
         rates = round(pace.extra_ns_a_byte * 1e6), round(1e6 / pace.pc.ram_gb_s)
-        shared = pace.links, pace.marks, self.links.doorbell, self.links.mailbox
+        shared = pace.links, pace.marks, self.dispatch.doorbell, self.dispatch.mailbox
         self.run(DELAYS, "pace_experts", (1,), 128, experts, slots, *sizes, rates, *shared)
         return outputs
 
 
-class ActedBatchOps(Owing, PrefillOps):
+class ActedPrefillOps(Owing, PrefillOps):
     """Each buffer counts as written once and read once. A product on tensor cores takes at least the PC's time."""
 
     def buffer(self, role, width, dtype=torch.float32):
@@ -127,7 +127,7 @@ class ActedCpuShare(CpuShare):
 
 
 class ActedBackend(CudaBackend):
-    window_ops, batch_ops, cpu_share = ActedWindowOps, ActedBatchOps, ActedCpuShare
+    decode_ops, prefill_ops, cpu_share = ActedDecodeOps, ActedPrefillOps, ActedCpuShare
 
 
 class ActedEngine(Engine):

@@ -19,7 +19,7 @@ from greenroom.weights.quantize import quantize
 from greenroom.weights.types import TYPES
 from tests.support.checkpoints import PAIRS, qwen3moe_pair, transformers_logits
 from tests.support.exchanges import granite_conversations
-from tests.support.feeding import ACCURACY_BAR, in_batches, in_windows, load, mean_kl, opened, reference_logits
+from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, prefill_logits, reference_logits
 from tests.support.tiny import FAMILIES, PUBLISHED_SIZES, rewrite, write_tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -54,10 +54,10 @@ def divergences(model, device, truth):
     """Mean KL in windows, in batches, and in windows that continue a batched read."""
     cuts = [STOPS, list(range(5, 151, 5)), list(range(11, 151, 11))]  # a batch gives one row, and a mean needs many
     with opened(model, device=device, expert_cache=model.expert_count // 4, pool_workers=2) as backend:
-        windows = in_windows(backend, model, TOKENS)
-        batches = np.concatenate([in_batches(backend, model, TOKENS, stops) for stops in cuts])
-        in_batches(backend, model, TOKENS, [67])
-        continued = in_windows(backend, model, TOKENS, rows=3, start=67)
+        windows = decode_logits(backend, model, TOKENS)
+        batches = np.concatenate([prefill_logits(backend, model, TOKENS, stops) for stops in cuts])
+        prefill_logits(backend, model, TOKENS, [67])
+        continued = decode_logits(backend, model, TOKENS, rows=3, start=67)
     return {
         "windows": mean_kl(truth, windows),
         "batches": mean_kl(truth[np.concatenate(cuts) - 1], batches),
@@ -76,19 +76,19 @@ def test_reference_matches_transformers_in_one_pass(case):
 
 def test_reference_matches_transformers_token_by_token(case):
     with opened(case.model, backend="reference") as backend:
-        assert_close(in_windows(backend, case.model, TOKENS, rows=1), case.truth)
+        assert_close(decode_logits(backend, case.model, TOKENS, rows=1), case.truth)
 
 
 def test_reference_matches_transformers_in_chunks_and_after_a_reset(case):
     with opened(case.model, backend="reference") as backend:
-        assert_close(in_batches(backend, case.model, TOKENS, STOPS), case.truth[LAST_OF_BATCH])
-        in_batches(backend, case.model, TOKENS, [141])
-        assert_close(in_windows(backend, case.model, TOKENS, start=141), case.truth[141:])
+        assert_close(prefill_logits(backend, case.model, TOKENS, STOPS), case.truth[LAST_OF_BATCH])
+        prefill_logits(backend, case.model, TOKENS, [141])
+        assert_close(decode_logits(backend, case.model, TOKENS, start=141), case.truth[141:])
 
 
 def test_reference_rows_do_not_depend_on_the_window(case):
     with opened(case.model, backend="reference") as backend:
-        one, five = (in_windows(backend, case.model, TOKENS[:10], rows) for rows in (1, 5))
+        one, five = (decode_logits(backend, case.model, TOKENS[:10], rows) for rows in (1, 5))
     assert one.tobytes() == five.tobytes()
 
 
@@ -169,7 +169,7 @@ def test_a_card_matches_the_reference_in_the_published_shapes(family, kind, tmp_
     results = []
     for slots in 0, model.expert_count:
         with opened(model, device="cuda", expert_cache=slots, pool_workers=2) as backend:
-            results.append(in_windows(backend, model, TOKENS[:24]).tobytes())
+            results.append(decode_logits(backend, model, TOKENS[:24]).tobytes())
     assert results[0] == results[1]
 
 
@@ -188,11 +188,11 @@ def test_real_granite_at_q8_0_matches_transformers(granite, granite_truths, devi
     windows, batched = [], []
     with opened(model, device=device, expert_cache=model.expert_count // 4, pool_workers=2) as backend:
         for tokens, _ in granite_truths:
-            windows.append(in_windows(backend, model, tokens))
-            batched.append(in_batches(backend, model, tokens, [prompt]))
-            batched.append(in_windows(backend, model, tokens, start=prompt))
+            windows.append(decode_logits(backend, model, tokens))
+            batched.append(prefill_logits(backend, model, tokens, [prompt]))
+            batched.append(decode_logits(backend, model, tokens, start=prompt))
     with opened(model, device=device, kv="int8", pool_workers=2) as backend:
-        int8 = np.concatenate([in_windows(backend, model, tokens) for tokens, _ in granite_truths])
+        int8 = np.concatenate([decode_logits(backend, model, tokens) for tokens, _ in granite_truths])
     after_prompts = np.concatenate([truth[prompt - 1 :] for truth in truths])
     f16_kl, int8_kl = (mean_kl(np.concatenate(truths), logits) for logits in (np.concatenate(windows), int8))
     assert_within_bar({"windows": f16_kl, "from a batched read on": mean_kl(after_prompts, np.concatenate(batched))})

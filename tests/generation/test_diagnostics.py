@@ -107,6 +107,6 @@ def test_a_dump_that_cannot_be_written_does_not_hide_the_fault(fail, home):
 
 
 def test_failures_in_cleaning_up_do_not_hide_the_fault(fail, backend):
-    backend.read = raising(EngineFault("Stalled."))
+    backend.prefill = raising(EngineFault("Stalled."))
     backend.end_prefill = backend.close = raising(EngineFault("Still stalled."))
     assert dump_of(fail([1] * 30))["error"] == "Stalled."

@@ -30,7 +30,7 @@ def ids(tokens):
 
 def test_a_short_prompt_goes_through_windows(engine, backend):
     assert ids(engine.generate([1] * 12, 2, GREEDY)) == [5, 6]
-    assert backend.calls == [("window", 0, 4), ("window", 4, 8), ("window", 12, 1)]
+    assert backend.calls == [("decode", 0, 4), ("decode", 4, 8), ("decode", 12, 1)]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_longer_prompt_goes_through_batches_and_ends_in_windows(
     engine = Engine(GgufFile(tiny_granite), replace(SETTINGS, short_read=short_read))
     assert ids(engine.generate([1] * length, 2, GREEDY)) == [5, 6]
     assert backend.calls.pop(len(batches)) == "end_prefill"
-    kinds, sizes = ["read"] * len(batches) + ["window"] * (len(windows) + 1), [*batches, *windows, 1]
+    kinds, sizes = ["prefill"] * len(batches) + ["decode"] * (len(windows) + 1), [*batches, *windows, 1]
     assert backend.calls == list(zip(kinds, accumulate([0, *sizes]), sizes, strict=False))
 
 
@@ -60,14 +60,14 @@ def test_logits_are_scaled(engine):
 def test_a_cancelled_read_is_ended(engine, backend):
     cancel = Event()
     assert ids(engine.generate([1] * 30, 5, GREEDY, cancel=cancel, progress=lambda *_: cancel.set())) == []
-    assert backend.calls == [("read", 0, 8), "end_prefill"]
+    assert backend.calls == [("prefill", 0, 8), "end_prefill"]
 
 
 def test_a_failed_read_is_ended(engine, backend):
     def stall(*_):
         raise EngineFault("stalled")
 
-    backend.read = stall
+    backend.prefill = stall
     with pytest.raises(EngineFault):
         ids(engine.generate([1] * 30, 5, GREEDY))
     assert backend.calls == ["end_prefill"]
@@ -77,7 +77,7 @@ def test_a_cancelled_reply_runs_no_further_window(engine, backend):
     cancel = Event()
     for _ in engine.generate([1, 2], 5, GREEDY, cancel=cancel):
         cancel.set()
-    assert backend.calls == [("window", 0, 2)]
+    assert backend.calls == [("decode", 0, 2)]
 
 
 def test_logits_that_are_not_finite_never_become_a_token(engine, backend):

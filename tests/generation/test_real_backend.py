@@ -88,7 +88,7 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
 
             return fails_when_told
 
-        for name in "read", "window", "draft":
+        for name in "prefill", "decode", "draft":
             monkeypatch.setattr(backend, name, failing(getattr(backend, name)))
 
         found = Proposer.drafts  # lookup finds little in a random model's replies

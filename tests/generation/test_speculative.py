@@ -109,7 +109,7 @@ def test_a_reply_can_end_at_any_row_of_a_window(start):
 def test_the_counters_add_up_to_the_windows_rows_and_tokens(start):
     engine, backend = start(layer=True, spec=4)
     reply(engine, PROMPT[:8], 60)
-    rows = [call[2] for call in backend.calls if call[0] == "window"][1:]
+    rows = [call[2] for call in backend.calls if call[0] == "decode"][1:]
     assert max(rows) == 4 and engine.counters.drafts_offered == sum(rows) - len(rows)
     assert engine.counters.drafts_accepted == 59 - len(rows)
 
@@ -117,7 +117,7 @@ def test_the_counters_add_up_to_the_windows_rows_and_tokens(start):
 def test_a_chain_stops_before_an_unlikely_guess(start):
     engine, backend = start(layer=True, spec=8, spec_min_p=0.5)
     reply(engine, [20] * 8, 9)
-    windows = [call[1:] for call in backend.calls if call[0] == "window"][1:]
+    windows = [call[1:] for call in backend.calls if call[0] == "decode"][1:]
     assert windows[:3] == [(8, 2), (9, 1), (10, 3)]  # the guess made at every third position is unlikely
 
 

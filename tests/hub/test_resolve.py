@@ -16,7 +16,7 @@ from greenroom.hub.demo import REPLY
 from greenroom.hub.resolve import is_ready, resolve_model
 from greenroom.hub.synthetic import FIRST_WORD, TURN_END
 from greenroom.weights.gguf import GgufFile
-from tests.support.feeding import in_windows, load, opened, reference_logits
+from tests.support.feeding import decode_logits, load, opened, reference_logits
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_the_demo_recites_that_it_is_synthetic_and_keeps_the_cache_busy():
     assert np.diff(np.sort(logits)[:, -2:]).min() > 40  # so sampling at any usual temperature says the same
 
     with opened(model, expert_cache=model.expert_count // 4) as backend:
-        assert in_windows(backend, model, prompt + reply[:-1], rows=1)[len(prompt) - 1 :].argmax(1).tolist() == reply
+        assert decode_logits(backend, model, prompt + reply[:-1], rows=1)[len(prompt) - 1 :].argmax(1).tolist() == reply
         counters = backend.counters
     assert counters.swaps > len(reply)
     assert 0.1 < counters.cache_hits / counters.expert_lookups < 0.9

@@ -83,8 +83,8 @@ def test_a_follow_up_reads_only_what_is_new_and_copies_no_page(start, recurrent)
     backend.calls.clear()
     assert reused(engine, chat + text(2, 10)) == len(chat) - 1 == engine.counters.prompt_tokens_reused
     assert [call for call in backend.calls if call[0] not in ("logits", "checkpoint")] == [
-        ("window", 2019, 3),
-        ("window", 2022, 8),
+        ("decode", 2019, 3),
+        ("decode", 2022, 8),
     ]
     assert backend.count("checkpoint") == recurrent
 
@@ -113,7 +113,7 @@ def test_spans_cut_a_prompt_into_the_same_chunks(start, length):
     def chunks(span):
         engine, backend = start(device="cuda", prefill=100, prefill_span=span)
         reply(engine, text(1, length), 1)
-        reads = [call[1:] for call in backend.calls if call[0] == "read"]
+        reads = [call[1:] for call in backend.calls if call[0] == "prefill"]
         assert len(reads) <= -(-length // max(span // 100 * 100, 100))
         return [(at, min(at + 100, first + rows)) for first, rows in reads for at in range(first, first + rows, 100)]
 
@@ -143,20 +143,20 @@ def test_a_side_request_costs_one_page_and_one_checkpoint_each_way(start):
     assert (backend.count("save_page"), backend.count("load_page")) == (1, 0)
     backend.calls.clear()
     assert reused(engine, chat + text(3, 40)) == len(chat) - 1
-    assert [backend.count(kind) for kind in ("save_page", "load_page", "restore", "read")] == [1, 1, 1, 0]
+    assert [backend.count(kind) for kind in ("save_page", "load_page", "restore", "prefill")] == [1, 1, 1, 0]
 
 
 def test_a_long_read_leaves_a_checkpoint_every_16k_tokens(start):
     engine, backend = start(cache_bytes=PLENTY, max_context=40000, prefill=4096)
     turn(engine, prompt := text(1, 39000))
-    assert (backend.count("checkpoint"), backend.count("read")) == (3, 10)
+    assert (backend.count("checkpoint"), backend.count("prefill")) == (3, 10)
     assert [reused(engine, [*prompt[:at], 0]) for at in (38000, 20000)] == [32768, 16384]
 
 
 def test_a_long_system_prompt_gets_a_checkpoint_and_a_short_one_no_batch(start):
     engine, backend = start(cache_bytes=PLENTY)
     turn(engine, text(1, 400), preamble=lambda: 100)
-    assert backend.count("read") == 1
+    assert backend.count("prefill") == 1
     turn(engine, (system := text(2, 700)) + text(3, 300), preamble=lambda: 700)
     assert reused(engine, system + text(4, 300), preamble=lambda: pytest.fail("it is counted in vain")) == 700
 
@@ -215,7 +215,7 @@ def test_nothing_is_reused_without_a_budget_or_after_forgetting(start):
 def test_the_prompts_rate_counts_only_what_was_read(start, monkeypatch):
     engine, backend = start(cache_bytes=PLENTY)
     chat = turn(engine, text(1, 1000))
-    monkeypatch.setattr("greenroom.generation.engine.perf_counter", lambda: backend.count("window"))
+    monkeypatch.setattr("greenroom.generation.engine.perf_counter", lambda: backend.count("decode"))
     reply(engine, chat + text(2, 15), 1)
     assert engine.prompt_tok_s == 16 / 2
 

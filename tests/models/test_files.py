@@ -23,7 +23,7 @@ from greenroom.progress import silent
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
 from greenroom.weights.types import TYPES
-from tests.support.feeding import in_batches, in_windows, load, opened, reference_logits
+from tests.support.feeding import decode_logits, load, opened, prefill_logits, reference_logits
 from tests.support.published import published
 from tests.support.tiny import (
     DRAFTING_FAMILIES,
@@ -59,7 +59,7 @@ def split(folder, metadata, groups, write):
 
 def logits_of(model, **settings):
     with opened(model, **settings) as backend:
-        logits = [in_batches(backend, model, TOKENS, [9]), in_windows(backend, model, TOKENS, rows=2, start=9)]
+        logits = [prefill_logits(backend, model, TOKENS, [9]), decode_logits(backend, model, TOKENS, rows=2, start=9)]
         assert backend.counters.verified_bad == 0
     return np.vstack(logits).tobytes()
 
@@ -273,5 +273,5 @@ def test_a_fuzzed_header_is_refused_or_runs(family, tmp_path):
             model = open_model(str(path), silent).model
             plan(PC, model, {"max_context": 64, "prefill": 8, "expert_cache": 0})
             with opened(model, max_context=64, pool_workers=1) as backend:
-                ran += in_windows(backend, model, [1, 2, 3]).shape == (3, model.vocab)
+                ran += decode_logits(backend, model, [1, 2, 3]).shape == (3, model.vocab)
     assert 10 < ran < 100

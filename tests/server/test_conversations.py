@@ -60,13 +60,13 @@ def test_a_second_conversation_reuses_the_system_prompt(real):
 
 
 def test_a_long_read_shows_its_progress_can_be_cancelled_and_is_not_lost(real, monkeypatch):
-    read, permits = CpuBackend.read, threading.Semaphore(1)
+    prefill, permits = CpuBackend.prefill, threading.Semaphore(1)
 
     def held(backend, *given):
         permits.acquire()
-        return read(backend, *given)
+        return prefill(backend, *given)
 
-    monkeypatch.setattr(CpuBackend, "read", held)
+    monkeypatch.setattr(CpuBackend, "prefill", held)
     batch = real.stats()["settings"]["prefill"]
     request = {"prompt": [token % 97 for token in range(3 * batch)], "max_tokens": 1}
     connection = real.send("/v1/completions", request)

@@ -192,7 +192,7 @@ def test_a_disconnect_cancels(server, backend, stream):
     wait_until(lambda: not server.stats()["busy"])
     backend.running.set()
     assert server.ask(COMPLETE, {"prompt": [1, 2, 3], "max_tokens": 1})[0] == 200
-    assert backend.calls == [("window", 0, 2), ("window", 0, 3)]
+    assert backend.calls == [("decode", 0, 2), ("decode", 0, 3)]
     assert [recent["finish"] for recent in server.stats()["recent_requests"]] == ["cancelled", "length"]
 
 

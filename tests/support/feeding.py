@@ -23,16 +23,16 @@ def opened(model, **settings):
     return closing(open_backend(model, Settings(**{"max_context": 512, "prefill": 128} | settings)))
 
 
-def in_windows(backend, model, tokens, rows=MAX_STEP_ROWS, start=0):
+def decode_logits(backend, model, tokens, rows=MAX_STEP_ROWS, start=0):
     """The scaled logits of every token from `start` on. From 0 it begins a new sequence; else it continues one."""
     steps = (embed(model, tokens, at, min(at + rows, len(tokens))) for at in range(start, len(tokens), rows))
-    return np.concatenate([backend.window(step).logits() * np.float32(model.logit_scale) for step in steps])
+    return np.concatenate([backend.decode(step).logits() * np.float32(model.logit_scale) for step in steps])
 
 
-def in_batches(backend, model, tokens, stops):
+def prefill_logits(backend, model, tokens, stops):
     """Reads a new sequence in batches that end at `stops`. The scaled logits of each batch's last token."""
     steps = (embed(model, tokens, start, stop) for start, stop in zip([0, *stops], stops, strict=False))
-    logits = np.stack([backend.read(step)() * np.float32(model.logit_scale) for step in steps])
+    logits = np.stack([backend.prefill(step)() * np.float32(model.logit_scale) for step in steps])
     backend.end_prefill()
     return logits
 
@@ -40,7 +40,7 @@ def in_batches(backend, model, tokens, stops):
 def reference_logits(model, tokens):
     """Every token's scaled logits, from one pass of the reference backend."""
     with opened(model, backend="reference") as backend:
-        return backend.read_all(embed(model, tokens, 0, len(tokens))) * np.float32(model.logit_scale)
+        return backend.prefill_all(embed(model, tokens, 0, len(tokens))) * np.float32(model.logit_scale)
 
 
 def mean_kl(truth, logits):

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from greenroom.backends.base import Output
+from greenroom.backends.base import StepOutput
 from greenroom.experts.counters import Counters
 from greenroom.generation.engine import Engine
 
@@ -44,11 +44,11 @@ class ScriptedBackend:
             logits[row, token or 0] = np.nan if token is None else 1000
         return logits
 
-    def window(self, step, draws=None):
-        return Output(self._logits("window", step).view, [None] * step.rows)
+    def decode(self, step, draws=None):
+        return StepOutput(self._logits("decode", step).view, [None] * step.rows)
 
-    def read(self, step, after_layer=None):
-        return self._logits("read", step)[-1].view
+    def prefill(self, step, after_layer=None):
+        return self._logits("prefill", step)[-1].view
 
     def end_prefill(self):
         self.calls.append("end_prefill")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from greenroom.backends.base import DraftToken, Output
+from greenroom.backends.base import DraftToken, StepOutput
 from greenroom.errors import EngineFault
 from greenroom.experts.counters import Counters
 from greenroom.experts.slot_memory import RamSlots
@@ -48,9 +48,9 @@ class ChecksumBackend:
     def count(self, kind):
         return sum(call[0] == kind for call in self.calls)
 
-    def window(self, step, draws=None):
+    def decode(self, step, draws=None):
         assert step.rows <= MAX_STEP_ROWS and not self.reading
-        logits = self._step("window", step, step.rows)
+        logits = self._step("decode", step, step.rows)
         serial, drawn = self._outputs, [None] * step.rows
         if draws and self._draws:
             assert len(draws.uniforms) == step.rows
@@ -66,12 +66,12 @@ class ChecksumBackend:
             self.calls.append(("logits",))
             return logits
 
-        return Output(fetch, drawn)
+        return StepOutput(fetch, drawn)
 
-    def read(self, step, after_layer):
+    def prefill(self, step, after_layer):
         settings, self.reading = self._settings, True
         assert step.rows <= max(settings.prefill, settings.prefill_span * (settings.device == "cuda"))
-        logits = self._step("read", step, 1)[0]
+        logits = self._step("prefill", step, 1)[0]
         if settings.device == "cuda":
             whole, self._running[:] = self._running.copy(), -1  # as it is between two layers
             after_layer(0.5)

@@ -8,7 +8,7 @@ import pytest
 from greenroom.hub.synthetic import Sizes
 from greenroom.weights.types import TYPES
 from tests.support.exchanges import granite_conversations
-from tests.support.feeding import ACCURACY_BAR, in_windows, load, mean_kl, opened, reference_logits
+from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, reference_logits
 from tests.support.tiny import FAMILIES, fuse, write_tiny
 
 llama_cpp = pytest.importorskip("llama_cpp", minversion="0.3.36")
@@ -54,6 +54,6 @@ def test_converted_granite_loads_and_answers(granite):
 
     sequences, model = [llama.tokenize(text.encode(), special=True) for text in granite_conversations()], load(granite)
     with opened(model, pool_workers=2) as backend:
-        ours = np.concatenate([in_windows(backend, model, tokens) for tokens in sequences])
+        ours = np.concatenate([decode_logits(backend, model, tokens) for tokens in sequences])
     theirs = np.concatenate([llama_logits(llama, tokens) for tokens in sequences])
     assert mean_kl(theirs, ours) < 2 * ACCURACY_BAR  # each of the two may be a bar away from float32

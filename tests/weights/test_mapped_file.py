@@ -23,9 +23,9 @@ PROMPT = list(range(1, 30))
 CUT_INSIDE_A_STEP = """
 import os, sys
 from greenroom import cli
-from greenroom.generation.prefill import Reading
-run = Reading.run
-Reading.run = lambda *arguments: os.truncate(sys.argv[2], int(os.environ["KEPT"])) or run(*arguments)
+from greenroom.generation.prefill import PrefillLoop
+run = PrefillLoop.run
+PrefillLoop.run = lambda *arguments: os.truncate(sys.argv[2], int(os.environ["KEPT"])) or run(*arguments)
 cli.main()
 """
 ANOTHER_BUS_ERROR = """

@@ -16,7 +16,7 @@ Bitmasks = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class Step:
+class ModelInput:
     """Consecutive tokens, already embedded. The caller keeps `position + rows` within `max_context`."""
 
     position: int  # of the first
@@ -27,11 +27,13 @@ class Step:
     def rows(self) -> int:
         return len(self.embeddings)
 
-    def parts(self, rows: int) -> list["Step"]:
+    def parts(self, rows: int) -> list["ModelInput"]:
         """Of at most `rows` tokens each."""
         cuts = (slice(first, first + rows) for first in range(0, self.rows, rows))
         ngram = self.ngram_rows
-        return [Step(self.position + c.start, self.embeddings[c], None if ngram is None else ngram[c]) for c in cuts]
+        return [
+            ModelInput(self.position + c.start, self.embeddings[c], None if ngram is None else ngram[c]) for c in cuts
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,7 @@ class SamplingMetadata:
     """A grammar's. It says how many rows it has filled, and the others are left to the caller. It may be slow."""
 
 
-class Output(NamedTuple):
+class StepOutput(NamedTuple):
     """Of a window, and valid until the next step or draft."""
 
     logits: Callable[[], Floats]  # (rows, vocab). On a card, the first call fetches them
@@ -103,10 +105,10 @@ class Backend(Protocol):
     def sequence(self) -> SequenceMemory | None:
         """The sequence's state, for a prompt cache to save and put back. None if this backend cannot offer it."""
 
-    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
+    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
         """Decode 1 to `MAX_STEP_ROWS` tokens. A row's bits never depend on the number of rows."""
 
-    def read(self, step: Step, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
+    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
         """Read part of a prompt: up to `prefill` tokens, or on a card any number, in chunks of that many.
 
         The result gives the last token's logits, (vocab,), until the next step. A card calls `after_layer` with the
@@ -116,7 +118,7 @@ class Backend(Protocol):
     def end_prefill(self) -> None:
         """The prompt's last batch is done, or was given up: the cache gets back what the read borrowed."""
 
-    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
+    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
         """The draft layer's guess of the token after this step's one token, which needs no n-gram rows.
 
         The step stands where the next step could, position 0 apart, or just after the last draft, for at most

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
+from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput, carry_on
 from greenroom.backends.draft_token import draft_token_from
 from greenroom.experts.counters import Counters
 from greenroom.models.blocks import (
@@ -44,26 +44,26 @@ class ReferenceBackend:
         self._starts: dict[int, State] = {}  # by each position where a step may start
         self._chain: dict[int, State] = {}  # after the last draft
 
-    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
+    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
         lookups = step.rows * len(self._model.layers) * self._model.experts_used
         self.counters.expert_lookups += lookups
         self.counters.cpu_experts += lookups
         # One row at a time, because a matrix product's rounding depends on its shape.
         logits = self._run(step, part_rows=1)
-        return Output(lambda: logits, [None] * step.rows)
+        return StepOutput(lambda: logits, [None] * step.rows)
 
-    def read(self, step: Step, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
-        last: Floats = self.read_all(step)[-1]
+    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
+        last: Floats = self.prefill_all(step)[-1]
         return lambda: last
 
-    def read_all(self, step: Step) -> Floats:
+    def prefill_all(self, step: ModelInput) -> Floats:
         """`read`, with the logits of every token: (rows, vocab)."""
         return self._run(step, step.rows)
 
     def end_prefill(self) -> None:
         """A read borrows nothing."""
 
-    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
+    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
         if self._model.draft is None:
             raise ValueError("This model has no draft layer")
         state = dict(self._chain.get(step.position) or self._starts[step.position])
@@ -80,7 +80,7 @@ class ReferenceBackend:
     def close(self) -> None:
         self._starts, self._chain = {}, {}
 
-    def _run(self, step: Step, part_rows: int) -> Floats:
+    def _run(self, step: ModelInput, part_rows: int) -> Floats:
         """The next step may start after any of the parts."""
         state, logits = self._starts[step.position] if step.position else {}, []
         self._starts, self._chain = {}, {}
@@ -138,7 +138,7 @@ def best(scores: torch.Tensor, count: int) -> torch.Tensor:
 class ReferenceOps:
     """One pass over a step's T tokens."""
 
-    def __init__(self, model: Model, state: State, step: Step) -> None:
+    def __init__(self, model: Model, state: State, step: ModelInput) -> None:
         self._model, self._state, self._step = model, state, step
         self._positions = torch.arange(step.position, step.position + step.rows)
         self.streams = torch.tensor(step.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
-from greenroom.backends.base import Backend, Floats, Output
+from greenroom.backends.base import Backend, Floats, StepOutput
 from greenroom.experts.counters import Counters
 from greenroom.generation.guide import Guide
 from greenroom.generation.inputs import embed
@@ -24,7 +24,7 @@ from greenroom.settings import MAX_STEP_ROWS, Settings
 class Token:
     __slots__ = ("_output", "_row", "_scale", "id")
 
-    def __init__(self, output: Output, row: int, scale: float) -> None:
+    def __init__(self, output: StepOutput, row: int, scale: float) -> None:
         self.id = 0
         self._output, self._row, self._scale = output, row, scale
 
@@ -37,7 +37,7 @@ class Token:
 
 
 @dataclass
-class Decoding:
+class DecodeLoop:
     """One reply. Each token is chosen just as without drafts, and a draft only decides whether the next row counts."""
 
     model: Model
@@ -51,7 +51,7 @@ class Decoding:
     guide: Guide | None
     steering: Steering | None
 
-    def run(self, output: Output, count: int, stop_tokens: Collection[int], cancel: Event) -> Iterator[Token]:
+    def run(self, output: StepOutput, count: int, stop_tokens: Collection[int], cancel: Event) -> Iterator[Token]:
         """At most `count` tokens. The first comes from the last row of `output`."""
         tokens, cache, policy, end = self.tokens, self.cache, self.policy, len(self.tokens) + count
         yield self._choose(output, len(output.drawn) - 1)
@@ -76,15 +76,15 @@ class Decoding:
                 if not accepted or token.id in stop_tokens or cancel.is_set():
                     break
 
-    def _window(self, position: int, drafts: list[int]) -> Output:
+    def _window(self, position: int, drafts: list[int]) -> StepOutput:
         tokens, rows = self.tokens, len(drafts) + 1
         tokens += drafts
         step = embed(self.model, tokens, position, position + rows)
         del tokens[position + 1 :]
         fill_masks = partial(self.guide.fill_masks, drafts) if self.guide else None
-        return self.backend.window(step, self.sampler.draws(drafts, fill_masks))
+        return self.backend.decode(step, self.sampler.draws(drafts, fill_masks))
 
-    def _choose(self, output: Output, row: int) -> Token:
+    def _choose(self, output: StepOutput, row: int) -> Token:
         token, guide, steering = Token(output, row, self.model.logit_scale), self.guide, self.steering
         allowed = steering.allowed() if steering and not guide else None
         if (drawn := output.drawn[row]) is None or allowed is not None:

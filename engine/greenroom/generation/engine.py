@@ -13,10 +13,10 @@ from greenroom.backends import open_backend
 from greenroom.backends.base import Backend
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.generation.decode import Decoding, Token
+from greenroom.generation.decode import DecodeLoop, Token
 from greenroom.generation.diagnostics import Sections, with_dump
 from greenroom.generation.guide import Guide
-from greenroom.generation.prefill import Reading
+from greenroom.generation.prefill import PrefillLoop
 from greenroom.generation.sampling import Sampler, Sampling
 from greenroom.generation.speculative.policy import Governor, Policy
 from greenroom.generation.steering import Steering
@@ -73,7 +73,9 @@ class Engine:
         self.decode_tok_s = 0.0  # of the latest reply: its tokens after the first, over the time since the first
         self.decode_tokens = 0  # those that `decode_tok_s` counts
         self.prompt_tokens_reused = 0  # of the latest prompt: those that the cache supplied
-        self.reading: tuple[int, int] | None = None  # while a prompt is read: of its new tokens, those done and all
+        self.prefill_progress: tuple[int, int] | None = (
+            None  # while a prompt is read: of its new tokens, those done and all
+        )
         try:
             self._backend = self.open_backend(progress)
         except EngineFault as fault:
@@ -230,17 +232,17 @@ class Engine:
         read = len(tokens) - start
 
         def report(done: int) -> None:
-            self.reading = done, read
+            self.prefill_progress = done, read
             progress("Reading the prompt", done, read)
 
-        self.reading = 0, read
+        self.prefill_progress = 0, read
         try:
-            output = Reading(*parts, tokens, start, cancel, report).run(sampler, preamble)
+            output = PrefillLoop(*parts, tokens, start, cancel, report).run(sampler, preamble)
         finally:
-            self.reading = None
+            self.prefill_progress = None
         if output is None:
             return
-        decoding = Decoding(*parts, self._policy, self._counted, tokens, sampler, guide, steering)
+        decoding = DecodeLoop(*parts, self._policy, self._counted, tokens, sampler, guide, steering)
         for made, token in enumerate(decoding.run(output, count, stop_tokens, cancel)):
             if made:
                 self.decode_tok_s, self.decode_tokens = made / (perf_counter() - first), made

@@ -6,23 +6,23 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Floats, ModelInput
 from greenroom.models.blocks import Model, NgramHash
 from greenroom.native import dequantize_rows
 
 
-def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: int = 1) -> Step:
+def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: int = 1) -> ModelInput:
     """The step for `tokens[start:stop]`. `tokens` is the whole sequence, since n-grams reach back before `start`."""
     embeddings = _embeddings(model, tokens[start:stop], threads)
     if (ngram := model.ngram) is None:
-        return Step(start, embeddings, None)
+        return ModelInput(start, embeddings, None)
     rows = ngram_row_numbers(ngram.hash, tokens, start, stop)
-    return Step(start, embeddings, dequantize_rows(ngram.table, rows, threads).reshape(len(rows), -1))
+    return ModelInput(start, embeddings, dequantize_rows(ngram.table, rows, threads).reshape(len(rows), -1))
 
 
-def embed_mtp(model: Model, token: int, position: int) -> Step:
+def embed_mtp(model: Model, token: int, position: int) -> ModelInput:
     """A draft layer's step, which has no n-gram rows."""
-    return Step(position, _embeddings(model, (token,)), None)
+    return ModelInput(position, _embeddings(model, (token,)), None)
 
 
 def _embeddings(model: Model, tokens: Sequence[int], threads: int = 1) -> Floats:

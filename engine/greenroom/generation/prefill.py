@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from threading import Event
 
-from greenroom.backends.base import Backend, Output
+from greenroom.backends.base import Backend, StepOutput
 from greenroom.errors import EngineFault
 from greenroom.generation.inputs import embed
 from greenroom.generation.sampling import Sampler
@@ -23,7 +23,7 @@ class _Cancelled(Exception):
 
 
 @dataclass
-class Reading:
+class PrefillLoop:
     """One prompt. It ends in a window, because the checkpoint after a window serves each of its rows: a regenerated
     reply, which runs the last token again, and a follow-up that leaves out the opening of the reasoning."""
 
@@ -39,7 +39,7 @@ class Reading:
     def __post_init__(self) -> None:
         self._position = self.start
 
-    def run(self, sampler: Sampler, preamble: Callable[[], int] | None) -> Output | None:
+    def run(self, sampler: Sampler, preamble: Callable[[], int] | None) -> StepOutput | None:
         """An output whose last row is the last token's, or None when cancelled."""
         output = None
         if self._left > self.settings.short_read:
@@ -70,20 +70,20 @@ class Reading:
                     marks.append(mark)
         return marks
 
-    def _in_batches(self, marks: list[int]) -> Output | None:
+    def _in_batches(self, marks: list[int]) -> StepOutput | None:
         output, short_read = None, self.settings.short_read
         while self._left > short_read and not self.cancel.is_set():
             stop = self._span_end(marks)
             self.cache.claim(stop)
             step = embed(self.model, self.tokens, self._position, stop, self.settings.pool_workers)
             try:
-                logits = self.backend.read(step, partial(self._after_layer, step.rows))
+                logits = self.backend.prefill(step, partial(self._after_layer, step.rows))
             except _Cancelled:
                 self.cache.interrupted()
                 break
             self._reached(stop, stop)
             if not self._left:
-                output = Output(logits()[None].copy().view, [None])
+                output = StepOutput(logits()[None].copy().view, [None])
             if not self._left or stop in marks or (self.cache.unsaved >= CHECKPOINT_TOKENS and self._left > short_read):
                 self.cache.checkpoint()
         return output
@@ -104,14 +104,14 @@ class Reading:
         if self.cancel.is_set():
             raise _Cancelled
 
-    def _window(self, sampler: Sampler) -> Output:
+    def _window(self, sampler: Sampler) -> StepOutput:
         rows = self._left % MAX_STEP_ROWS or MAX_STEP_ROWS  # the odd ones come first, so that the last window is full
         start, last = self._position, rows == self._left
         if last and rows == 1:  # the checkpoint after it could not run this token again
             self.cache.checkpoint()
         self.cache.claim(start + rows)
         step = embed(self.model, self.tokens, start, start + rows)
-        output = self.backend.window(step, sampler.first_draws(rows) if last else None)
+        output = self.backend.decode(step, sampler.first_draws(rows) if last else None)
         self._reached(start + 1, start + rows)
         if last and rows > 1:
             self.cache.checkpoint()

@@ -55,7 +55,7 @@ class StatusRoutes:
         model = loaded.opened.model
         memory = await self._memory()
         sampling = await asyncio.to_thread(lambda: self._sampling)
-        reading = loaded.engine.reading
+        reading = loaded.engine.prefill_progress
         return web.json_response(
             {
                 **loaded.engine.report(),

@@ -13,7 +13,7 @@ from greenroom.backends.cpu import fetch_thread
 from greenroom.errors import EngineFault
 from greenroom.experts.slot_memory import RamSlots
 from greenroom.generation.inputs import embed
-from tests.support.feeding import in_batches, in_windows, load, opened
+from tests.support.feeding import decode_logits, load, opened, prefill_logits
 from tests.support.tiny import write_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 60).tolist()
@@ -30,13 +30,13 @@ def model(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(model):
     with opened(model, expert_cache=0) as backend:
-        return in_windows(backend, model, TOKENS)
+        return decode_logits(backend, model, TOKENS)
 
 
 def counters_of(model, expected, rows=1, **settings):
     """Of a run whose logits are right, and whose counters add up."""
     with opened(model, **{"expert_cache": CACHE} | settings) as backend:
-        assert in_windows(backend, model, TOKENS, rows).tobytes() == expected.tobytes()
+        assert decode_logits(backend, model, TOKENS, rows).tobytes() == expected.tobytes()
         json.dumps(backend.describe())
     c = backend.counters
     assert c.cache_hits + c.foresight_hits + c.pcie_fetches + c.cpu_experts == c.expert_lookups
@@ -100,8 +100,8 @@ def test_everything_at_once(model, expected, mode, lag):
 def test_batches_between_windows_see_the_current_table(model, expected, mode):
     with opened(model, ram_mode=mode, **BUSY) as backend:
         for stop in range(10, len(TOKENS), 10):
-            assert in_batches(backend, model, TOKENS, [stop]).tobytes() == expected[stop - 1].tobytes()
-            assert in_windows(backend, model, TOKENS, 2, start=stop).tobytes() == expected[stop:].tobytes()
+            assert prefill_logits(backend, model, TOKENS, [stop]).tobytes() == expected[stop - 1].tobytes()
+            assert decode_logits(backend, model, TOKENS, 2, start=stop).tobytes() == expected[stop:].tobytes()
 
 
 def test_a_layer_waits_for_its_copies(model, expected, monkeypatch):
@@ -114,12 +114,12 @@ def test_a_layer_waits_for_its_copies(model, expected, monkeypatch):
 def test_what_a_window_copied_is_what_it_computes_from(model, expected, monkeypatch, settings):
     with_window_copies(monkeypatch, lambda copy: None)
     with opened(model, expert_cache=CACHE, adapt_swaps=0, **settings) as backend:
-        assert in_windows(backend, model, TOKENS).tobytes() != expected.tobytes()
+        assert decode_logits(backend, model, TOKENS).tobytes() != expected.tobytes()
 
 
 def test_the_governor_measures_a_limited_link(model, expected):
     with opened(model, expert_cache=CACHE, pcie_frac=None, link_limit=0.05) as backend:
-        assert in_windows(backend, model, TOKENS[:20], 2).tobytes() == expected[:20].tobytes()
+        assert decode_logits(backend, model, TOKENS[:20], 2).tobytes() == expected[:20].tobytes()
         measured = backend.describe()["tier"]["governor"]
         assert 0 < measured["link_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first guess
 
@@ -144,9 +144,9 @@ def test_a_failed_copy_leaves_nothing_running(model, expected, monkeypatch):
     with_window_copies(monkeypatch, failing_once)
     with opened(model, verify=True, **BUSY) as backend:
         with pytest.raises(OSError, match="disk is gone"):
-            in_windows(backend, model, TOKENS)
+            decode_logits(backend, model, TOKENS)
         assert not running and backend.describe()["window_copies_under_way"] == 0
-        assert in_windows(backend, model, TOKENS).tobytes() == expected.tobytes()
+        assert decode_logits(backend, model, TOKENS).tobytes() == expected.tobytes()
 
 
 def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, expected, monkeypatch):
@@ -155,7 +155,7 @@ def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, ex
     with opened(model, **BUSY) as backend:
         with monkeypatch.context() as impatient:
             impatient.setattr(fetch_thread, "TIMEOUT_S", 0.3)
-            for step in backend.window, backend.window, backend.read:
+            for step in backend.decode, backend.decode, backend.prefill:
                 with pytest.raises(EngineFault, match="did not finish"):
                     step(embed(model, TOKENS, 0, 8))
         freed.set()
@@ -163,7 +163,7 @@ def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, ex
             if not backend.describe()["window_copies_under_way"]:
                 break
             time.sleep(0.01)
-        assert in_windows(backend, model, TOKENS).tobytes() == expected.tobytes()
+        assert decode_logits(backend, model, TOKENS).tobytes() == expected.tobytes()
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="counts each thread's context switches")
@@ -176,7 +176,7 @@ def test_an_idle_backends_threads_never_wake(model):
 
     others = threads()
     with opened(model, pool_workers=3, ram_mode="resident", adapt_lag="nowait", **BUSY) as backend:
-        in_windows(backend, model, TOKENS)
+        decode_logits(backend, model, TOKENS)
         ours = threads() - others
 
         def asleep():

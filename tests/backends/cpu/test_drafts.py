@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.generation.inputs import embed
 from greenroom.settings import MAX_STEP_ROWS
-from tests.support.feeding import ACCURACY_BAR, in_batches, in_windows, load, mean_kl, opened
+from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, prefill_logits
 from tests.support.mtp import expected_drafts
 from tests.support.tiny import DRAFTING_FAMILIES, write_tiny, write_tiny_draft
 
@@ -35,17 +35,17 @@ def chain(backend, model, tokens, position, count=CHAIN):
 
 def chains(backend, model):
     """By position: after one token, windows, reads, rejected rows and wrong drafts, and past the indexer's budget."""
-    in_windows(backend, model, TOKENS[:1])
+    decode_logits(backend, model, TOKENS[:1])
     found = {1: chain(backend, model, TOKENS, 1)}
-    in_windows(backend, model, TOKENS[:14])
+    decode_logits(backend, model, TOKENS[:14])
     found[14] = chain(backend, model, TOKENS, 14)
-    in_batches(backend, model, TOKENS, [1, 3, 31])
+    prefill_logits(backend, model, TOKENS, [1, 3, 31])
     found[31] = chain(backend, model, TOKENS, 31)
-    in_batches(backend, model, TOKENS, [70])
+    prefill_logits(backend, model, TOKENS, [70])
     position = 70
     for right in 3, 1, 8:
         chain(backend, model, OTHERS, position)
-        backend.window(embed(model, TOKENS[: position + right] + OTHERS, position, position + MAX_STEP_ROWS))
+        backend.decode(embed(model, TOKENS[: position + right] + OTHERS, position, position + MAX_STEP_ROWS))
         position += right
         found[position] = chain(backend, model, TOKENS, position)
     return found
@@ -77,7 +77,7 @@ def test_the_way_to_a_position_moves_no_bit_of_its_drafts(files):
         found = chains(backend, model)
     with opened(model, pool_workers=1, cpu_isa="scalar") as backend:
         for position, logits in found.items():
-            in_batches(backend, model, TOKENS, [position])
+            prefill_logits(backend, model, TOKENS, [position])
             assert chain(backend, model, TOKENS, position).tobytes() == logits.tobytes(), position
 
 
@@ -86,11 +86,11 @@ def test_drafts_move_no_bit_of_the_model(files, backend_name):
     results = []
     for model in load(files[0]), load(*files):
         with opened(model, backend=backend_name) as backend:
-            logits = [in_batches(backend, model, TOKENS, [30])]
+            logits = [prefill_logits(backend, model, TOKENS, [30])]
             for position in range(30, 48, 3):
                 if model.draft:
                     chain(backend, model, OTHERS, position)
-                logits.append(in_windows(backend, model, TOKENS[: position + 3], start=position))
+                logits.append(decode_logits(backend, model, TOKENS[: position + 3], start=position))
             results.append((np.concatenate(logits).tobytes(), backend.counters.expert_lookups))
     assert results[0] == results[1]
 
@@ -98,7 +98,7 @@ def test_drafts_move_no_bit_of_the_model(files, backend_name):
 def test_a_guess_is_the_likeliest_token_and_has_no_chance_without_finite_logits(files):
     model = load(*files)
     with opened(model) as backend:
-        in_windows(backend, model, TOKENS[:5])
+        decode_logits(backend, model, TOKENS[:5])
         step = embed(model, TOKENS, 5, 6)
         guess = backend.draft(step)
         powers = np.exp(guess.logits())

@@ -7,7 +7,7 @@ from greenroom import native
 from greenroom.generation.inputs import embed
 from greenroom.kvcache.device_state import PAGE_TOKENS
 from greenroom.settings import MAX_STEP_ROWS
-from tests.support.feeding import in_batches, in_windows, load, mean_kl, opened
+from tests.support.feeding import decode_logits, load, mean_kl, opened, prefill_logits
 from tests.support.tiny import DRAFTING_FAMILIES, write_tiny
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(0, 300, (2, 300)).tolist()
@@ -29,7 +29,7 @@ def spoilt_window(backend, model, position, rows, right):
     """The logits of the rows that are right. The others have other tokens, and the last of them is NaN."""
     step = embed(model, TOKENS[: position + right] + OTHERS, position, position + rows)
     step.embeddings[max(right, rows - 1) :] = np.nan
-    return backend.window(step).logits()[:right] * np.float32(model.logit_scale)
+    return backend.decode(step).logits()[:right] * np.float32(model.logit_scale)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv": "int8"}, {"backend": "reference"}], ids=["f16", "int8", "reference"])
@@ -40,37 +40,37 @@ def test_rejected_rows_leave_no_trace(model, settings):
         found = []
         for rows, right in shapes:
             found += list(spoilt_window(backend, model, len(found), rows, right))
-        expected = in_windows(backend, model, TOKENS[: len(found)], rows=1)
+        expected = decode_logits(backend, model, TOKENS[: len(found)], rows=1)
     assert np.isfinite(expected).all() and np.stack(found).tobytes() == expected.tobytes()
 
 
 def test_a_read_may_follow_any_row_of_a_window(model):
     with opened(model) as backend:
-        expected = backend.read(embed(model, TOKENS, 0, 70))().tobytes()
+        expected = backend.prefill(embed(model, TOKENS, 0, 70))().tobytes()
         for right in range(1, MAX_STEP_ROWS + 1):
-            in_batches(backend, model, TOKENS, [41])
+            prefill_logits(backend, model, TOKENS, [41])
             spoilt_window(backend, model, 41, MAX_STEP_ROWS, right)
-            assert backend.read(embed(model, TOKENS, 41 + right, 70))().tobytes() == expected
+            assert backend.prefill(embed(model, TOKENS, 41 + right, 70))().tobytes() == expected
 
 
 @pytest.mark.parametrize(("kv", "accepted"), [("f16", [1, 3, 8]), ("int8", [4])])  # the third row ends a page
 def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, accepted):
     def going_on(backend, position):
         guess = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.draft else b""
-        return guess + in_windows(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
+        return guess + decode_logits(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
 
     start, settings = PAGE_TOKENS - 3, {"kv": kv, "max_context": 275, "prefill": 64}  # the last page is short
     with opened(model, **settings) as first, opened(model, **settings) as second:
-        in_batches(first, model, TOKENS, [64, 128, 192, start])
-        first.window(embed(model, TOKENS, start, start + MAX_STEP_ROWS))
+        prefill_logits(first, model, TOKENS, [64, 128, 192, start])
+        first.decode(embed(model, TOKENS, start, start + MAX_STEP_ROWS))
         checkpoint, pages = first.sequence.checkpoint(), [first.sequence.save_page(page) for page in range(2)]
         assert (first.sequence.checkpoint_bytes == 0) == (model.architecture == "granitemoe")
         for position in (start + rows for rows in accepted):
-            in_batches(second, model, OTHERS, [64, 128, 192, 256, 270])
+            prefill_logits(second, model, OTHERS, [64, 128, 192, 256, 270])
             second.sequence.restore(checkpoint)
             for page in range(-(-position // PAGE_TOKENS)):
                 second.sequence.load_page(page, pages[page])
-            in_batches(first, model, TOKENS, [64, 128, 192, 250, position])
+            prefill_logits(first, model, TOKENS, [64, 128, 192, 250, position])
             assert going_on(second, position) == going_on(first, position), position
     with pytest.raises(ValueError, match="closed"):
         first.sequence.save_page(0)
@@ -78,25 +78,25 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, acc
 
 def test_only_a_model_without_running_state_can_go_back_anywhere(model):
     with opened(model) as backend:
-        expected = in_windows(backend, model, TOKENS[:40])
+        expected = decode_logits(backend, model, TOKENS[:40])
         if backend.sequence.checkpoint_bytes:
             for position in 32, 41:
                 with pytest.raises(ValueError, match=f"from positions 33 to 40, not from {position}"):
-                    backend.window(embed(model, TOKENS, position, position + 1))
+                    backend.decode(embed(model, TOKENS, position, position + 1))
         start = 33 if backend.sequence.checkpoint_bytes else 5
-        assert in_windows(backend, model, TOKENS[:40], start=start).tobytes() == expected[start:].tobytes()
+        assert decode_logits(backend, model, TOKENS[:40], start=start).tobytes() == expected[start:].tobytes()
 
 
 @pytest.mark.parametrize(("family", "head_size"), [("granitemoe", 64), ("gpt-oss", 128), ("qwen4exp", 256)])
 def test_int8_keys_and_values_are_near_f16_and_the_same_however_they_are_run(family, head_size, tmp_path):
     model, tokens = load(write_tiny(tmp_path / "model.gguf", family, "F32", **SIZES, head_size=head_size)), TOKENS[:70]
     with opened(model) as backend:
-        exact, f16_bytes = in_windows(backend, model, tokens), backend.sequence.page_bytes
+        exact, f16_bytes = decode_logits(backend, model, tokens), backend.sequence.page_bytes
     with opened(model, kv="int8", cpu_isa="scalar", pool_workers=1) as backend:
-        expected = in_windows(backend, model, tokens, rows=1)
+        expected = decode_logits(backend, model, tokens, rows=1)
         assert 0.53 < backend.sequence.page_bytes / f16_bytes < 0.54
     assert 0 < mean_kl(exact, expected) < 5e-4
     for isa in native.supported_isas():
         with opened(model, kv="int8", cpu_isa=isa, pool_workers=2) as backend:
-            assert in_batches(backend, model, tokens, [37]).tobytes() == expected[36].tobytes()
-            assert in_windows(backend, model, tokens, rows=5, start=37).tobytes() == expected[37:].tobytes()
+            assert prefill_logits(backend, model, tokens, [37]).tobytes() == expected[36].tobytes()
+            assert decode_logits(backend, model, tokens, rows=5, start=37).tobytes() == expected[37:].tobytes()

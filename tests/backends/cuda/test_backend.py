@@ -7,7 +7,7 @@ from greenroom.errors import EngineFault, LastingFault
 from greenroom.experts.cpu_experts import ExpertService
 from greenroom.generation.inputs import embed
 from greenroom.planner import cuda_memory
-from tests.support.feeding import in_batches, in_windows, load, opened, reference_logits
+from tests.support.feeding import decode_logits, load, opened, prefill_logits, reference_logits
 from tests.support.tiny import FAMILIES, fuse, write_tiny
 
 # Two layers keep the emulator quick. The odd sizes leave part of a tile, a block or a warp unused.
@@ -33,9 +33,9 @@ def test_float_weights_match_the_reference_up_to_half_precision(open_cuda, tmp_p
     tokens = some_tokens(model, 54)
     truth = reference_logits(model, tokens)
     with open_cuda(model, expert_cache=17) as backend:
-        assert errors(truth[:19], in_windows(backend, model, tokens[:19], rows=7)).max() < 5e-3
-        assert errors(truth[[1, 22, 48]], in_batches(backend, model, tokens, [2, 23, 49])).max() < 5e-3
-        assert errors(truth[49:], in_windows(backend, model, tokens, rows=1, start=49)).max() < 5e-3
+        assert errors(truth[:19], decode_logits(backend, model, tokens[:19], rows=7)).max() < 5e-3
+        assert errors(truth[[1, 22, 48]], prefill_logits(backend, model, tokens, [2, 23, 49])).max() < 5e-3
+        assert errors(truth[49:], decode_logits(backend, model, tokens, rows=1, start=49)).max() < 5e-3
 
 
 def test_flash_nexts_head_sizes_match_the_reference(open_cuda, tmp_path):
@@ -44,8 +44,8 @@ def test_flash_nexts_head_sizes_match_the_reference(open_cuda, tmp_path):
     tokens = some_tokens(model, 20)
     truth = reference_logits(model, tokens)
     with open_cuda(model, expert_cache=model.expert_count) as backend:
-        assert errors(truth[[17]], in_batches(backend, model, tokens, [18])).max() < 5e-3
-        assert errors(truth[18:], in_windows(backend, model, tokens, start=18)).max() < 5e-3
+        assert errors(truth[[17]], prefill_logits(backend, model, tokens, [18])).max() < 5e-3
+        assert errors(truth[18:], decode_logits(backend, model, tokens, start=18)).max() < 5e-3
 
 
 def test_placement_changes_no_bit(open_cuda, tmp_path):
@@ -63,8 +63,8 @@ def test_placement_changes_no_bit(open_cuda, tmp_path):
     results, counters = [], []
     for placement in placements:
         with open_cuda(model, **placement) as backend:
-            read = in_batches(backend, model, tokens, [5, 12])
-            results.append(np.vstack([read, in_windows(backend, model, tokens, rows=2, start=12)]))
+            read = prefill_logits(backend, model, tokens, [5, 12])
+            results.append(np.vstack([read, decode_logits(backend, model, tokens, rows=2, start=12)]))
             counters.append(backend.counters)
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() == results[0].tobytes() for result in results] == [True] * len(placements)
@@ -82,10 +82,10 @@ def test_copies_that_run_ahead_and_are_kept_change_no_bit(open_cuda, tmp_path, m
     tokens, results, kept = some_tokens(model, 33), [], []
     for slots in 120, 75, 9:
         with open_cuda(model, expert_cache=slots, ram_mode="pinned") as backend:
-            read = [backend.read(embed(model, tokens, start, start + 15))().copy() for start in (0, 15)]
+            read = [backend.prefill(embed(model, tokens, start, start + 15))().copy() for start in (0, 15)]
             kept.append(backend.counters.swaps)
             backend.end_prefill()
-            results.append(np.vstack([*read, in_windows(backend, model, tokens, start=30)]).tobytes())
+            results.append(np.vstack([*read, decode_logits(backend, model, tokens, start=30)]).tobytes())
     assert results == [results[0]] * 3
     assert min(kept[1:]) > 0
 
@@ -95,7 +95,7 @@ def test_the_number_of_rows_changes_no_bit(open_cuda, tmp_path, family):
     model = small(tmp_path, family, "Q8_0", hidden=288)  # more than one warp's share of a stream
     tokens = some_tokens(model, 17)
     with open_cuda(model, expert_cache=9, spec=None) as backend:
-        single, *others = (in_windows(backend, model, tokens, rows).tobytes() for rows in (1, 3, 8))
+        single, *others = (decode_logits(backend, model, tokens, rows).tobytes() for rows in (1, 3, 8))
     assert others == [single, single]
 
 
@@ -110,8 +110,8 @@ def test_biases_sinks_and_a_ring_of_keys_change_no_bit_with_placement_or_rows(op
         (3, {"expert_cache": 0, "prefill": 14}),
     ):
         with open_cuda(model, **settings) as backend:
-            read = in_batches(backend, model, tokens, [11, 25, 34])
-            results.append(np.vstack([read, in_windows(backend, model, tokens, rows, start=34)]))
+            read = prefill_logits(backend, model, tokens, [11, 25, 34])
+            results.append(np.vstack([read, decode_logits(backend, model, tokens, rows, start=34)]))
             assert (backend.counters.cpu_experts > 0) == (rows != 8)
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
@@ -126,7 +126,7 @@ def test_rows_that_share_a_tile_or_a_launch_of_attention_keep_their_bits(open_cu
         monkeypatch.setattr(ops, "_PAIRS_A_LAUNCH", 0)
         monkeypatch.setattr(ops, "_LEAST_ROWS_A_LAUNCH", rows)
         with open_cuda(model, expert_cache=model.expert_count) as backend:
-            results.append(in_batches(backend, model, tokens, [18, 39]))
+            results.append(prefill_logits(backend, model, tokens, [18, 39]))
     assert errors(reference_logits(model, tokens)[[17, 38]], results[0]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
 
@@ -137,8 +137,8 @@ def test_fused_tensors_change_no_bit(open_cuda, tmp_path, family):
     tokens, results = some_tokens(apart, 7), []
     for model in apart, load(fuse(tmp_path / "small.gguf", tmp_path / "fused.gguf")):
         with open_cuda(model, expert_cache=9, ram_mode="mmap") as backend:
-            read = in_batches(backend, model, tokens, [5])
-            results.append(np.vstack([read, in_windows(backend, model, tokens, start=5)]).tobytes())
+            read = prefill_logits(backend, model, tokens, [5])
+            results.append(np.vstack([read, decode_logits(backend, model, tokens, start=5)]).tobytes())
     assert results[0] == results[1]
 
 
@@ -146,21 +146,21 @@ def test_a_stalled_pool_ends_the_window_and_the_next_sequence_is_right(open_cuda
     model = small(tmp_path, "granitemoe", "Q8_0")
     tokens = some_tokens(model, 3)
     with open_cuda(model, expert_cache=0) as backend:
-        before = in_windows(backend, model, tokens)
+        before = decode_logits(backend, model, tokens)
         with monkeypatch.context() as patch, pytest.raises(EngineFault, match="CPU took more than"):
             patch.setattr(ExpertService, "watch", lambda self: None)
             patch.setattr(decoder, "POOL_TRIES", 1)
-            in_windows(backend, model, tokens[::-1])
-        assert in_windows(backend, model, tokens).tobytes() == before.tobytes()
+            decode_logits(backend, model, tokens[::-1])
+        assert decode_logits(backend, model, tokens).tobytes() == before.tobytes()
 
 
 def test_a_pool_that_is_starved_for_a_while_costs_only_time(open_cuda, tmp_path, monkeypatch):
     model = small(tmp_path, "qwen4exp", "F32")
     tokens, watch, starved = some_tokens(model, 9), ExpertService.watch, iter([False, True, False, False])
     with open_cuda(model, expert_cache=0) as backend:
-        before = in_windows(backend, model, tokens, rows=3)
+        before = decode_logits(backend, model, tokens, rows=3)
         monkeypatch.setattr(ExpertService, "watch", lambda self: next(starved) or watch(self))
-        assert in_windows(backend, model, tokens, rows=3).tobytes() == before.tobytes()
+        assert decode_logits(backend, model, tokens, rows=3).tobytes() == before.tobytes()
     assert not list(starved)
 
 
@@ -169,12 +169,12 @@ def test_a_card_that_takes_too_long_ends_the_window_and_gets_no_more_work(tmp_pa
     model = small(tmp_path, "granitemoe", "Q8_0")
     tokens = some_tokens(model, 3)
     with opened(model, device="cuda", expert_cache=model.expert_count) as backend:
-        in_windows(backend, model, tokens)
+        decode_logits(backend, model, tokens)
         monkeypatch.setattr(driver, "TIMEOUT_S", 0.02)
         torch.cuda._sleep(10**9)  # cycles
         for _ in range(2):
             with pytest.raises(LastingFault, match="card did not finish"):
-                in_windows(backend, model, tokens)
+                decode_logits(backend, model, tokens)
             torch.cuda.synchronize()
 
 
@@ -185,8 +185,8 @@ def test_a_nan_reaches_the_logits_and_leaves_no_trace(open_cuda, tmp_path, famil
     spoilt = embed(model, tokens, 0, 3)
     spoilt.embeddings[1, 5] = np.nan
     with open_cuda(model, expert_cache=9) as backend:
-        before = in_windows(backend, model, tokens[:2])
-        for run in (lambda step: backend.window(step).logits()), (lambda step: backend.read(step)()):
+        before = decode_logits(backend, model, tokens[:2])
+        for run in (lambda step: backend.decode(step).logits()), (lambda step: backend.prefill(step)()):
             assert np.isnan(run(spoilt)[-1]).all()
         backend.end_prefill()
-        assert in_windows(backend, model, tokens[:2]).tobytes() == before.tobytes()
+        assert decode_logits(backend, model, tokens[:2]).tobytes() == before.tobytes()

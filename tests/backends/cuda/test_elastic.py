@@ -15,7 +15,7 @@ from greenroom.planner import cuda_memory
 from greenroom.planner.cuda_memory import ELASTIC_RESERVE_BYTES
 from tests.backends.cuda.test_backend import small, some_tokens
 from tests.backends.cuda.test_prefill import opened_on
-from tests.support.feeding import in_batches, in_windows
+from tests.support.feeding import decode_logits, prefill_logits
 
 PLENTY = 2**40
 
@@ -69,8 +69,8 @@ def test_the_cache_follows_an_injected_budget_with_the_same_logits(new_gpu, mode
     copies = {} if ram_mode == "mmap" else {"pcie_frac": 0.5, "foresight_slots": 1}
 
     def run():
-        read = in_batches(backend, model, tokens, [18])
-        return np.vstack([read, in_windows(backend, model, tokens, rows=2, start=18)]).tobytes()
+        read = prefill_logits(backend, model, tokens, [18])
+        return np.vstack([read, decode_logits(backend, model, tokens, rows=2, start=18)]).tobytes()
 
     with opened_on(gpu, model, expert_cache=slots, ram_mode=ram_mode, prefill=9, verify=True, **copies) as backend:
         budget.follow(backend)
@@ -99,8 +99,8 @@ def test_the_cache_shrinks_between_the_layers_of_a_prefill(new_gpu, model, to_sc
 
     with opened_on(gpu, model, expert_cache=90, ram_mode="pinned", prefill=9) as backend:
         budget.follow(backend)
-        before = in_batches(backend, model, tokens, [27])
-        squeezed = backend.read(embed(model, tokens, 0, 27), squeeze)() * np.float32(model.logit_scale)
+        before = prefill_logits(backend, model, tokens, [27])
+        squeezed = backend.prefill(embed(model, tokens, 0, 27), squeeze)() * np.float32(model.logit_scale)
     assert squeezed.tobytes() == before.tobytes() and slots[0] == 90 and slots[1] <= 30
 
 
@@ -112,7 +112,7 @@ def test_a_prefill_borrows_from_the_cache_and_keeps_to_the_plan(new_gpu, model, 
         gpu.spare_vram = lambda: None
     with opened_on(gpu, model, expert_cache=90, ram_mode="pinned", vram_limit=0.25 if is_readable else None) as backend:
         budget.follow(backend)
-        backend.read(embed(model, some_tokens(model, 9), 0, 9))
+        backend.prefill(embed(model, some_tokens(model, 9), 0, 9))
         assert backend.cache_slots < 90 and budget.peak <= cache_bytes(model, 90)
         backend.end_prefill()
         assert backend.cache_slots == 90
@@ -133,7 +133,9 @@ def test_a_competing_process_gets_vram_and_gives_it_back(tmp_path):
     tokens, gpu = some_tokens(model, 26), CudaGpu()
 
     def run():
-        return np.vstack([in_batches(backend, model, tokens, [18]), in_windows(backend, model, tokens, start=18)])
+        return np.vstack(
+            [prefill_logits(backend, model, tokens, [18]), decode_logits(backend, model, tokens, start=18)]
+        )
 
     with opened_on(gpu, model, expert_cache=110, ram_mode="resident") as backend:
         before = run()
@@ -143,7 +145,7 @@ def test_a_competing_process_gets_vram_and_gives_it_back(tmp_path):
             assert hog.stdout.readline() == b"\n"
             began = time.monotonic()
             while backend.cache_slots > 70:  # while it is busy
-                in_windows(backend, model, tokens[:8])
+                decode_logits(backend, model, tokens[:8])
                 assert time.monotonic() < began + 30
             print(f"It shrank to {backend.cache_slots} slots in {time.monotonic() - began:.2f} s")
             assert gpu.spare_vram() > ELASTIC_RESERVE_BYTES

@@ -12,7 +12,7 @@ from greenroom.generation.inputs import embed, embed_mtp
 from greenroom.planner import cuda_memory
 from greenroom.settings import Settings
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
-from tests.support.feeding import in_batches, in_windows, load, reference_logits
+from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
 from tests.support.tiers import Cancelled
 from tests.support.tiny import write_tiny, write_tiny_draft
 
@@ -30,12 +30,12 @@ def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, t
         if not budget:  # the cache is then too small to lend a span anything
             gpu.spare_vram = lambda: None
         with opened_on(gpu, model, expert_cache=6, adapt_swaps=0, prefill=24, prefill_span=span) as backend:
-            in_windows(backend, model, tokens[:3])  # leaves DeltaNet a journal to replay
-            last = backend.read(embed(model, tokens, 3, 70))().copy()
+            decode_logits(backend, model, tokens[:3])  # leaves DeltaNet a journal to replay
+            last = backend.prefill(embed(model, tokens, 3, 70))().copy()
             backend.end_prefill()
             streamed.append(backend.counters.prompt_experts_streamed)
             guess = backend.draft(embed_mtp(model, tokens[70], 70)).logits().copy()
-            results.append(np.vstack([last, in_windows(backend, model, tokens, start=70), guess]))
+            results.append(np.vstack([last, decode_logits(backend, model, tokens, start=70), guess]))
     assert errors(reference_logits(model, tokens)[69:], results[0][:3]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 3
     assert streamed[2] == model.expert_count - 6 < min(streamed[:2])
@@ -50,7 +50,7 @@ def test_the_cpus_share_of_a_short_prompt_changes_no_bit(open_cuda, tmp_path, fa
         {"expert_cache": 9, "ram_mode": "pinned", "link_limit": 0.05, "lock_limit": 5e-4},
     ):
         with open_cuda(model, **placement) as backend:
-            results.append(in_batches(backend, model, tokens, [60, 64]).tobytes())
+            results.append(prefill_logits(backend, model, tokens, [60, 64]).tobytes())
             counters.append(backend.counters)
     assert results[0] == results[1]
     assert counters[1].prompt_experts_on_cpu > 0 == counters[0].prompt_experts_on_cpu
@@ -67,10 +67,10 @@ def test_a_read_stops_between_layers_and_the_next_is_right(open_cuda, tmp_path, 
             raise Cancelled
 
     with open_cuda(model, expert_cache=30, ram_mode="pinned", prefill=8, verify=True) as backend:
-        before = in_batches(backend, model, tokens, [20])
+        before = prefill_logits(backend, model, tokens, [20])
         with pytest.raises(Cancelled) as caught:
-            backend.read(embed(model, tokens[::-1], 0, 20), stop_at_the_second)
+            backend.prefill(embed(model, tokens[::-1], 0, 20), stop_at_the_second)
         assert not [each for each in gc.get_objects() if type(each) is PrefillOps] and caught.tb  # nor their tensors
         backend.end_prefill()
-        assert in_batches(backend, model, tokens, [20]).tobytes() == before.tobytes()
+        assert prefill_logits(backend, model, tokens, [20]).tobytes() == before.tobytes()
     assert shares == pytest.approx([1 / 3, 2 / 3])

@@ -14,7 +14,7 @@ from greenroom.weights.dequantize import dequantize, dequantize_tensor
 from greenroom.weights.types import TYPES, Tensor
 from tests.backends.cuda.test_backend import SMALL, errors, some_tokens
 from tests.support.blocks import random_blocks
-from tests.support.feeding import in_windows, load
+from tests.support.feeding import decode_logits, load
 from tests.support.tiny import write_tiny, write_tiny_draft
 
 Q2_0 = TYPES["Q2_0"]
@@ -84,7 +84,7 @@ def test_a_requantised_layer_drafts_alike_and_changes_no_logit(open_cuda, tmp_pa
         with open_cuda(model, expert_cache=model.expert_count) as backend:
             logits, drafts = [], []
             for at in range(1, len(tokens)):
-                logits.append(in_windows(backend, model, tokens[:at], start=at - 1))
+                logits.append(decode_logits(backend, model, tokens[:at], start=at - 1))
                 drafts.append(backend.draft(embed(model, tokens, at, at + 1)).logits().copy())
         return np.vstack(logits).tobytes(), np.stack(drafts)
 

@@ -7,7 +7,7 @@ from greenroom.backends.cuda import decoder
 from greenroom.generation.inputs import embed
 from greenroom.kvcache.device_state import PAGE_TOKENS
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
-from tests.support.feeding import in_batches, in_windows, load, reference_logits
+from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
 from tests.support.mtp import expected_drafts
 from tests.support.tiny import write_tiny, write_tiny_draft
 
@@ -18,7 +18,7 @@ def with_rejections(backend, model, tokens, start, kept_rows):
     for kept in kept_rows:
         wrong = [(token + 1) % model.vocab for token in tokens[start + kept : start + 8]]
         logits.append(
-            backend.window(embed(model, tokens[: start + kept] + wrong, start, start + 8)).logits()[:kept].copy()
+            backend.decode(embed(model, tokens[: start + kept] + wrong, start, start + 8)).logits()[:kept].copy()
         )
         start += kept
     return np.vstack(logits) * np.float32(model.logit_scale)
@@ -29,11 +29,11 @@ def test_rejected_rows_leave_no_trace(open_cuda, tmp_path, family):
     model = small(tmp_path, family, "F32")
     tokens = some_tokens(model, 40)
     with open_cuda(model, expert_cache=9, prefill=8) as backend:
-        plain = in_windows(backend, model, tokens[:27])
-        plain_read = backend.read(embed(model, tokens, 27, 32))().copy()
+        plain = decode_logits(backend, model, tokens[:27])
+        plain_read = backend.prefill(embed(model, tokens, 27, 32))().copy()
         backend.end_prefill()
         assert with_rejections(backend, model, tokens, 0, [1, 3, 8, 2, 7, 1, 5]).tobytes() == plain.tobytes()
-        assert backend.read(embed(model, tokens, 27, 32))().tobytes() == plain_read.tobytes()
+        assert backend.prefill(embed(model, tokens, 27, 32))().tobytes() == plain_read.tobytes()
         backend.end_prefill()
 
 
@@ -44,15 +44,15 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(open_cuda, tmp
     model = small(tmp_path, family, "F32")
     tokens = some_tokens(model, 28)
     with open_cuda(model, expert_cache=9, max_context=PAGE_TOKENS + 8, **chosen) as backend:
-        memory, plain = backend.sequence, in_windows(backend, model, tokens)
-        in_windows(backend, model, tokens[:24])
+        memory, plain = backend.sequence, decode_logits(backend, model, tokens)
+        decode_logits(backend, model, tokens[:24])
         checkpoint, pages = memory.checkpoint(), [memory.save_page(0), memory.save_page(1)]
-        in_windows(backend, model, tokens[::-1])
+        decode_logits(backend, model, tokens[::-1])
         for start in 19, 24:
             for number, page in enumerate(pages):
                 memory.load_page(number, page)
             memory.restore(checkpoint)
-            assert in_windows(backend, model, tokens, start=start).tobytes() == plain[start:].tobytes()
+            assert decode_logits(backend, model, tokens, start=start).tobytes() == plain[start:].tobytes()
 
 
 def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
@@ -60,11 +60,11 @@ def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
     tokens, results = some_tokens(model, 80), []
     for resident in None, 16, 40:
         with open_cuda(model, expert_cache=26, kv_resident=resident) as backend:
-            parts = [in_windows(backend, model, tokens[::-1][:16]), in_batches(backend, model, tokens, [21, 50])]
+            parts = [decode_logits(backend, model, tokens[::-1][:16]), prefill_logits(backend, model, tokens, [21, 50])]
             parts.append(with_rejections(backend, model, tokens, 50, [3, 1, 8, 5]))
-            parts.append(backend.read(embed(model, tokens, 67, 73))().copy())
+            parts.append(backend.prefill(embed(model, tokens, 67, 73))().copy())
             backend.end_prefill()
-            results.append(np.vstack([*parts, in_windows(backend, model, tokens, start=73)]))
+            results.append(np.vstack([*parts, decode_logits(backend, model, tokens, start=73)]))
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
 
@@ -74,7 +74,9 @@ def test_int8_keys_and_values_stay_near_the_reference(open_cuda, tmp_path):
     tokens = some_tokens(model, 30)
     truth = reference_logits(model, tokens)[21:]
     with open_cuda(model, expert_cache=26, kv="int8") as backend:
-        logits = np.vstack([in_batches(backend, model, tokens, [22]), in_windows(backend, model, tokens, start=22)])
+        logits = np.vstack(
+            [prefill_logits(backend, model, tokens, [22]), decode_logits(backend, model, tokens, start=22)]
+        )
     assert 1e-3 < errors(truth, logits).max() < 2e-2
 
 
@@ -99,7 +101,7 @@ def test_drafts_match_the_independent_pass_and_change_no_bit(open_cuda, tmp_path
     def run(backend, check):
         parts = [with_rejections(backend, model, tokens, 0, [3])]
         check(backend, 3, 2)
-        parts.append(in_batches(backend, model, tokens, [7, 23]))
+        parts.append(prefill_logits(backend, model, tokens, [7, 23]))
         check(backend, 23, 1)
         parts.append(with_rejections(backend, model, tokens, 23, [8]))
         check(backend, 31, 7)

@@ -12,7 +12,7 @@ from greenroom.experts.layout import cache_bytes
 from greenroom.generation.inputs import embed
 from greenroom.planner.cuda_memory import fixed_vram_bytes
 from greenroom.settings import Settings
-from tests.support.feeding import ACCURACY_BAR, in_batches, in_windows, load, mean_kl, opened
+from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, prefill_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -31,8 +31,8 @@ def standin(tmp_path_factory):
 
 
 def read_and_decode(backend, model, rows):
-    read = in_batches(backend, model, TOKENS, [2048, PROMPT])
-    return np.vstack([read, in_windows(backend, model, TOKENS, rows, start=PROMPT)])
+    read = prefill_logits(backend, model, TOKENS, [2048, PROMPT])
+    return np.vstack([read, decode_logits(backend, model, TOKENS, rows, start=PROMPT)])
 
 
 def on_the_card(model, slots, **chosen):
@@ -58,7 +58,9 @@ def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
     results, counters = [], []
     for slots, chosen in placements:
         with on_the_card(standin, slots, **chosen) as backend:
-            results.append(np.vstack([in_windows(backend, standin, TOKENS[:20]), read_and_decode(backend, standin, 1)]))
+            results.append(
+                np.vstack([decode_logits(backend, standin, TOKENS[:20]), read_and_decode(backend, standin, 1)])
+            )
             counters.append(backend.counters)
     assert [result.tobytes() == results[0].tobytes() for result in results] == [True] * len(placements)
     assert results[0][-24:].argmax(-1).tolist() == [token + 1 for token in TOKENS[PROMPT:]]
@@ -81,7 +83,7 @@ def test_logits_match_the_reference(standin):
     torch.set_num_threads(8)
     try:
         with opened(standin, backend="reference", max_context=4096, prefill=2048) as backend:
-            every_row = backend.read_all(embed(standin, TOKENS, 0, len(TOKENS)))
+            every_row = backend.prefill_all(embed(standin, TOKENS, 0, len(TOKENS)))
     finally:
         torch.set_num_threads(threads)
     truth = every_row[[2047, *range(PROMPT - 1, len(TOKENS))]]
@@ -97,7 +99,7 @@ def test_a_full_batch_stays_within_the_planned_memory(standin):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
     with on_the_card(standin, 32) as backend:
-        backend.read(embed(standin, TOKENS, 0, 2048))
+        backend.prefill(embed(standin, TOKENS, 0, 2048))
         backend.end_prefill()
     planned = fixed_vram_bytes(standin, Settings(max_context=4096, prefill=2048))
     outside_torch = planned["runtime"] * 3 // 4

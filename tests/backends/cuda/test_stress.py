@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.feeding import in_batches, in_windows, load, opened
+from tests.support.feeding import decode_logits, load, opened, prefill_logits
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.gpu
@@ -30,8 +30,8 @@ def test_no_copy_goes_wrong_in_resident_mode_with_heavy_swapping_and_foresight(t
             tokens = rng.integers(0, model.vocab, 400).tolist()
             logits = []
             for each in backend, unchecked, full:
-                read = in_batches(each, model, tokens, [30])
-                logits.append(read.tobytes() + in_windows(each, model, tokens, rows=1, start=30).tobytes())
+                read = prefill_logits(each, model, tokens, [30])
+                logits.append(read.tobytes() + decode_logits(each, model, tokens, rows=1, start=30).tobytes())
             assert logits[0] == logits[1] == logits[2]
             done = backend.counters
             if done.verified_ok >= 500_000:

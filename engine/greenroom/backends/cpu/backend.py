@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
+from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput, carry_on
 from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.fetch_thread import FetchThread
 from greenroom.backends.cpu.memory import Workspace
 from greenroom.backends.cpu.ops import CpuOps
 from greenroom.backends.draft_token import draft_token_from
-from greenroom.experts import prefill
 from greenroom.experts.counters import ExpertMap
 from greenroom.experts.dispatch import Dispatch, Placement
+from greenroom.experts.prefill import end_prefill, note_routing
 from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
 from greenroom.kvcache.device_state import SequenceMemory
@@ -49,7 +49,7 @@ class CpuBackend:
         self.notices, self.cache_slots = self._tier.notices, settings.expert_cache
         self.sequence = SequenceMemory(self._blocks.regions, RamSlots(), partial(_check_open, self._pool))
 
-    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
+    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
         self._check(step)
         with self._tier.step(step.rows) as window:
             # The courier runs Python in every layer, which costs a small model 7%.
@@ -57,9 +57,9 @@ class CpuBackend:
             window.pool_ns = 0
             with self._advancing(ops, step, certain=1):
                 self._run_window(ops, window)
-        return Output(lambda: logits, [None] * step.rows)
+        return StepOutput(lambda: logits, [None] * step.rows)
 
-    def read(self, step: Step, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
+    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
         self._check(step)
         ops = self._ops(self._batches, step.rows, at_start=step.position == 0)
         run_layers(self._model, ops)
@@ -68,15 +68,15 @@ class CpuBackend:
         self._places[:] = self._tier.table
         with self._advancing(ops, step, certain=step.rows):
             ops.run()
-        prefill.note_routing(self._tier, ops.routing)
+        note_routing(self._tier, ops.routing)
         self._head.streams[0] = ops.streams[-1]
         return cache(self._run_head)
 
     def end_prefill(self) -> None:
         self._courier.finish()
-        prefill.end_prefill(self._tier)
+        end_prefill(self._tier)
 
-    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
+    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
         self._check_bounds(step)
         if (logits := self._draft_logits) is None or step.rows != 1 or step.position == 0:
             raise ValueError("A draft needs a draft layer, and one token that is not the sequence's first")
@@ -143,7 +143,7 @@ class CpuBackend:
         return self._window_passes[kind]
 
     @contextmanager
-    def _advancing(self, ops: CpuOps, step: Step, certain: int) -> Iterator[None]:
+    def _advancing(self, ops: CpuOps, step: ModelInput, certain: int) -> Iterator[None]:
         """Loads a step whose first `certain` rows cannot be rejected, and notes where the next may start."""
         if (starts := self._blocks.starts) is None:
             ops.load(step)
@@ -157,13 +157,13 @@ class CpuBackend:
         yield
         starts[:] = step.position + certain, step.position + step.rows
 
-    def _check_bounds(self, step: Step) -> None:
+    def _check_bounds(self, step: ModelInput) -> None:
         """Native code trusts them."""
         _check_open(self._pool)
         if not 0 <= step.position < step.position + step.rows <= self._max_context:
             raise ValueError(f"{step.rows} rows from position {step.position} do not fit {self._max_context} tokens")
 
-    def _check(self, step: Step) -> None:
+    def _check(self, step: ModelInput) -> None:
         self._check_bounds(step)
         if self._model.ngram and step.ngram_rows is None:
             raise ValueError("This model's steps need n-gram rows")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Floats, ModelInput
 from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.dispatch import Choices
 from greenroom.backends.cpu.fetch_thread import FetchThread
@@ -53,7 +53,7 @@ class CpuOps:
         self.streams = self._streams = self._buffer("streams", model.streams * model.hidden)  # `join` leaves the first
         self.routing = np.empty((len(model.layers), rows, model.experts_used), np.int32)
 
-    def load(self, step: Step, accepted: int = 0, certain: int = 0) -> None:
+    def load(self, step: ModelInput, accepted: int = 0, certain: int = 0) -> None:
         """The step follows `accepted` rows that might have been rejected, and its own first `certain` cannot be."""
         self._step_position.value, self._draft_position.value = step.position, max(step.position - 1, 0)
         self._accepted.value, self._certain.value = accepted, certain

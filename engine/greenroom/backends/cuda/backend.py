@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step, carry_on
+from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput, carry_on
 from greenroom.backends.cuda.cpu_prefill import CpuShare
 from greenroom.backends.cuda.decode_ops import DecodeOps
 from greenroom.backends.cuda.decoder import Decoder
@@ -31,8 +31,8 @@ from greenroom.settings import Settings
 class CudaBackend:
     """Everything is allocated and compiled here, before any kernel can be waiting for the CPU."""
 
-    window_ops: type[DecodeOps] = DecodeOps
-    batch_ops: type[PrefillOps] = PrefillOps
+    decode_ops: type[DecodeOps] = DecodeOps
+    prefill_ops: type[PrefillOps] = PrefillOps
     cpu_share: type[CpuShare] = CpuShare
 
     def __init__(self, model: Model, settings: Settings, gpu: Gpu, progress: Progress = silent) -> None:
@@ -54,8 +54,8 @@ class CudaBackend:
                 share.find_experts_at(self._tier.host_copies.addresses)
             self._elastic = ElasticCache(model, settings, self._tier, gpu)
             cleanup.callback(self._elastic.close)
-            self._prefill = Prefill(self._loaded, self._tier, self._elastic, share, self.batch_ops)
-            self._decoder = Decoder(self._loaded, self._tier, pool, self.window_ops, progress)
+            self._prefill = Prefill(self._loaded, self._tier, self._elastic, share, self.prefill_ops)
+            self._decoder = Decoder(self._loaded, self._tier, pool, self.decode_ops, progress)
             self._warm_up(progress)
             self._elastic.start()
             self._cleanup = cleanup.pop_all()
@@ -68,19 +68,19 @@ class CudaBackend:
     def cache_slots(self) -> int:
         return self._tier.slots
 
-    def window(self, step: Step, draws: SamplingMetadata | None = None) -> Output:
+    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
         with self._elastic.working():
             self._elastic.follow()
-            return self._decoder.window(step, draws)
+            return self._decoder.decode(step, draws)
 
-    def draft(self, step: Step, short_head: bool = False) -> DraftToken:
+    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
         with self._elastic.working():
             return self._decoder.draft(step, short_head)
 
-    def read(self, step: Step, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
+    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
         with self._elastic.working():
             self._decoder.conclude_window(step)
-            return cache(partial(self._head, self._prefill.read(step, after_layer)))
+            return cache(partial(self._head, self._prefill.run(step, after_layer)))
 
     def end_prefill(self) -> None:
         with self._elastic.working():
@@ -104,7 +104,9 @@ class CudaBackend:
         progress("Warming up", 0, 1)
         model, tier = self._loaded.model, self._tier
         ngram_rows = np.ones((1, model.ngram.key.columns), np.float32) if model.ngram else None
-        self._prefill.read(Step(0, np.ones((1, model.hidden), np.float32), ngram_rows), carry_on, warms_cache=False)
+        self._prefill.run(
+            ModelInput(0, np.ones((1, model.hidden), np.float32), ngram_rows), carry_on, warms_cache=False
+        )
         self._prefill.end()
         tier.refill(every=True)
         tier.settle()

@@ -50,14 +50,14 @@ class DecodeOps(CudaOps):
     score_splits = 512
 
     def __init__(
-        self, loaded: Loaded, rows: int, scratch: Scratch, links: DeviceDispatch, prefetches: bool = False
+        self, loaded: Loaded, rows: int, scratch: Scratch, dispatch: DeviceDispatch, prefetches: bool = False
     ) -> None:
         model = loaded.model
         self.embeddings = scratch.buffer("embeddings", model.hidden)
         self.ngram_rows = scratch.buffer("ngram rows", model.ngram.key.columns if model.ngram else 0)
         super().__init__(loaded, rows, loaded.state.places, lambda: self.embeddings, lambda: self.ngram_rows)
         self.launches: list[Launch] = []
-        self._scratch, self.links, self._looks_ahead = scratch, links, prefetches
+        self._scratch, self.dispatch, self._looks_ahead = scratch, dispatch, prefetches
         compiled = (1, MAX_STEP_ROWS) if loaded.settings.spec == 1 else _DRAFTING_ROWS
         self._computed_rows = next(count for count in compiled if count >= rows)
 
@@ -120,7 +120,7 @@ class DecodeOps(CudaOps):
         return out
 
     def mix_experts(self, block: Moe, x: Activation) -> Activation:
-        hidden, used, links, layer = self.model.hidden, block.used, self.links, block.layer
+        hidden, used, dispatch, layer = self.model.hidden, block.used, self.dispatch, block.layer
         if layer == len(self.model.layers):
             return self._mix_draft_experts(block, x)
         foreseen = (
@@ -132,9 +132,12 @@ class DecodeOps(CudaOps):
         logits, shared_logit, next_logits = (projected[router].values if router else None for router in routers)
 
         slots = self.buffer("slots", used, torch.int64)
-        routing, pool = (links.routed[layer], self.buffer("weights", used), slots), (links.doorbell, links.mailbox)
-        lists = (links.copy_lists[layer, 0], links.copy_lists[layer + 1, 1] if foreseen else None)
-        name, orders = template("dispatch_experts", block.router.rows, used, hidden), links.orders(layer)
+        routing, pool = (
+            (dispatch.routed[layer], self.buffer("weights", used), slots),
+            (dispatch.doorbell, dispatch.mailbox),
+        )
+        lists = (dispatch.copy_lists[layer, 0], dispatch.copy_lists[layer + 1, 1] if foreseen else None)
+        name, orders = template("dispatch_experts", block.router.rows, used, hidden), dispatch.orders(layer)
         arguments = (
             logits,
             next_logits,
@@ -150,12 +153,12 @@ class DecodeOps(CudaOps):
 
         # A window's copies take turns: this layer's look-ahead, its fetches, and then the next layer's look-ahead.
         first = len(self.launches)
-        if links.fetches:
+        if dispatch.fetches:
             self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
         if foreseen:
             self._fetch(foreseen, lists[1], Timestamp.PREFETCH_BEGAN)
             self.launches[-1].aside = True
-        outputs, shared_output = self.run_experts(block, x, links.routed[layer], slots)
+        outputs, shared_output = self.run_experts(block, x, dispatch.routed[layer], slots)
         self.launches[first].joins = self._looks_ahead and layer > 0
         return self.combine_experts(routing, outputs, (shared_output, shared_logit), pool)
 
@@ -190,7 +193,12 @@ class DecodeOps(CudaOps):
 
     def _fetch(self, block: Moe, copy_list: Argument, stamp: Timestamp) -> None:
         layout = ExpertLayout.of(block.experts)
-        arguments = (copy_list, layout.nbytes // QUAD, self.loaded.gpu.link, self.links.timeline[block.layer, stamp:])
+        arguments = (
+            copy_list,
+            layout.nbytes // QUAD,
+            self.loaded.gpu.link,
+            self.dispatch.timeline[block.layer, stamp:],
+        )
         # Each block takes a multiprocessor from the kernels beside it.
         blocks = min(_MOST_FETCH_BLOCKS, ceil_div(self.loaded.gpu.multiprocessors, 4))
         self.run("fetch", "fetch_experts", (blocks,), _FETCH_THREADS, *arguments)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.backends.base import DraftToken, Floats, Output, SamplingMetadata, Step
+from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput
 from greenroom.backends.cuda.decode_ops import DecodeOps, Scratch
 from greenroom.backends.cuda.dispatch import DeviceDispatch, Mirror
 from greenroom.backends.cuda.launch import Launch
@@ -41,8 +41,8 @@ class Decoder:
     def __init__(self, loaded: Loaded, tier: ExpertTier, pool: Pool, ops: type[DecodeOps], progress: Progress) -> None:
         model, gpu = loaded.model, loaded.gpu
         self._loaded, self._tier, self._gpu, self._ops = loaded, tier, gpu, ops
-        self._scratch, self._links = Scratch(gpu.device), DeviceDispatch(model, tier, gpu)
-        self._service = ExpertService(pool, model, tier.host_copies.addresses, self._links.mailbox)
+        self._scratch, self._dispatch = Scratch(gpu.device), DeviceDispatch(model, tier, gpu)
+        self._service = ExpertService(pool, model, tier.host_copies.addresses, self._dispatch.mailbox)
         self._drawing = GpuSampler(model.vocab, gpu)
         self._places = gpu.shared(tuple(loaded.state.places.shape), np.int32)
         self._embeddings = gpu.shared((MAX_STEP_ROWS, model.hidden), np.float32)
@@ -63,7 +63,7 @@ class Decoder:
         gpu.load([*kernels, *self._drawing.kernels()], progress)
         self._graphs = {kind: list(map(gpu.capture, _in_parts(launches))) for kind, launches in recorded.items()}
 
-    def window(self, step: Step, draws: SamplingMetadata | None) -> Output:
+    def decode(self, step: ModelInput, draws: SamplingMetadata | None) -> StepOutput:
         """A kernel cannot wait long for the pool. But a window changes nothing that running it again would not."""
         for _ in range(POOL_TRIES):
             with suppress(_PoolLate):
@@ -73,7 +73,7 @@ class Decoder:
             "Close programs that keep the CPU or the disk busy, and try again."
         )
 
-    def _try_window(self, step: Step, draws: SamplingMetadata | None) -> Output:
+    def _try_window(self, step: ModelInput, draws: SamplingMetadata | None) -> StepOutput:
         rows = step.rows
         self.conclude_window(step)
         self._places[:] = self._loaded.state.begin_window(step)
@@ -111,14 +111,14 @@ class Decoder:
         with self._tier.step(rows, launch, finish, tentative=rows > 1) as window:
             window.pool_ns = self._service.busy_ns - busy_before
         self._gpu.synchronize(head_end)
-        return Output(self._drawing.logits(rows), self._drawing.tokens(rows))
+        return StepOutput(self._drawing.logits(rows), self._drawing.tokens(rows))
 
-    def conclude_window(self, following: Step) -> None:
+    def conclude_window(self, following: ModelInput) -> None:
         """Where the next step starts tells the tier which rows were accepted."""
         kept = following.position - self._window_start
         self._tier.conclude(kept if kept > 0 else MAX_STEP_ROWS)
 
-    def draft(self, step: Step, short_head: bool) -> DraftToken:
+    def draft(self, step: ModelInput, short_head: bool) -> DraftToken:
         if step.position < 1:
             raise ValueError("A draft needs a token before it")
         self._places[:] = self._loaded.state.places_for(step)
@@ -135,7 +135,7 @@ class Decoder:
 
     def head(self, residual: Residual) -> Floats:
         """The logits of a batch's last row."""
-        ops = self._ops(self._loaded, 1, self._scratch, self._links)
+        ops = self._ops(self._loaded, 1, self._scratch, self._dispatch)
         ops.residual = residual
         run_head(self._loaded.model, ops)
         for launch in ops.launches:
@@ -151,17 +151,17 @@ class Decoder:
             self._gpu.synchronize(self._layers_end)
         finally:
             self._service.rest()
-        if self._links.take_stall():
+        if self._dispatch.take_stall():
             self._gpu.synchronize()  # the head may still read what the next try writes
             raise _PoolLate
 
     def _record_window(self, rows: int, prefetches: bool) -> tuple[list[Launch], list[Launch], list[Launch]]:
         """The layers, the head, and the draft layer's priming."""
-        model, links = self._loaded.model, self._links
-        ops = self._ops(self._loaded, rows, self._scratch, links, prefetches)
-        ops.submit(to_device(*self._inbound(ops), (self._ngram_rows[:rows], ops.ngram_rows), *links.inbound()))
+        model, dispatch = self._loaded.model, self._dispatch
+        ops = self._ops(self._loaded, rows, self._scratch, dispatch, prefetches)
+        ops.submit(to_device(*self._inbound(ops), (self._ngram_rows[:rows], ops.ngram_rows), *dispatch.inbound()))
         run_layers(model, ops)
-        ops.submit(to_host(*links.outbound()))
+        ops.submit(to_host(*dispatch.outbound()))
         layers_end = len(ops.launches)
         self._drawing.record(rows, run_head(model, ops))
         head_end = len(ops.launches)
@@ -170,7 +170,7 @@ class Decoder:
         return ops.launches[:layers_end], ops.launches[layers_end:head_end], ops.launches[head_end:]
 
     def _record_draft(self, vocab: int) -> list[Launch]:
-        model, ops = self._loaded.model, self._ops(self._loaded, 1, self._scratch, self._links)
+        model, ops = self._loaded.model, self._ops(self._loaded, 1, self._scratch, self._dispatch)
         if model.draft:
             ops.submit(to_device(*self._inbound(ops)))
             head = self._loaded.weights.first_rows(model.head, vocab) if vocab < model.vocab else None

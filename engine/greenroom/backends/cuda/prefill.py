@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from greenroom.backends.base import Step
+from greenroom.backends.base import ModelInput
 from greenroom.backends.cuda.cpu_prefill import CpuShare
 from greenroom.backends.cuda.elastic_cache import ElasticCache
 from greenroom.backends.cuda.expert_streaming import ExpertStream
@@ -34,7 +34,7 @@ class Prefill:
         self._memory: PrefillMemory | None = None
         self._ring: torch.Tensor | None = None
 
-    def read(self, step: Step, after_layer: Callable[[float], None], warms_cache: bool = True) -> Residual:
+    def run(self, step: ModelInput, after_layer: Callable[[float], None], warms_cache: bool = True) -> Residual:
         """The last row's streams. What it borrows from the cache is kept until `end`."""
         chunks, done = step.parts(self._chunk_rows), 0
         while True:
@@ -73,7 +73,7 @@ class Prefill:
         short = is_short(self._loaded.model, self._loaded.settings, rows)
         self._stream.begin(ring, rows, short, self._share, warms_cache)
 
-    def _read_span(self, chunks: list[Step], report: Callable[[float], None]) -> Residual:
+    def _read_span(self, chunks: list[ModelInput], report: Callable[[float], None]) -> Residual:
         loaded, model, gpu = self._loaded, self._loaded.model, self._loaded.gpu
         places = loaded.state.begin_span(chunks)
         passes = [self._ops(loaded, chunk, place, self._stream) for chunk, place in zip(chunks, places, strict=True)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from greenroom.backends.base import Floats, Step
+from greenroom.backends.base import Floats, ModelInput
 from greenroom.backends.cuda.expert_streaming import ExpertStream, Wave
 from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
 from greenroom.backends.cuda.ops import (
@@ -36,7 +36,7 @@ class PrefillOps(CudaOps):
     attention_splits = 1
     score_splits = 4
 
-    def __init__(self, loaded: Loaded, step: Step, places: torch.Tensor, stream: ExpertStream) -> None:
+    def __init__(self, loaded: Loaded, step: ModelInput, places: torch.Tensor, stream: ExpertStream) -> None:
         def sent(rows: Floats | None) -> Input:
             return lambda: torch.from_numpy(rows).to(loaded.gpu.device)
 

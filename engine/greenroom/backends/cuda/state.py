@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from greenroom.backends.base import Step
+from greenroom.backends.base import ModelInput
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
 from greenroom.models.blocks import Attention, Model
@@ -54,22 +54,22 @@ class SequenceState:
         self.kv = {block: self._kv_cache(block) for block in model.mixers if isinstance(block, Attention)}
         self.memory = SequenceMemory(self._regions, gpu, self._settle)
 
-    def begin_window(self, step: Step) -> Places:
+    def begin_window(self, step: ModelInput) -> Places:
         return self._begin(step, folds=0)
 
-    def begin_span(self, chunks: list[Step]) -> torch.Tensor:
+    def begin_span(self, chunks: list[ModelInput]) -> torch.Tensor:
         """Each chunk's places, on the card."""
         places = [self._begin(chunk, folds=chunk.rows) for chunk in chunks]
         self._forget_copies()
         return torch.tensor(places, dtype=torch.int32, device=self._gpu.device)
 
-    def places_for(self, step: Step, replay: int = 0) -> Places:
+    def places_for(self, step: ModelInput, replay: int = 0) -> Places:
         if not 0 <= step.position <= self._settings.max_context - step.rows:  # the kernels trust this
             raise ValueError(f"{step.rows} rows from position {step.position} do not fit the context")
         self._serial = self._serial % (2**31 - 1) + 1
         return step.position, replay, self._serial, 0, max(step.position - 1, 0), 0, self._serial, 0
 
-    def _begin(self, step: Step, folds: int) -> Places:
+    def _begin(self, step: ModelInput, folds: int) -> Places:
         replay = step.position - int(self._folded[0]) if step.position and self._recurs else 0
         if not 0 <= replay <= MAX_STEP_ROWS:
             raise ValueError(f"A step at position {step.position} does not follow the last one")
