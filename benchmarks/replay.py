@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import DecayedLfu
 from greenroom.settings import Settings
 
 TRACES = {"stand-in": "standin-routing.npz", "Granite": "granite-routing.npz"}
@@ -58,23 +58,23 @@ def named_trace(name: str) -> Trace:
     return load_trace(Path(__file__).with_name(TRACES[name]))
 
 
-def replay_policy(trace: Trace, demand: Demand, slots: int, limit: int, lag: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's hit rate and swaps. A victim goes at once; a newcomer chosen after token t serves from t + lag."""
+def replay_policy(trace: Trace, usage: DecayedLfu, slots: int, limit: int, lag: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's hit rate and swaps. A victim goes at once; an expert chosen after token t serves from t + lag."""
     ready = np.zeros(trace.expert_count, bool)
-    ready[demand.hottest(np.arange(trace.expert_count), slots)] = True
+    ready[usage.hottest(np.arange(trace.expert_count), slots)] = True
     absent = ~ready
     under_way = deque([np.empty(0, np.int64)] * lag)
     hits, swaps = [], []
     for experts in trace.experts:
         ready[under_way.popleft()] = True
         hits.append(ready[experts].mean())
-        demand.note(experts)
-        residents = np.flatnonzero(ready)
-        victims, newcomers = demand.trades(residents, absent, limit)
-        ready[residents[victims]], absent[residents[victims]], absent[newcomers] = False, True, False
-        under_way.append(newcomers)
-        swaps.append(len(newcomers))
-        demand.age()
+        usage.note(experts)
+        cached = np.flatnonzero(ready)
+        victims, incoming = usage.choose_swaps(cached, absent, limit)
+        ready[cached[victims]], absent[cached[victims]], absent[incoming] = False, True, False
+        under_way.append(incoming)
+        swaps.append(len(incoming))
+        usage.age()
     return np.array(hits), np.array(swaps)
 
 
@@ -118,7 +118,7 @@ def print_rows(name: str, trace: Trace, args: argparse.Namespace) -> None:
     limit = round(args.swaps * trace.scale)
 
     def policy(slots: int, lag: int) -> tuple[float, float]:
-        hits, swaps = replay_policy(trace, Demand(trace.layers, trace.per_layer, args.decay), slots, limit, lag)
+        hits, swaps = replay_policy(trace, DecayedLfu(trace.layers, trace.per_layer, args.decay), slots, limit, lag)
         return hits[counted].mean(), swaps[counted].mean() / trace.scale
 
     for share in SHARES:

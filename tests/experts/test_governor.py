@@ -10,13 +10,13 @@ from greenroom.settings import Settings
 from tests.support.tiers import LAYERS
 
 
-def after_measuring(model, link_ns, pool_ns, idle_ns, used, governor=None, **given):
-    """Each is the time for one expert. In every layer one is fetched, one is foreseen and one runs at home."""
+def after_measuring(model, pcie_ns, pool_ns, idle_ns, used, governor=None, **given):
+    """Each is the time for one expert. In every layer one is fetched, one is prefetched and one runs on the CPU."""
     settings = Settings(**{"expert_cache": 24, "pcie_frac": None, "foresight_slots": 2} | given)
     governor = governor or PcieGovernor(model, settings, can_copy=True)
     sizes = np.array([layout.nbytes for layout in layouts(model)])
     scale, timeline, now = sizes / sizes.mean(), np.zeros((LAYERS, len(Timestamp)), np.int64), 10**9
-    for layer, copy_ns in enumerate(link_ns * scale):
+    for layer, copy_ns in enumerate(pcie_ns * scale):
         timeline[layer] = now + np.array([0, 0, copy_ns, -copy_ns, 0])
         now += copy_ns + idle_ns
     ones = np.ones(LAYERS, np.int64)
@@ -25,28 +25,28 @@ def after_measuring(model, link_ns, pool_ns, idle_ns, used, governor=None, **giv
     return governor
 
 
-@pytest.mark.parametrize(("link_ns", "share"), [(30_000, 0.6), (255_000, 0.15)])
-def test_the_share_follows_the_rates(mixed, link_ns, share):
-    assert after_measuring(mixed, link_ns, 45_000, 60_000, 1).share == pytest.approx(share, abs=0.01)
+@pytest.mark.parametrize(("pcie_ns", "share"), [(30_000, 0.6), (255_000, 0.15)])
+def test_the_share_follows_the_rates(mixed, pcie_ns, share):
+    assert after_measuring(mixed, pcie_ns, 45_000, 60_000, 1).share == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize(
-    ("link_ns", "idle_ns", "used", "slots"),
+    ("pcie_ns", "idle_ns", "used", "slots"),
     [(30_000, 60_000, 0.8, 2), (30_000, 30_000, 0.8, 1), (30_000, 60_000, 0.1, 0), (230_000, 60_000, 0.9, 0)],
-    ids=["good", "little idle time", "poor predictions", "slow link"],
+    ids=["good", "little idle time", "poor predictions", "slow pcie"],
 )
-def test_look_ahead_gets_only_the_copies_that_pay(mixed, link_ns, idle_ns, used, slots):
-    assert after_measuring(mixed, link_ns, 45_000, idle_ns, used).ahead.tolist() == [0, slots, slots]
+def test_look_ahead_gets_only_the_copies_that_pay(mixed, pcie_ns, idle_ns, used, slots):
+    assert after_measuring(mixed, pcie_ns, 45_000, idle_ns, used).ahead.tolist() == [0, slots, slots]
 
 
 def test_foresight_that_has_backed_off_is_tried_now_and_then_and_can_return(mixed):
     governor = after_measuring(mixed, 30_000, 45_000, 60_000, 0)
-    assert not governor.guests.any()
-    assert sum(governor.ahead_offers(dispatch).any() for dispatch in range(4 * TRIAL_EVERY)) == 4
+    assert not governor.recent.any()
+    assert sum(governor.ahead_slots_for(dispatch).any() for dispatch in range(4 * TRIAL_EVERY)) == 4
     assert after_measuring(mixed, 30_000, 45_000, 60_000, 0.9, governor).ahead.any()
 
 
 def test_given_settings_are_left_alone(mixed):
     governor = after_measuring(mixed, 230_000, 45_000, 60_000, 0, pcie_frac=0.75, foresight_budget=3)
     assert {governor.share_for(dispatch) for dispatch in range(2 * TRIAL_EVERY)} == {0.75}
-    assert {int(governor.ahead_offers(dispatch).sum()) for dispatch in range(5)} == {3}
+    assert {int(governor.ahead_slots_for(dispatch).sum()) for dispatch in range(5)} == {3}

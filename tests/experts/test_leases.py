@@ -26,7 +26,7 @@ from tests.support.tiers import (
 )
 
 SEEDS = st.integers(0, 2**16)
-OPTIONS = {  # leases have most to do where homes change hands and copies may be late, so those values come more often
+OPTIONS = {  # leases have most to do where host copies move and copies may be late, so those values come more often
     "expert_cache": [12, 18, 30, 47],
     "ram_mode": ["resident", "resident", "resident", "pinned", "mmap"],
     "adapt_lag": [1, 2, 5, "nowait", "nowait"],
@@ -60,22 +60,22 @@ def drive_at_random(model):
         def steps(self, topic, count):
             for _ in range(count):
                 ask(self.tier, model, some_routing(self.rng, topic), some_routing(self.rng, topic))
-                self.copies_land(self.rng.integers(0, 9, self.rng.integers(3)).tolist())
+                self.copies_complete(self.rng.integers(0, 9, self.rng.integers(3)).tolist())
 
         @rule(topic=st.integers(0, EXPERTS), count=st.integers(2, 8))
-        def windows_overtake_their_copies(self, topic, count):
+        def steps_overtake_their_copies(self, topic, count):
             routed = some_routing(self.rng, topic)
             for _ in range(count):
                 ask(self.tier, model, routed)
-            self.copies_land([0] * len(self.copies.queued))  # the newest first
+            self.copies_complete([0] * len(self.copies.queued))  # the newest first
 
         @rule(layer=st.integers(0, LAYERS - 1))
-        def cancelled_window(self, layer):
+        def cancelled_step(self, layer):
             with suppress(Cancelled):
                 ask(self.tier, model, some_routing(self.rng, 0), cancel_at=layer)
 
         @rule(which=st.lists(SEEDS, min_size=1, max_size=3))
-        def copies_land(self, which):
+        def copies_complete(self, which):
             for number in which:
                 if self.copies.queued:
                     self.copies.queued[-1 - number % len(self.copies.queued)].run()
@@ -101,7 +101,7 @@ def drive_at_random(model):
             assert_all_is_as_named(model, self.tier)
 
         @invariant()
-        def an_expert_outside_the_cache_has_a_home(self):
+        def an_expert_outside_the_cache_has_a_host_copy(self):
             allocator = self.tier.allocator
             may_use_file = self.chosen["ram_mode"] == "mmap" or self.was_shrunk
             assert may_use_file or (allocator.host_of[~allocator.is_cached] != NONE).all()
@@ -123,19 +123,19 @@ def drive_at_random(model):
 
 
 def replay_the_race(model):
-    """A Foresight copy is queued, an exchange wants that expert's home, and only then does the copy run."""
+    """A Foresight copy is queued, an exchange wants that expert's host copy, and only then does the copy run."""
     copies = LateCopies()
     foresight = {"foresight_slots": 1, "foresight_ahead": "off", "foresight_budget": 9}
     tier = tier_for(model, executor=copies, expert_cache=12, ram_mode="resident", adapt_every=2, **foresight)
     allocator, late = tier.allocator, EXPERTS - 1
     ask(tier, model, [0, 1])
-    ask(tier, model, [0, late])  # no round of swaps follows this window, so the miss is left to Foresight
+    ask(tier, model, [0, late])  # no round of swaps follows this step, so the miss is left to Foresight
     assert allocator.role[allocator.slot_of[late]] == Role.PREFETCHED
     host_copies = allocator.host_of.copy()
-    for _ in range(8):  # it joins the cache and becomes its most wanted member, whose home an exchange takes first
+    for _ in range(8):  # it joins the cache and becomes the most wanted, whose host copy an exchange takes first
         ask(tier, model, [0, late])
     assert allocator.is_cached[late] and not tier.table[0, late]
-    tier.settle()
+    tier.synchronize()
     assert_all_is_as_named(model, tier)
     assert tier.table[0, late]
     for _ in range(8):
@@ -158,7 +158,7 @@ def refill_a_slot_early(model):
     tier.copies.start_all()
     for copy in copies.queued[::-1]:
         copy.run()
-    tier.settle()
+    tier.synchronize()
     assert tier.table[0, EXPERTS - 2] and not tier.table[0, EXPERTS - 1]
     assert_all_is_as_named(model, tier)
 

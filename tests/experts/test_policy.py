@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import replay, replay_tier
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import DecayedLfu
 from greenroom.settings import Settings
 
 DEFAULTS = Settings()
@@ -15,15 +15,15 @@ def ids(*experts):
     return np.array(experts, np.int64)
 
 
-def all_but(count, residents):
-    return ~np.isin(np.arange(count), residents)
+def all_but(count, cached):
+    return ~np.isin(np.arange(count), cached)
 
 
-def run(demand, steps):
+def run(usage, steps):
     for experts in steps:
-        demand.note(ids(*experts))
-        demand.age()
-    return demand
+        usage.note(ids(*experts))
+        usage.age()
+    return usage
 
 
 def random_trace(seed, tokens, layers, per_layer, used):
@@ -37,17 +37,17 @@ def random_trace(seed, tokens, layers, per_layer, used):
 def test_hits_at_least_as_often_as_lru_with_fewer_copies(name, share, lag):
     trace = replay.named_trace(name)
     slots, limit = trace.slots(share), round(DEFAULTS.adapt_swaps * trace.scale)
-    demand = Demand(trace.layers, trace.per_layer, DEFAULTS.adapt_decay)
-    hits, swaps = (values[replay.COUNTED].mean() for values in replay.replay_policy(trace, demand, slots, limit, lag))
+    usage = DecayedLfu(trace.layers, trace.per_layer, DEFAULTS.adapt_decay)
+    hits, swaps = (values[replay.COUNTED].mean() for values in replay.replay_policy(trace, usage, slots, limit, lag))
     assert hits >= replay.replay_better_lru(trace, slots, lag)
     assert swaps < (1 - replay.replay_better_lru(trace, slots)) * trace.experts.shape[1]
 
 
 @pytest.mark.parametrize("lag", [1, 3])
-def test_the_replay_counts_no_expert_before_it_has_landed(lag):
+def test_the_replay_counts_no_expert_before_it_has_arrived(lag):
     trace = replay.Trace(np.full((6, 1), 7), 1, 8)
     expected = [0] * lag + [1] * (6 - lag)
-    assert replay.replay_policy(trace, Demand(1, 8, 0.95), 2, 2, lag)[0].tolist() == expected
+    assert replay.replay_policy(trace, DecayedLfu(1, 8, 0.95), 2, 2, lag)[0].tolist() == expected
     assert replay.replay_lru(trace, 2, 1, lag).tolist() == expected
 
 
@@ -85,64 +85,64 @@ def test_the_whole_tier_hits_at_least_as_often_as_lru(name, share, tmp_path):
 
 
 def test_near_equals_do_not_trade_places():
-    demand = run(Demand(1, 2, 0.95), [[0], [1]] * 20)
+    usage = run(DecayedLfu(1, 2, 0.95), [[0], [1]] * 20)
     for turn in range(200):
-        demand.note(ids(turn % 2))
+        usage.note(ids(turn % 2))
         for resident in 0, 1:
-            assert not len(demand.trades(ids(resident), all_but(2, resident), 1)[1])
-        demand.age()
+            assert not len(usage.choose_swaps(ids(resident), all_but(2, resident), 1)[1])
+        usage.age()
 
 
 def test_the_long_unused_do_not_trade_places():
-    demand = run(Demand(1, 2, 0.95), [[1]] + [[]] * 20)
-    assert demand.counts[1] > 100 * demand.counts[0]
-    assert not len(demand.trades(ids(0), all_but(2, 0), 1)[1])
+    usage = run(DecayedLfu(1, 2, 0.95), [[1]] + [[]] * 20)
+    assert usage.counts[1] > 100 * usage.counts[0]
+    assert not len(usage.choose_swaps(ids(0), all_but(2, 0), 1)[1])
 
 
 def test_a_lower_decay_follows_a_change_sooner():
-    def windows_until_the_trade(decay):
-        demand = run(Demand(1, 2, decay), [[0]] * 300)
+    def steps_until_the_swap(decay):
+        usage = run(DecayedLfu(1, 2, decay), [[0]] * 300)
         for dispatch in range(300):
-            demand.note(ids(1))
-            if len(demand.trades(ids(0), all_but(2, 0), 1)[1]):
+            usage.note(ids(1))
+            if len(usage.choose_swaps(ids(0), all_but(2, 0), 1)[1]):
                 return dispatch
-            demand.age()
+            usage.age()
         return 300
 
-    waits = [windows_until_the_trade(decay) for decay in (0, 0.7, 0.95, 0.99, 1)]
+    waits = [steps_until_the_swap(decay) for decay in (0, 0.7, 0.95, 0.99, 1)]
     assert waits == sorted(set(waits))
     assert waits[0] == 0
 
 
 def test_the_hottest_absent_replace_the_coldest_residents():
-    demand, residents = Demand(1, 8, 0.95), ids(0, 1, 2)
-    demand.note(np.repeat(np.arange(8), [9, 1, 0, 0, 3, 5, 4, 0]))
-    victims, newcomers = demand.trades(residents, all_but(8, residents), 3)
-    assert (victims.tolist(), newcomers.tolist()) == ([2, 1], [5, 6])
-    victims, newcomers = demand.trades(residents, all_but(8, residents), 3, vacancies=2)
-    assert (victims.tolist(), newcomers.tolist()) == ([2], [5, 6, 4])
+    usage, cached = DecayedLfu(1, 8, 0.95), ids(0, 1, 2)
+    usage.note(np.repeat(np.arange(8), [9, 1, 0, 0, 3, 5, 4, 0]))
+    victims, incoming = usage.choose_swaps(cached, all_but(8, cached), 3)
+    assert (victims.tolist(), incoming.tolist()) == ([2, 1], [5, 6])
+    victims, incoming = usage.choose_swaps(cached, all_but(8, cached), 3, vacancies=2)
+    assert (victims.tolist(), incoming.tolist()) == ([2], [5, 6, 4])
 
 
 def test_a_vacancy_goes_only_to_an_expert_asked_for_recently():
-    demand = run(Demand(1, 4, 0.95, np.float32([1e6, 0, 0, 0])), [[1]] * 100 + [[]] * 150 + [[2]])
-    victims, newcomers = demand.trades(ids(), all_but(4, []), 4, vacancies=4)
-    assert (victims.tolist(), newcomers.tolist()) == ([], [2])
+    usage = run(DecayedLfu(1, 4, 0.95, np.float32([1e6, 0, 0, 0])), [[1]] * 100 + [[]] * 150 + [[2]])
+    victims, incoming = usage.choose_swaps(ids(), all_but(4, []), 4, vacancies=4)
+    assert (victims.tolist(), incoming.tolist()) == ([], [2])
 
 
 def test_trades_keep_to_their_limits():
-    rng, demand, most = np.random.default_rng(2), Demand(2, 16, 0.7), 0
+    rng, usage, most = np.random.default_rng(2), DecayedLfu(2, 16, 0.7), 0
     for _ in range(500):
-        demand.note(rng.integers(32, size=rng.integers(12)))
-        residents, absent = rng.permutation(32)[: rng.integers(12)], rng.random(32) < 0.7
-        absent[residents] = False
+        usage.note(rng.integers(32, size=rng.integers(12)))
+        cached, absent = rng.permutation(32)[: rng.integers(12)], rng.random(32) < 0.7
+        absent[cached] = False
         limit, vacancies = rng.integers(6, size=2)
-        victims, newcomers = demand.trades(residents, absent, limit, vacancies)
-        assert len(set(newcomers)) == len(newcomers) <= limit
-        assert len(set(victims)) == len(victims) == max(0, len(newcomers) - vacancies)
-        assert absent[newcomers].all()
-        assert (demand.counts[newcomers[vacancies:]] > demand.counts[residents[victims]]).all()
+        victims, incoming = usage.choose_swaps(cached, absent, limit, vacancies)
+        assert len(set(incoming)) == len(incoming) <= limit
+        assert len(set(victims)) == len(victims) == max(0, len(incoming) - vacancies)
+        assert absent[incoming].all()
+        assert (usage.counts[incoming[vacancies:]] > usage.counts[cached[victims]]).all()
         most = max(most, len(victims))
-        demand.age()
+        usage.age()
     assert most > 2
 
 
@@ -150,7 +150,7 @@ def test_trades_keep_to_their_limits():
 @pytest.mark.parametrize("at_once", [1, 2])
 def test_a_prompt_counts_as_if_it_had_been_decoded(decay, at_once):
     trace = random_trace(3, 150, 2, 8, 2)
-    read, decoded = (run(Demand(2, 8, decay), [[1, 9]] * 5) for _ in range(2))
+    read, decoded = (run(DecayedLfu(2, 8, decay), [[1, 9]] * 5) for _ in range(2))
     routed = trace.experts.reshape(150, 2, 2).transpose(1, 0, 2) % 8
     for first in range(0, 2, at_once):
         read.note_prompt(routed[first : first + at_once], 1, first)
@@ -162,33 +162,35 @@ def test_a_prompt_counts_as_if_it_had_been_decoded(decay, at_once):
 
 @pytest.mark.parametrize("profile", [None, np.zeros(32, np.float32)])
 def test_with_nothing_known_the_first_fill_is_even_over_the_layers(profile):
-    assert np.bincount(Demand(4, 8, 0.95, profile).hottest(np.arange(32), 12) // 8).tolist() == [3] * 4
+    assert np.bincount(DecayedLfu(4, 8, 0.95, profile).hottest(np.arange(32), 12) // 8).tolist() == [3] * 4
 
 
 def test_the_first_fill_follows_the_profile_and_one_use_overrides_it():
-    demand = Demand(2, 4, 0.95, np.float32([0, 3, 0, 2, 9000, 0, 50, 1]))
-    assert demand.hottest(np.arange(8), 5).tolist() == [4, 6, 1, 3, 7]
-    demand.note(ids(2))
-    assert demand.trades(ids(4), all_but(8, 4), 1)[1].tolist() == [2]
+    usage = DecayedLfu(2, 4, 0.95, np.float32([0, 3, 0, 2, 9000, 0, 50, 1]))
+    assert usage.hottest(np.arange(8), 5).tolist() == [4, 6, 1, 3, 7]
+    usage.note(ids(2))
+    assert usage.choose_swaps(ids(4), all_but(8, 4), 1)[1].tolist() == [2]
 
 
 def test_a_profile_from_the_first_half_warms_the_second():
     whole = replay.named_trace("stand-in")
     earlier, later = (replay.Trace(part, 8, 512) for part in (whole.experts[:600], whole.experts[-20:]))
-    profile = run(Demand(8, 512, 0.95), earlier.experts).profile()
-    cold, warm = (replay.replay_policy(later, Demand(8, 512, 0.95, p), 816, 16, 1)[0].mean() for p in (None, profile))
+    profile = run(DecayedLfu(8, 512, 0.95), earlier.experts).profile()
+    cold, warm = (
+        replay.replay_policy(later, DecayedLfu(8, 512, 0.95, p), 816, 16, 1)[0].mean() for p in (None, profile)
+    )
     assert warm > cold + 0.05
 
 
 def test_the_profile_adds_this_runs_uses_to_the_earlier_ones():
-    demand = run(Demand(1, 3, 0.5, np.float32([4, 0, 1])), [[1, 1], [2]])
-    demand.note(ids(1))
-    assert demand.profile().dtype == np.float32
-    assert demand.profile().tolist() == [4, 3, 2]
+    usage = run(DecayedLfu(1, 3, 0.5, np.float32([4, 0, 1])), [[1, 1], [2]])
+    usage.note(ids(1))
+    assert usage.profile().dtype == np.float32
+    assert usage.profile().tolist() == [4, 3, 2]
 
 
 def test_an_old_profile_does_not_outweigh_every_later_run():
     profile = np.float32([3e38, 0])
     for _ in range(3):
-        profile = run(Demand(1, 2, 0.95, profile), [[1]] * 300).profile()
+        profile = run(DecayedLfu(1, 2, 0.95, profile), [[1]] * 300).profile()
     assert profile[1] > profile[0] > 0

@@ -63,19 +63,19 @@ def test_rejected_rows_bring_no_expert_into_the_cache(mixed, kept, joined):
         for layer in range(LAYERS):
             decide(dispatch, layer, np.int32([LAST, [12, 13]]), None)
     assert (tier.counters.expert_lookups, tier.counters.swaps) == (2 * LAYERS * USED, 0)
-    tier.conclude(kept)
-    tier.settle()
+    tier.commit(kept)
+    tier.synchronize()
     assert [np.flatnonzero(row[12:]).tolist() for row in tier.table] == [[e - 12 for e in joined]] * LAYERS
 
 
-def test_while_windows_fetch_most_misses_a_single_use_earns_no_copy(mixed):
+def test_while_steps_fetch_most_misses_a_single_use_earns_no_copy(mixed):
     tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1)
     first, second, third = (ask(tier, mixed, LAST) for _ in range(3))
     assert (first == Placement.CPU).any() and (second[first == Placement.CPU] != Placement.SLOT).all()
     assert (second[first == Placement.FETCH] == Placement.SLOT).all() and (third == Placement.SLOT).all()
 
 
-def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
+def test_a_prompts_experts_go_on_arriving_while_steps_fetch(mixed):
     tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1, adapt_swaps=2)
     prefill.note_routing(tier, np.broadcast_to(LAST, (LAYERS, 20, USED)))
     prefill.end_prefill(tier)
@@ -85,7 +85,7 @@ def test_a_prompts_experts_go_on_arriving_while_windows_fetch(mixed):
 
 
 @pytest.mark.parametrize("lag", [1, 2, 4])
-def test_a_swap_counts_from_the_window_that_the_lag_names(mixed, lag):
+def test_a_swap_counts_from_the_step_that_the_lag_names(mixed, lag):
     tier = tier_for(mixed, executor=LateCopies(), expert_cache=6, adapt_lag=lag)
     assert [(ask(tier, mixed, LAST) == Placement.SLOT).all() for _ in range(6)] == [
         dispatch >= lag for dispatch in range(6)
@@ -93,7 +93,7 @@ def test_a_swap_counts_from_the_window_that_the_lag_names(mixed, lag):
     assert tier.counters.swaps == 6 and tier.counters.swap_wait_ms > 0
 
 
-def test_nowait_goes_on_without_a_slow_copy_and_takes_it_when_it_lands(mixed):
+def test_nowait_goes_on_without_a_slow_copy_and_takes_it_when_it_completes(mixed):
     late = LateCopies()
     tier = tier_for(mixed, executor=late, expert_cache=6, adapt_lag="nowait")
     assert not any(ask(tier, mixed, LAST).any() for _ in range(5))
@@ -102,7 +102,7 @@ def test_nowait_goes_on_without_a_slow_copy_and_takes_it_when_it_lands(mixed):
     assert (ask(tier, mixed, LAST) == Placement.SLOT).all() and tier.counters.swap_wait_ms == 0
 
 
-def test_nowait_piles_up_no_swaps_behind_a_slow_link(mixed):
+def test_nowait_piles_up_no_swaps_behind_slow_pcie(mixed):
     tier = tier_for(mixed, executor=LateCopies(), expert_cache=24, adapt_lag="nowait", adapt_swaps=2)
     wander(tier, mixed, 30)
     assert 0 < tier.copies.under_way() <= 2 * 2  # the last two rounds'
@@ -137,8 +137,8 @@ def test_foresight_that_has_backed_off_is_measured_only_in_its_trials(mixed, mon
     for _ in range(2):  # once to back off, and once to count
         measured.clear()
         for _ in range(2 * TRIAL_EVERY):
-            ask(tier, mixed, [0, 1], foreseen=LAST)
-    assert [(int(seen.foreseen.sum()), seen.foreseen_used) for seen in measured] == [(LAYERS - 1, 0)] * 2
+            ask(tier, mixed, [0, 1], predicted=LAST)
+    assert [(int(seen.predicted.sum()), seen.predicted_used) for seen in measured] == [(LAYERS - 1, 0)] * 2
 
 
 def test_the_slots_that_foresight_gives_up_go_to_the_cache(mixed):
@@ -146,11 +146,11 @@ def test_the_slots_that_foresight_gives_up_go_to_the_cache(mixed):
     before = tier.describe()["slots"]["cached"]
     rng = np.random.default_rng(0)
     for _ in range(4 * TRIAL_EVERY - 8):
-        ask(tier, mixed, rng.permutation(EXPERTS - USED)[:USED], foreseen=LAST)
+        ask(tier, mixed, rng.permutation(EXPERTS - USED)[:USED], predicted=LAST)
     assert tier.describe()["governor"]["ahead_slots"] == 0 and tier.describe()["slots"]["cached"] >= before + 4
 
 
-def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
+def test_a_static_cache_keeps_its_experts_through_steps_and_prompts(mixed):
     tier = tier_for(mixed, expert_cache=15, adapt_swaps=0, pcie_frac=0.5)
     first = tier.table != 0
     wander(tier, mixed, 5)
@@ -158,7 +158,7 @@ def test_a_static_cache_keeps_its_experts_through_windows_and_prompts(mixed):
     resize(tier, 0.4)
     resize(tier, 1)
     prefill.end_prefill(tier)
-    tier.settle()
+    tier.synchronize()
     assert np.array_equal(tier.table != 0, first)
 
 
@@ -169,28 +169,32 @@ def test_a_prompt_warms_the_cache(mixed, kept):
     resize(tier, 1)
     prefill.note_routing(tier, np.full((LAYERS, 5, USED), LAST))
     prefill.end_prefill(tier)
-    tier.settle()
+    tier.synchronize()
     assert [np.flatnonzero(row).tolist() for row in tier.table] == [LAST] * LAYERS
 
 
 @pytest.mark.parametrize("ram_mode", ["pinned", "resident"])
-def test_what_a_batch_streams_and_wants_is_kept_without_crossing_the_link_again(mixed, ram_mode):
+def test_what_a_prefill_streams_and_wants_is_kept_without_crossing_pcie_again(mixed, ram_mode):
     late = LateCopies()
     tier = tier_for(mixed, executor=late, expert_cache=36, ram_mode=ram_mode, verify=True)
     assert stream(tier, mixed, LAYERS - 1, LAST) == len(LAST) and not late.queued
     assert (ask(tier, mixed, LAST)[-1] == Placement.SLOT).all() and tier.counters.verified_ok == 36 + len(LAST)
 
 
-def test_a_batch_keeps_nothing_in_place_of_an_expert_that_it_has_yet_to_run(mixed):
+def test_a_prefill_keeps_nothing_in_place_of_an_expert_that_it_has_yet_to_run(mixed):
     tier = tier_for(mixed, expert_cache=18)
-    for pair in [0, 1], [2, 3], [4, 5]:  # leaves the last layer's members, of the first one's size, the least wanted
+    for pair in (
+        [0, 1],
+        [2, 3],
+        [4, 5],
+    ):  # leaves the last layer's cached experts, of the first one's size, the least wanted
         ask(tier, mixed, [pair, [0, 1], [0, 1]])
     later = tier.table[1:].copy()
     assert stream(tier, mixed, 0, LAST) == len(LAST)
     assert np.array_equal(tier.table[1:], later)
 
 
-def test_a_batch_keeps_no_more_than_its_tokens_could_have_swapped(mixed):
+def test_a_prefill_keeps_no_more_than_its_tokens_could_have_swapped(mixed):
     kept = [stream(tier_for(mixed, expert_cache=18, adapt_swaps=1), mixed, 0, LAST, tokens) for tokens in (4, 5, 20)]
     assert kept == [0, 1, 2]
 
@@ -204,7 +208,7 @@ def test_borrowed_slots_are_refilled_at_the_pace_of_the_swaps(mixed):
     prefill.end_prefill(tier)
     assert tier.describe()["copies_under_way"] == 2
     wander(tier, mixed, 10)
-    tier.settle()
+    tier.synchronize()
     assert np.count_nonzero(tier.table) == 15
 
 
@@ -217,31 +221,31 @@ def test_a_shrinking_cache_keeps_the_most_wanted_experts_wherever_they_were(mixe
     assert_all_is_as_named(mixed, tier)
 
 
-def test_experts_without_a_home_leave_last_run_from_the_file_and_come_back_first(mixed):
+def test_experts_without_a_host_copy_leave_last_run_from_the_file_and_come_back_first(mixed):
     tier = tier_for(mixed, expert_cache=36, ram_mode="resident")
-    homeless = tier.allocator.host_of == NONE
-    resize(tier, (np.count_nonzero(homeless) + 2) / 36)
-    assert tier.allocator.table[homeless].all()
+    vram_only = tier.allocator.host_of == NONE
+    resize(tier, (np.count_nonzero(vram_only) + 2) / 36)
+    assert tier.allocator.table[vram_only].all()
     resize(tier, 0.1)
-    assert not tier.allocator.table[homeless].all()
+    assert not tier.allocator.table[vram_only].all()
     assert_all_is_as_named(mixed, tier)
     resize(tier, 1)
     tier.refill()
-    tier.settle()
-    assert tier.allocator.table[homeless].all()
+    tier.synchronize()
+    assert tier.allocator.table[vram_only].all()
 
 
-def test_past_the_lock_limit_each_layer_has_the_same_share_locked(mixed):
-    class Card(SpoilingSlots):
-        reaches_pageable_ram, locked = False, 0
+def test_past_the_lock_limit_each_layer_has_the_same_share_pinned(mixed):
+    class Gpu(SpoilingSlots):
+        reaches_pageable_ram, pinned = False, 0
 
         def lock(self, store):
-            self.locked += store.nbytes
+            self.pinned += store.nbytes
             return store.ctypes.data
 
-    card, half = Card(), cache_bytes(mixed, mixed.expert_count) / 2
-    tier = tier_for(mixed, card, ram_mode="pinned", lock_limit=half / 2**30)
-    assert card.locked == half and not tier.notices
+    gpu, half = Gpu(), cache_bytes(mixed, mixed.expert_count) / 2
+    tier = tier_for(mixed, gpu, ram_mode="pinned", lock_limit=half / 2**30)
+    assert gpu.pinned == half and not tier.notices
     assert np.count_nonzero(tier.dispatch.sources, axis=1).tolist() == [EXPERTS // 2] * LAYERS
     assert_all_is_as_named(mixed, tier)
 
@@ -252,7 +256,7 @@ def test_a_full_cache_adapts_while_it_is_shrunk_and_becomes_full_again(mixed):
     assert [(ask(tier, mixed, LAST) == Placement.SLOT).all() for _ in range(4)][::3] == [False, True]
     resize(tier, 1)
     tier.refill()
-    tier.settle()
+    tier.synchronize()
     assert tier.table.all() and not tier.has_misses
 
 
@@ -273,7 +277,7 @@ def test_the_next_start_begins_with_the_experts_that_were_in_demand(mixed):
     assert tier_for(mixed, expert_cache=6).table[:, LAST].all()
 
 
-def test_resident_mode_follows_the_conversation_with_fewer_homes_than_experts(mixed):
+def test_resident_mode_follows_the_conversation_with_fewer_host_copies_than_experts(mixed):
     settings = {"expert_cache": 30, "ram_mode": "resident", "verify": True, "adapt_decay": 0.7}
     tier = tier_for(mixed, **settings)
     assert host_copy_bytes(mixed, Settings(**settings)) < cache_bytes(mixed, mixed.expert_count) * 0.7
@@ -283,15 +287,15 @@ def test_resident_mode_follows_the_conversation_with_fewer_homes_than_experts(mi
     assert tier.counters.verified_ok > 30 + tier.counters.swaps  # the write-backs too
 
 
-def test_an_expert_keeps_its_home_until_it_is_used_again(mixed):
+def test_an_expert_keeps_its_host_copy_until_it_is_used_again(mixed):
     tier = tier_for(mixed, expert_cache=30, ram_mode="resident", adapt_lag=1)
-    newcomers = np.arange(LAYERS) * EXPERTS + EXPERTS - 1
+    incoming = np.arange(LAYERS) * EXPERTS + EXPERTS - 1
     for routed in [0, EXPERTS - 1], [0, 1], [0, 1]:
         ask(tier, mixed, routed)
-    assert tier.allocator.is_cached[newcomers].all() and (tier.allocator.host_of[newcomers] != host_copies.NONE).all()
+    assert tier.allocator.is_cached[incoming].all() and (tier.allocator.host_of[incoming] != host_copies.NONE).all()
     for _ in range(3):
         ask(tier, mixed, [0, EXPERTS - 1])
-    assert (tier.allocator.host_of[newcomers] == host_copies.NONE).all()
+    assert (tier.allocator.host_of[incoming] == host_copies.NONE).all()
 
 
 def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
@@ -314,14 +318,14 @@ def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
 
 
 @pytest.mark.parametrize("copier", [{"pcie_frac": 1.0}, {"foresight_slots": 1, "foresight_budget": 9}])
-def test_verify_checks_the_copies_that_a_window_makes_itself(mixed, copier):
+def test_verify_checks_the_copies_that_a_step_makes_itself(mixed, copier):
     tier = tier_for(mixed, expert_cache=24, adapt_swaps=0, verify=True, **copier)
     with pytest.raises(EngineFault, match="differed from the file"), tier.step(1) as dispatch:
         for layer in range(LAYERS):  # and it copies nothing
             decide(dispatch, layer, np.array([LAST]), np.array([LAST]) if layer + 1 < LAYERS else None)
 
 
-def test_verify_sees_every_fetch_though_they_outnumber_the_landing_slots(mixed):
+def test_verify_sees_every_fetch_though_they_outnumber_the_staging_slots(mixed):
     tier = tier_for(mixed, expert_cache=12, adapt_swaps=0, verify=True, pcie_frac=1.0)
     before = tier.counters.verified_ok
     ask(tier, mixed, LAST)
@@ -341,14 +345,14 @@ def test_loading_reports_progress_and_lets_go_of_the_file_as_it_goes(mixed, monk
 
     monkeypatch.setattr(host_copies.HostCopies, "pieces", copying)
     monkeypatch.setattr(host_copies.paging, "release", held.discard)
-    monkeypatch.setattr("greenroom.experts.tier._FIRST_FILL_BATCH", 4)
+    monkeypatch.setattr("greenroom.experts.tier._FIRST_FILL_CHUNK", 4)
     settings = Settings(ram_mode=mode, expert_cache=slots)
     ExpertTier(mixed, settings, RamSlots(), lambda stage, done, total: stages.update({stage: done / total}))
     assert (max(most_held), len(held)) == ((1, 0) if is_released else (LAYERS, LAYERS))
     assert stages == {"Filling the expert cache": 1} | ({"Loading experts into RAM": 1} if mode == "resident" else {})
 
 
-def test_homes_let_go_of_the_file_that_they_were_copied_from(mixed, monkeypatch):
+def test_host_copies_let_go_of_the_file_that_they_were_copied_from(mixed, monkeypatch):
     released = set()
     monkeypatch.setattr(host_copies.paging, "release", released.add)
     tier_for(mixed, expert_cache=0, ram_mode="pinned")
@@ -364,7 +368,7 @@ def test_a_copy_from_the_file_asks_for_all_its_pages_first(mixed, monkeypatch, m
 
 
 @pytest.mark.parametrize("mode", ["pinned", "resident"])
-def test_memory_that_cannot_be_had_or_locked_is_done_without_and_named(mixed, mode, monkeypatch):
+def test_memory_that_cannot_be_had_or_pinned_is_done_without_and_named(mixed, mode, monkeypatch):
     class Unlockable(RamSlots):
         reaches_pageable_ram = False
 
@@ -380,7 +384,7 @@ def test_memory_that_cannot_be_had_or_locked_is_done_without_and_named(mixed, mo
     assert tier.counters.pcie_fetches == 0 < tier.counters.swaps
 
 
-def test_a_window_copies_from_where_the_card_finds_a_home(mixed):
+def test_a_step_copies_from_where_the_gpu_finds_a_host_copy(mixed):
     class Elsewhere(RamSlots):
         reaches_pageable_ram = False
 
@@ -394,7 +398,7 @@ def test_a_window_copies_from_where_the_card_finds_a_home(mixed):
     )
 
 
-def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_window_waited_for(mixed, monkeypatch, tmp_path):
+def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_step_waited_for(mixed, monkeypatch, tmp_path):
     memory, began, freed = RamSlots(), threading.Event(), threading.Event()
     tier = tier_for(mixed, memory, expert_cache=6, adapt_lag="nowait")
     monkeypatch.setattr(tier.copies._to_slots, "_patience", 0.01)
@@ -408,14 +412,14 @@ def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_window_waite
     assert any(tmp_path.glob("profiles/*"))
 
 
-def test_neither_a_window_nor_closing_waits_for_a_stuck_copy(mixed, monkeypatch):
-    memory, freed, landed = RamSlots(), threading.Event(), []
+def test_neither_a_step_nor_closing_waits_for_a_stuck_copy(mixed, monkeypatch):
+    memory, freed, done = RamSlots(), threading.Event(), []
     tier = tier_for(mixed, memory, expert_cache=6, adapt_lag=1)
     monkeypatch.setattr(copy_queue, "TIMEOUT_S", 0.01)
-    monkeypatch.setattr(memory, "copy", lambda pieces: landed.append(freed.wait(20)))
+    monkeypatch.setattr(memory, "copy", lambda pieces: done.append(freed.wait(20)))
     ask(tier, mixed, LAST)
     with pytest.raises(EngineFault, match="did not finish"):
         ask(tier, mixed, LAST)
     tier.close()
-    assert not landed
+    assert not done
     freed.set()

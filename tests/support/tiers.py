@@ -1,4 +1,4 @@
-"""Drives an expert tier with no model running: windows with made-up routing, and copies that land when told to."""
+"""Drives an expert tier with no model running: steps with made-up routing, and copies that complete when told to."""
 
 import ctypes
 from concurrent.futures import Executor, Future
@@ -57,15 +57,15 @@ class Cancelled(Exception):
     pass
 
 
-def ask(tier, model, routed, foreseen=None, cancel_at=None):
-    """One window of one row. It checks the bytes of each expert that it is to compute, and says where each ran."""
+def ask(tier, model, routed, predicted=None, cancel_at=None):
+    """One step of one row. It checks the bytes of each expert that it is to compute, and says where each ran."""
     routed = np.broadcast_to(routed, (LAYERS, USED))[:, None]
-    foreseen = routed if foreseen is None else np.broadcast_to(foreseen, (LAYERS, USED))[:, None]
+    predicted = routed if predicted is None else np.broadcast_to(predicted, (LAYERS, USED))[:, None]
     with tier.step(1) as dispatch:
         for layer in range(LAYERS):
             if layer == cancel_at:
                 raise Cancelled
-            copies = decide(dispatch, layer, routed[layer], foreseen[layer + 1] if layer + 1 < LAYERS else None)
+            copies = decide(dispatch, layer, routed[layer], predicted[layer + 1] if layer + 1 < LAYERS else None)
             for of_layer, slots in (layer, copies.fetched), (layer + 1, copies.ahead):
                 for expert, slot in slots.items():
                     RamSlots().copy(tier.host_copies.pieces(np.array([of_layer * EXPERTS + expert]), np.array([slot])))
@@ -76,8 +76,8 @@ def ask(tier, model, routed, foreseen=None, cancel_at=None):
 
 
 def stream(tier, model, layer, routed, tokens=20):
-    """One layer of a batch whose tokens all ask for `routed`. Says how many of the streamed experts were kept."""
-    tier.settle()
+    """One layer of a prefill whose tokens all ask for `routed`. Says how many of the streamed experts were kept."""
+    tier.synchronize()
     size, before = ExpertLayout.of(model.layers[layer].moe.experts).nbytes, tier.counters.swaps
     bank = RamSlots()
     absent = layer * EXPERTS + np.flatnonzero(tier.table[layer] == 0)

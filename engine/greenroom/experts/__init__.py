@@ -1,1 +1,1 @@
-"""Where experts live: their homes in RAM, their slots in the cache, and what moves between the two."""
+"""Expert offloading: the slots of the expert cache, the host copies in RAM, and the transfers between them."""

@@ -1,4 +1,4 @@
-"""The one owner of slots and homes: who is in each, and who still uses it. It moves no bytes and knows no device."""
+"""Allocates slots and host copies: which expert is in each, and which transfers use it. It moves no bytes."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -15,8 +15,8 @@ Integers = NDArray[np.int64]
 class Role(IntEnum):
     EMPTY = 0
     CACHED = 1  # of the cache
-    PREFETCHED = 2  # Foresight's, or just fetched by a window
-    RESERVED = 3  # for a window to fill
+    PREFETCHED = 2  # by Foresight, or just fetched by a step
+    RESERVED = 3  # for a step to fill
     UNMAPPED = 4  # its memory has gone to a prefill, or to another program
 
 
@@ -44,12 +44,12 @@ class Lease:
     experts: Integers
     slots: Integers
     host_copies: Integers
-    to_home: bool = False
+    to_host: bool = False
 
 
 class SlotAllocator:
-    """A role can change at any time between windows, even while a copy is on its way. What keeps that safe is that
-    a leased slot or home is never handed to anyone else. A window leases everything: no change is allowed during one.
+    """A role can change at any time between steps, even while a copy is in flight. That is safe because a leased slot
+    or host copy is never handed to anyone else. A step leases everything: no change is allowed during one.
     """
 
     def __init__(self, slot_addresses: Integers, host_copies: HostCopies, expert_count: int) -> None:
@@ -62,11 +62,11 @@ class SlotAllocator:
         self.host_of[host_copies.first_experts] = np.arange(len(host_copies.first_experts))
         self.table = np.zeros(expert_count, np.int64)  # the slot's address, once the expert's bytes are there
         self.sources = host_copies.sources(np.arange(expert_count), self.host_of)  # 0 for an expert that has a slot
-        self.slot_leases, self.home_leases = Leases(len(slot_addresses)), Leases(len(host_copies.starts))
+        self.slot_leases, self.host_leases = Leases(len(slot_addresses)), Leases(len(host_copies.starts))
         self.in_step = False
 
     def share(self, table: Integers, sources: Integers) -> None:
-        """Keep these two where windows read them. Copying them there would delay every window."""
+        """Keep these two where steps read them. Copying them there would delay every step."""
         table[:], sources[:] = self.table, self.sources
         self.table, self.sources = table, sources
 
@@ -84,35 +84,35 @@ class SlotAllocator:
         self._place(slots, experts, role)
         return self._lease(Lease(experts, slots, self.host_of[experts]))
 
-    def start_moving_home(self, leaving: Integers, arriving: Integers) -> Lease:
-        """An exchange: members give up their homes, and other members are written back to those from their slots."""
+    def start_write_back(self, leaving: Integers, arriving: Integers) -> Lease:
+        """Cached experts give up their host copies, and other cached experts are written back to that RAM."""
         host_copies = self.host_of[leaving]
         self._require(
-            self.can_give_up_home(leaving).all() and (host_copies != NONE).all(), "reuse a home that is in use"
+            self.can_give_up_host_copy(leaving).all() and (host_copies != NONE).all(), "reuse a host copy in use"
         )
-        self._require(self.can_take_home(arriving).all(), "write back an expert that it does not hold")
+        self._require(self.can_take_host_copy(arriving).all(), "write back an expert that it does not hold")
         self.host_of[leaving] = NONE
         self._host_copies.move(leaving, None)
-        return self._lease(Lease(arriving, self.slot_of[arriving], host_copies, to_home=True))
+        return self._lease(Lease(arriving, self.slot_of[arriving], host_copies, to_host=True))
 
-    def can_give_up_home(self, experts: Integers) -> NDArray[np.bool_]:
+    def can_give_up_host_copy(self, experts: Integers) -> NDArray[np.bool_]:
         host_copies = self.host_of[experts]
         able: NDArray[np.bool_] = (
-            self.is_cached[experts] & (host_copies != NONE) & self.home_leases.are_clear(host_copies)
+            self.is_cached[experts] & (host_copies != NONE) & self.host_leases.are_clear(host_copies)
         )
         return able
 
-    def can_take_home(self, experts: Integers) -> NDArray[np.bool_]:
-        homeless = (self.host_of[experts] == NONE) & (self.table[experts] != 0)
-        able: NDArray[np.bool_] = homeless & self.slot_leases.are_clear(self.slot_of[experts])
+    def can_take_host_copy(self, experts: Integers) -> NDArray[np.bool_]:
+        vram_only = (self.host_of[experts] == NONE) & (self.table[experts] != 0)
+        able: NDArray[np.bool_] = vram_only & self.slot_leases.are_clear(self.slot_of[experts])
         return able
 
     def finish(self, lease: Lease) -> None:
-        """The copy has landed. An expert that lost its slot meanwhile stays out of the table."""
-        self._require(True, "land a copy")
+        """The copy has completed. An expert that lost its slot meanwhile stays out of the table."""
+        self._require(True, "complete a copy")
         self.slot_leases.give_back(lease.slots)
-        self.home_leases.give_back(lease.host_copies)
-        if lease.to_home:
+        self.host_leases.give_back(lease.host_copies)
+        if lease.to_host:
             self.host_of[lease.experts] = lease.host_copies
             self._host_copies.move(lease.experts, lease.host_copies)
             self._update_sources(lease.experts[self.slot_of[lease.experts] == NONE])
@@ -121,7 +121,7 @@ class SlotAllocator:
             self.table[lease.experts[kept]] = self.addresses[lease.slots[kept]]
 
     def promote(self, experts: Integers) -> None:
-        """Guests become members where they are."""
+        """Prefetched experts become cached, in the slots where they are."""
         self._change(self.slot_of[experts], Role.PREFETCHED, Role.CACHED)
         self.is_cached[experts] = True
 
@@ -135,7 +135,7 @@ class SlotAllocator:
         self._update_sources(experts)
 
     def move(self, slots: Integers, targets: Integers) -> None:
-        """Members move to free slots. The caller copies them before anything else uses either."""
+        """Cached experts move to free slots. The caller copies them before anything else uses either."""
         self._require(self.slot_leases.are_clear(slots).all(), "move an expert that a copy still uses")
         experts = self.expert_in[slots]
         self.reserve(targets, Role.CACHED)
@@ -150,15 +150,15 @@ class SlotAllocator:
         self._change(slots, Role.EMPTY, role)
 
     def take_back(self, slots: Integers, role: Role) -> None:
-        """The window that had these slots is over, or their memory is back."""
+        """The step that had these slots is over, or their memory is back."""
         self._change(slots, role, Role.EMPTY)
 
-    def disown_visitors(self) -> None:
-        """A window failed, and may have entered copies in the table that will never be admitted."""
+    def forget_unadmitted(self) -> None:
+        """A step failed, and may have entered copies in the table that will never be admitted."""
         self.table[self.slot_of == NONE] = 0
 
     def admit(self, slots: Integers, experts: Integers) -> None:
-        """A window filled these slots, which it was offered."""
+        """A step filled these slots, which were reserved for it."""
         self._require((self.slot_of[experts] == NONE).all(), "hold one expert twice")
         self._change(slots, Role.RESERVED, Role.PREFETCHED)
         self._place(slots, experts, Role.PREFETCHED)
@@ -173,7 +173,7 @@ class SlotAllocator:
 
     def _lease(self, lease: Lease) -> Lease:
         self.slot_leases.take(lease.slots)
-        self.home_leases.take(lease.host_copies)
+        self.host_leases.take(lease.host_copies)
         return lease
 
     def _change(self, slots: Integers, before: Role, after: Role) -> None:
@@ -182,6 +182,6 @@ class SlotAllocator:
 
     def _require(self, holds: bool | np.bool_, otherwise: str) -> None:
         if self.in_step:
-            raise EngineFault("The expert cache was about to change during a window.")
+            raise EngineFault("The expert cache was about to change during a decode step.")
         if not holds:
             raise EngineFault(f"The expert cache was about to {otherwise}.")

@@ -1,4 +1,4 @@
-"""The cache as a whole: shares each round's swaps and invitations among the expert sizes."""
+"""The cache as a whole: divides each round's swaps and prefetches among the expert sizes."""
 
 import sys
 from collections import deque
@@ -11,7 +11,7 @@ from greenroom.experts.copy_queue import CopyQueue
 from greenroom.experts.counters import Counters
 from greenroom.experts.layout import cache_adapts, experts_of_size, layer_sizes, slots_by_size
 from greenroom.experts.pcie_governor import TRIAL_LAYERS, PcieGovernor
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import DecayedLfu
 from greenroom.experts.size_class import SizeClass
 from greenroom.models.blocks import Model
 from greenroom.settings import Settings
@@ -25,7 +25,7 @@ class Cache:
         model: Model,
         settings: Settings,
         allocator: SlotAllocator,
-        demand: Demand,
+        usage: DecayedLfu,
         governor: PcieGovernor,
         copies: CopyQueue,
         counters: Counters,
@@ -40,10 +40,8 @@ class Cache:
         slots = range(0)
         for size, count in slots_by_size(model, settings.expert_cache).items():
             slots = range(slots.stop, slots.stop + count)
-            self.by_size[size] = SizeClass(
-                slots, experts_of_size(model, size), allocator, demand, exchanges, self._send
-            )
-        self._has_guests = False
+            self.by_size[size] = SizeClass(slots, experts_of_size(model, size), allocator, usage, exchanges, self._send)
+        self._has_prefetched = False
         self._is_behind = False  # the rounds since a prompt have all been full, so more of its experts are waiting
         self.reserves: dict[int, int] = {}
         """The slots of each size that the cache must leave to fetches and to Foresight."""
@@ -52,46 +50,46 @@ class Cache:
     def set_reserves(self) -> None:
         governor = self._governor
         if self._adapts:
-            foresight, landing = governor.ahead + governor.guests, governor.landing
+            foresight, staging = governor.ahead + governor.recent, governor.staging
         else:  # a static cache cannot make use of a changing number
-            foresight, landing = governor.most_ahead + governor.most_guests, governor.most_landing
-        for size in landing:
+            foresight, staging = governor.max_ahead + governor.max_recent, governor.max_staging
+        for size in staging:
             layers = self._layer_sizes == size
-            most = int((governor.most_ahead + governor.most_guests) @ layers)
-            self.reserves[size] = landing[size] + min(most, max(int(foresight @ layers), TRIAL_LAYERS))
+            most = int((governor.max_ahead + governor.max_recent) @ layers)
+            self.reserves[size] = staging[size] + min(most, max(int(foresight @ layers), TRIAL_LAYERS))
 
     def rank(self) -> None:
         for size, size_class in self.by_size.items():
             size_class.rank(2 * self._settings.adapt_swaps + self.reserves[size])
 
-    def trade(self, used: Integers | None = None) -> None:
-        """One round of swaps. `used` is as in `SizeClass.trade`."""
+    def swap(self, used: Integers | None = None) -> None:
+        """One round of swaps. `used` is as in `SizeClass.swap`."""
         used = None if self._is_behind else used
-        # Under `nowait` a slow link must not pile up swaps, each of which keeps a slot empty.
+        # Under `nowait`, swaps must not pile up behind slow PCIe, since each keeps a slot empty.
         limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self.steps))
         # The sizes take turns at going first; what one leaves of its share goes to the next.
         sizes = deque(self.by_size)
         sizes.rotate(self.steps // self._settings.adapt_every)
         for turn, size in enumerate(sizes):
-            joined = self.by_size[size].trade(-(-limit // (len(sizes) - turn)), self.reserves[size], used)
-            self.by_size[size].exchange_homes()
+            joined = self.by_size[size].swap(-(-limit // (len(sizes) - turn)), self.reserves[size], used)
+            self.by_size[size].exchange_host_copies()
             self._counters.swaps += joined
             limit -= joined
         self._is_behind = used is None and limit == 0
 
-    def invite(self, misses: Integers, budget: int) -> int:
+    def prefetch_misses(self, misses: Integers, budget: int) -> int:
         """Foresight's copies of recent misses. Says how many it started."""
-        governor, invited = self._governor, 0
-        room = governor.guests_for(self.steps)
-        if self._has_guests or room.any():
+        governor, recent_copies = self._governor, 0
+        room = governor.recent_slots_for(self.steps)
+        if self._has_prefetched or room.any():
             for size, size_class in self.by_size.items():
-                spared = governor.landing[size] + int(governor.ahead @ (self._layer_sizes == size))
-                invited += size_class.invite(np.unique(misses), room, budget - invited, spared)
-            self._has_guests = bool((self._allocator.role == Role.PREFETCHED.value).any())
-        return invited
+                spared = governor.staging[size] + int(governor.ahead @ (self._layer_sizes == size))
+                recent_copies += size_class.prefetch_misses(np.unique(misses), room, budget - recent_copies, spared)
+            self._has_prefetched = bool((self._allocator.role == Role.PREFETCHED.value).any())
+        return recent_copies
 
     def _send(self, lease: Lease, is_prediction: bool) -> None:
-        """No window ever waits for a prediction, and none is late."""
+        """No step ever waits for a prefetch, so none is late."""
         lag = self._settings.adapt_lag
         due = self.steps - 1 + (2 if lag == "nowait" else lag)
         self._copies.add(lease, sys.maxsize if is_prediction else due, awaited=lag != "nowait" and not is_prediction)

@@ -1,4 +1,4 @@
-"""The copies that run beside the windows: starts them, and enters them in the ledger when their time has come."""
+"""Asynchronous copies of experts: starts them, and reports each to the allocator once it is due and complete."""
 
 import time
 from concurrent.futures import Executor, Future
@@ -22,17 +22,17 @@ TIMEOUT_S = 120.0
 @dataclass(eq=False)
 class _Copy:
     lease: Lease
-    due: int  # the window that it is meant for
-    awaited: bool  # that window waits for it, and no earlier one takes it; else it counts as soon as it has landed
+    due: int  # the step that it is meant for
+    awaited: bool  # that step waits for it, and no earlier one uses it; else it counts as soon as it is done
     running: Future[None] | None = None
 
     @property
-    def has_landed(self) -> bool:
+    def is_done(self) -> bool:
         return self.running is not None and self.running.done()
 
 
 class CopyQueue:
-    """Each direction of the link has a thread, which touches nothing but the places leased to its copy."""
+    """Each direction of PCIe has a thread, which touches nothing but the memory leased to its copy."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class CopyQueue:
         self._allocator, self._host_copies, self._memory = allocator, host_copies, memory
         self._counters, self._verifier = counters, verifier
         self._to_slots = executor or CopyThread("experts-to-slots", TIMEOUT_S)
-        self._to_homes = executor or CopyThread("experts-to-homes", TIMEOUT_S)
+        self._to_host = executor or CopyThread("experts-to-host", TIMEOUT_S)
         self._copies: list[_Copy] = []
         self._is_stuck = False
 
@@ -55,19 +55,19 @@ class CopyQueue:
         self._copies.append(_Copy(lease, due, awaited))
 
     def adopt(self, lease: Lease) -> None:
-        """The caller has started this copy, and sees it through before the next `land`."""
-        landed: Future[None] = Future()
-        landed.set_result(None)
-        self._copies.append(_Copy(lease, 0, False, landed))
+        """The caller has started this copy, and sees it through before the next `complete`."""
+        done: Future[None] = Future()
+        done.set_result(None)
+        self._copies.append(_Copy(lease, 0, False, done))
 
     def start_all(self) -> None:
         for copy in self._copies:
             self._start(copy)
 
-    def land(self, step: int | None) -> None:
-        """Finish the copies that count for this window. None waits for them all."""
+    def complete(self, step: int | None) -> None:
+        """Finish the copies that count for this step. None waits for them all."""
         for copy in list(self._copies):
-            if step is None or (copy.due <= step if copy.awaited else copy.has_landed):
+            if step is None or (copy.due <= step if copy.awaited else copy.is_done):
                 self._wait_for(copy)
                 self._copies.remove(copy)
                 self._allocator.finish(copy.lease)
@@ -76,11 +76,11 @@ class CopyQueue:
     def under_way(self, due_before: int | None = None) -> int:
         """How many experts are on their way to slots."""
         copies = (copy for copy in self._copies if due_before is None or copy.due < due_before)
-        return sum(len(copy.lease.slots) for copy in copies if not copy.lease.to_home)
+        return sum(len(copy.lease.slots) for copy in copies if not copy.lease.to_host)
 
     def close(self) -> None:
-        """Reports a stuck copy that no window has reported: it may yet write to memory that a next engine would get."""
-        for executor in self._to_slots, self._to_homes:
+        """Reports a stuck copy that no step has reported: it may yet write to memory that a next engine would get."""
+        for executor in self._to_slots, self._to_host:
             executor.shutdown(wait=not self._is_stuck, cancel_futures=True)
         if not self._is_stuck and any(copy.running and copy.running.running() for copy in self._copies):
             raise self._give_up()
@@ -88,11 +88,11 @@ class CopyQueue:
     def _start(self, copy: _Copy) -> Future[None]:
         if copy.running is None:
             lease, slots = copy.lease, self._allocator.addresses[copy.lease.slots]
-            if lease.to_home:
+            if lease.to_host:
                 pieces = np.stack(
                     [self._host_copies.starts[lease.host_copies], slots, self._host_copies.lengths(lease.experts)], -1
                 )
-                copy.running = self._to_homes.submit(self._write_back, pieces)
+                copy.running = self._to_host.submit(self._write_back, pieces)
             else:
                 copy.running = self._to_slots.submit(self._fill, self._host_copies.pieces(lease.experts, slots))
         return copy.running
@@ -102,16 +102,16 @@ class CopyQueue:
         self._memory.copy(pieces)
 
     def _write_back(self, pieces: Pieces) -> None:
-        """A method, like `_fill`, so that a copy that was given up on keeps its homes alive."""
+        """A method, like `_fill`, so that a copy that timed out keeps its target's RAM alive."""
         self._memory.copy_back(pieces)
 
     def _wait_for(self, copy: _Copy) -> None:
-        started, had_landed = time.perf_counter(), copy.has_landed
-        if not had_landed:
+        started, was_done = time.perf_counter(), copy.is_done
+        if not was_done:
             self.start_all()
         if not wait_awake(TIMEOUT_S, partial(has_ended, self._start(copy))):
             raise self._give_up()
-        if not had_landed:
+        if not was_done:
             self._counters.swap_wait_ms += (time.perf_counter() - started) * 1e3
 
     def _give_up(self) -> LastingFault:
@@ -119,7 +119,7 @@ class CopyQueue:
         return LastingFault(f"Copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.")
 
     def _verify(self, lease: Lease) -> None:
-        if self._verifier and lease.to_home:
+        if self._verifier and lease.to_host:
             self._verifier.check_ram(lease.experts, self._host_copies.starts[lease.host_copies])
         elif self._verifier:
             self._verifier.check_slots(lease.experts, self._allocator.addresses[lease.slots])

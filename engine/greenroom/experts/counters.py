@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 @dataclass
 class Counters:
-    """Lookups are those of decode windows. The four counters that follow `expert_lookups` add up to it."""
+    """Lookups are those of decode steps. The four counters that follow `expert_lookups` add up to it."""
 
     expert_lookups: int = 0
     cache_hits: int = 0
     foresight_hits: int = 0  # in a slot only because Foresight put them there
-    pcie_fetches: int = 0  # misses that the window fetched to a slot itself
-    cpu_experts: int = 0  # misses that the CPU computed from the expert's home
+    pcie_fetches: int = 0  # misses that the step fetched to a slot itself
+    cpu_experts: int = 0  # misses that the CPU computed from the host copy
     swaps: int = 0  # experts that joined the cache, copied or kept, the first fill apart
     swap_wait_ms: float = 0.0
     foresight_copies: int = 0
     verified_ok: int = 0
     verified_bad: int = 0
-    prompt_experts_streamed: int = 0  # copies to the card, during batched reads
+    prompt_experts_streamed: int = 0  # copies to the GPU during prefill
     prompt_experts_on_cpu: int = 0  # those that a short prompt left to the CPU instead
     drafts_offered: int = 0
     drafts_accepted: int = 0

@@ -1,4 +1,4 @@
-"""Experts on the CPU: for a caller, or for a GPU window that rings the doorbell."""
+"""Computes experts on the CPU: for a caller, or for a GPU step that rings the doorbell."""
 
 import ctypes
 import weakref
@@ -22,7 +22,7 @@ def describe_experts(
     experts: FeedForward, host_copies: NDArray[np.int64], slots: NDArray[np.int64] | None = None
 ) -> Experts:
     """`host_copies` is (experts, 3) and `slots` (experts,). Both are read at each use, so the caller keeps them."""
-    # Copies, so that a rare expert's biases are not paged out while its matrices are locked in RAM.
+    # Copies, so that a rare expert's biases are not paged out while its matrices are pinned.
     biases = [dequantize_rows(m.bias, np.arange(m.bias.rows)) if m.bias else None for m in experts.matrices]
     described = Experts(
         host_copies=_address_of(host_copies, (len(host_copies), 3)),

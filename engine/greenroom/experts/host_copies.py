@@ -1,6 +1,6 @@
-"""An expert's home is its place in RAM: where the CPU computes it from, and where copies to a slot start.
+"""An expert's host copy is its place in RAM: the CPU computes from it, and copies to a slot start from it.
 
-This file makes homes and knows their addresses. Who lives in which is the ledger's business.
+This file allocates host copies and knows their addresses. The allocator knows which expert is in which.
 """
 
 import mmap
@@ -20,13 +20,13 @@ from greenroom.weights import paging
 Integers = NDArray[np.int64]
 NONE = -1
 
-_HEADROOM = 2**28  # bytes that homes leave to the rest of the load, where an allocation can fail
+_HEADROOM = 2**28  # bytes that host copies leave to the rest of the load, where an allocation can fail
 
 
 class HostCopies:
-    """Experts are numbered `layer * experts_per_layer + index`. One that has no home is read from the mapped file.
+    """Experts are numbered `layer * experts_per_layer + index`. One without a host copy is read from the mapped file.
 
-    A home is laid out as a slot is, so that a copy is one transfer. Homes are allocated and locked a layer at a time.
+    A host copy is laid out as a slot is, so that a swap is one transfer. RAM is allocated and pinned layer by layer.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class HostCopies:
         progress: Progress,
         lock_limit: float | None = None,
     ) -> None:
-        """If they take more than `lock_limit` GiB, every layer has the same share of its homes locked."""
+        """If they take more than `lock_limit` GiB, every layer has the same share of its host copies pinned."""
         self._model = model  # keeps the file mapped
         self._per_layer = model.experts_per_layer
         self._sizes = np.array([layout.sizes for layout in layouts(model)], np.int64)
@@ -50,26 +50,26 @@ class HostCopies:
         """Of each expert's gate, up and down."""
 
         self.notices: list[str] = []
-        self.is_complete = True  # every home that was asked for exists
+        self.is_complete = True  # every host copy that was asked for exists
         self._stores: list[NDArray[np.uint8]] = []
-        self.first_experts, self.starts, self._locked_at = self._build(in_ram, memory, progress, lock_limit)
+        self.first_experts, self.starts, self._pinned_at = self._build(in_ram, memory, progress, lock_limit)
         self.move(self.first_experts, np.arange(len(self.starts)))
 
     @property
     def replace_file(self) -> bool:
-        """Whether homes and slots between them hold every expert."""
+        """Whether host copies and slots between them hold every expert."""
         return bool(self._stores) and self.is_complete
 
     def move(self, experts: Integers, host_copies: Integers | None) -> None:
-        """Point these experts at these homes, or at the file."""
+        """Point these experts at these host copies, or at the file."""
         if host_copies is None:
             self._by_expert[experts] = self._in_file[experts]
         else:
             self._by_expert[experts] = self.starts[host_copies, None] + self._offsets[experts // self._per_layer]
 
     def sources(self, experts: Integers, host_copies: Integers) -> Integers:
-        """The address from which a window may copy each expert, given its home or NONE; else 0."""
-        return self._by_expert[experts, 0] if self._reaches_pageable else self._locked_at[host_copies]
+        """The address from which a step may fetch each expert, given its host copy or NONE; else 0."""
+        return self._by_expert[experts, 0] if self._reaches_pageable else self._pinned_at[host_copies]
 
     def pieces(self, experts: Integers, targets: Integers) -> Pieces:
         """The copies that put these experts in these slots."""
@@ -98,33 +98,33 @@ class HostCopies:
     def _build(
         self, in_ram: NDArray[np.bool_], memory: SlotMemory, progress: Progress, lock_limit: float | None
     ) -> tuple[Integers, Integers, Integers]:
-        """Each home's expert, its address, and its address for a window or 0. The last has one more 0, for NONE."""
+        """Each host copy's expert, its address, and its address for the device or 0. The last ends in a 0 for NONE."""
         stacks = [layer.moe.experts for layer in self._model.layers]
         chosen = [np.flatnonzero(row) for row in in_ram.reshape(len(stacks), -1)]
         experts: list[int] = []
         starts: list[int] = []
-        locked_at: list[int] = []
-        unlocked_bytes = missing_bytes = 0
+        pinned_at: list[int] = []
+        unpinned_bytes = missing_bytes = 0
         wanted = int(np.array([ExpertLayout.of(stack).nbytes for stack in stacks]) @ [len(some) for some in chosen])
         headroom = np.empty(min(_HEADROOM, wanted), np.uint8)  # untouched
         share = 1 if lock_limit is None else lock_limit * 2**30 / max(wanted, 1)
         parts = [
-            (layer, part, locks)
+            (layer, part, pins)
             for layer, some in enumerate(chosen)
-            for part, locks in zip(np.split(some, [int(share * len(some))]), (True, False), strict=True)
+            for part, pins in zip(np.split(some, [int(share * len(some))]), (True, False), strict=True)
         ]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             stores = threads.map(lambda each: _gather(stacks[each[0]], each[1]), parts)
-            for (layer, part, locks), store in zip(parts, stores, strict=True):
+            for (layer, part, pins), store in zip(parts, stores, strict=True):
                 if store is None:
                     missing_bytes += len(part) * ExpertLayout.of(stacks[layer]).nbytes
                     continue
                 self._stores.append(store)
-                seen_at = memory.lock(store) if locks else None
-                unlocked_bytes += store.nbytes if locks and not seen_at else 0
+                seen_at = memory.lock(store) if pins else None
+                unpinned_bytes += store.nbytes if pins and not seen_at else 0
                 experts += (layer * self._per_layer + part).tolist()
                 starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
-                locked_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
+                pinned_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
                 progress("Loading experts into RAM", len(experts), int(in_ram.sum()))
         del headroom
         if missing_bytes:
@@ -132,12 +132,12 @@ class HostCopies:
             self.notices.append(
                 f"There was no RAM for {missing_bytes / 2**20:,.0f} MiB of the experts, so they stay in the file."
             )
-        if unlocked_bytes:
+        if unpinned_bytes:
             self.notices.append(
-                f"The system would not page-lock {unlocked_bytes / 2**20:,.0f} MiB of the experts. "
+                f"The system would not pin (page-lock) {unpinned_bytes / 2**20:,.0f} MiB of the experts. "
                 "They work, but may be slower to reach."
             )
-        return np.array(experts, np.int64), np.array(starts, np.int64), np.array([*locked_at, 0], np.int64)
+        return np.array(experts, np.int64), np.array(starts, np.int64), np.array([*pinned_at, 0], np.int64)
 
 
 def _gather(experts: FeedForward, chosen: Integers) -> NDArray[np.uint8] | None:
@@ -148,8 +148,8 @@ def _gather(experts: FeedForward, chosen: Integers) -> NDArray[np.uint8] | None:
     store = pages.reshape(len(chosen), layout.nbytes)
     for matrix, offset, size in zip(experts.matrices, layout.offsets, layout.sizes, strict=True):
         stack = matrix.stack
-        for home, expert in zip(store, chosen, strict=True):
-            home[offset : offset + size] = stack[expert]
+        for host_copy, expert in zip(store, chosen, strict=True):
+            host_copy[offset : offset + size] = stack[expert]
         paging.release(matrix)
     return store
 

@@ -1,4 +1,4 @@
-"""How many bytes an expert takes, and how slots and homes divide among experts of different sizes."""
+"""How many bytes an expert takes, and how slots and host copies divide among experts of different sizes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from greenroom.settings import Settings
 ALIGNMENT = 64
 
 SPARE_HOST_BYTES = 2**30
-"""In `resident` mode, the most RAM for homes of cached experts. Only an expert with a home can leave VRAM."""
+"""In `resident` mode, the most RAM for host copies of cached experts. Only an expert with one can be evicted."""
 
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """One expert in a slot or in a pinned home: gate, up and down, each as in the file."""
+    """One expert in a slot or in a host copy: gate, up and down, each as in the file."""
 
     sizes: tuple[int, int, int]
     offsets: tuple[int, int, int]
@@ -101,18 +101,18 @@ def can_fetch(model: Model, cache: int) -> bool:
 
 
 def most_foresight_slots(model: Model, cache: int) -> int:
-    """The most for each layer that a cache of this size holds beside its landing slots."""
-    slots, landing = slots_by_size(model, cache), staging_slots(model, cache)
-    return min((slots[size] - landing[size]) // layers for size, layers in layers_by_size(model).items())
+    """The most for each layer that a cache of this size holds beside its staging slots."""
+    slots, staging = slots_by_size(model, cache), staging_slots(model, cache)
+    return min((slots[size] - staging[size]) // layers for size, layers in layers_by_size(model).items())
 
 
 def host_copies_by_size(model: Model, settings: Settings, lent_bytes: int = 0) -> dict[int, int]:
-    """How many homes of each size are allocated. An expert without one is at home in the mapped file.
+    """How many host copies of each size are allocated. An expert without one is read from the mapped file.
 
-    A prefill evicts `lent_bytes` of the cache, and those experts need homes too.
+    A prefill evicts `lent_bytes` of the cache, and those experts need host copies too.
     """
     host_copies, slots = {}, slots_by_size(model, settings.expert_cache)
-    landing = staging_slots(model, settings.expert_cache)
+    staging = staging_slots(model, settings.expert_cache)
     for size, layers in layers_by_size(model).items():
         experts = layers * model.experts_per_layer
         if settings.ram_mode != "resident":
@@ -123,7 +123,7 @@ def host_copies_by_size(model: Model, settings: Settings, lent_bytes: int = 0) -
             # Every slot that is kept empty puts one more expert outside VRAM. The rest are for victims-to-be.
             for_victims = min(-(-slots[size] // 8), SPARE_HOST_BYTES * layers // len(model.layers) // size + 1)
             lent = -(-lent_bytes * slots[size] // max(cache_bytes(model, settings.expert_cache), 1))
-            spare = landing[size] + layers * settings.foresight_slots + max(for_victims, lent)
+            spare = staging[size] + layers * settings.foresight_slots + max(for_victims, lent)
             host_copies[size] = min(experts, experts - slots[size] + spare)
     return host_copies
 

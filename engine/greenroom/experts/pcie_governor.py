@@ -1,4 +1,4 @@
-"""How much a window may copy. Settings that were given are followed; the others follow what windows measure."""
+"""How much a step may fetch and prefetch over PCIe. Settings that were not given follow what steps measure."""
 
 from dataclasses import dataclass
 
@@ -16,33 +16,33 @@ MEMORY = 0.9
 """What a measurement keeps of its weight when the next one comes."""
 
 TRIAL_EVERY = 48
-"""While something is switched off, one window in this many tries a little of it, to keep its figures fresh."""
+"""While something is switched off, one step in this many tries a little of it, to keep its figures fresh."""
 
 TRIAL_LAYERS = 4
 
 INTERFERENCE = 0.15
-"""What a copy costs even when nothing waits for it, as a share of its time: it takes RAM bandwidth and the link."""
+"""What a copy costs even when nothing waits for it, as a share of its time: it takes RAM and PCIe bandwidth."""
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """What one window did. Counts are by layer, and of distinct experts."""
+    """What one step did. Counts are by layer, and of distinct experts."""
 
     timeline: Integers
     fetches: Integers
-    foreseen: Integers  # copies that the look-ahead made for the layer
-    foreseen_used: int
-    at_home: Integers
+    predicted: Integers  # copies that the look-ahead made for the layer
+    predicted_used: int
+    on_cpu: Integers
     pool_ns: int
-    guests_copied: int
-    guests_used: int
+    recent_copied: int
+    recent_used: int
 
 
 class _Ratio:
     """A quotient of two decayed sums."""
 
-    def __init__(self, guess: float, weight: float) -> None:
-        self._top, self._bottom = guess * weight, weight
+    def __init__(self, prior: float, weight: float) -> None:
+        self._top, self._bottom = prior * weight, weight
 
     def add(self, top: float, bottom: float) -> None:
         if top or bottom:
@@ -55,39 +55,39 @@ class _Ratio:
 
 class PcieGovernor:
     def __init__(self, model: Model, settings: Settings, can_copy: bool) -> None:
-        """`can_copy` says whether a window can reach any home at all."""
+        """`can_copy` says whether a step can reach any host copy at all."""
         self._settings = settings
         self._sizes = layer_sizes(model)
         self._layers = np.arange(len(model.layers))
         is_full = settings.expert_cache == model.expert_count
         slots = 0 if is_full else settings.foresight_slots
         fetches = can_copy and settings.pcie_frac != 0
-        self.most_landing = {size: n * fetches for size, n in staging_slots(model, settings.expert_cache).items()}
+        self.max_staging = {size: n * fetches for size, n in staging_slots(model, settings.expert_cache).items()}
         # Look-ahead predicts better than recent misses do, so it has two thirds of the slots, from layer 1 on.
         ahead = slots - slots // 3 if can_copy and settings.foresight_ahead == "on" else 0
-        self.most_ahead = np.where(self._layers > 0, ahead, 0)
-        self.most_guests = np.full_like(self.most_ahead, slots - ahead)
+        self.max_ahead = np.where(self._layers > 0, ahead, 0)
+        self.max_recent = np.full_like(self.max_ahead, slots - ahead)
         self.budget = slots * len(model.layers) if settings.foresight_budget is None else settings.foresight_budget
 
-        # Nanoseconds a byte. The first guesses weigh little, and make the first window try a little of everything.
-        self._link, self._pool = _Ratio(1 / (settings.link_limit or 20), 1e3), _Ratio(1 / 20, 1e3)
-        self._idle_ns = _Ratio(0, 1e-3)  # of the link, in a layer
-        self._ahead_used, self._guests_used = _Ratio(1, 4), _Ratio(1, 4)
-        self._fetches_a_window = _Ratio(sum(self.most_landing.values()), 1)
+        # Nanoseconds a byte. The priors weigh little, and make the first step try a little of everything.
+        self._pcie, self._pool = _Ratio(1 / (settings.link_limit or 20), 1e3), _Ratio(1 / 20, 1e3)
+        self._idle_ns = _Ratio(0, 1e-3)  # of PCIe, in a layer
+        self._ahead_used, self._recent_used = _Ratio(1, 4), _Ratio(1, 4)
+        self._fetches_per_step = _Ratio(sum(self.max_staging.values()), 1)
         self.share = 0.5 if settings.pcie_frac is None else settings.pcie_frac
-        self.landing = dict(self.most_landing)
-        self.ahead, self.guests = self.most_ahead, self.most_guests
-        """Each layer's slots. The cache has the use of what these leave of `most_ahead` and `most_guests`."""
+        self.staging = dict(self.max_staging)
+        self.ahead, self.recent = self.max_ahead, self.max_recent
+        """Each layer's slots. The cache has the use of what these leave of `max_ahead` and `max_recent`."""
 
-    def ahead_offers(self, step: int) -> Integers:
-        """How many copies the look-ahead may make for each layer of this window. The budget goes round the layers."""
-        reserved = self.ahead
-        if not reserved.any() and step % TRIAL_EVERY == 0:
-            reserved = np.minimum(self.most_ahead, (self._layers + step // TRIAL_EVERY) % len(reserved) < TRIAL_LAYERS)
-        if reserved.sum() > self.budget:
-            each, more = divmod(self.budget, len(reserved) - 1)
-            reserved = np.minimum(reserved, each + ((self._layers + step) % (len(reserved) - 1) < more))
-        return reserved
+    def ahead_slots_for(self, step: int) -> Integers:
+        """How many experts the look-ahead may prefetch for each layer of this step. The budget rotates over layers."""
+        counts = self.ahead
+        if not counts.any() and step % TRIAL_EVERY == 0:
+            counts = np.minimum(self.max_ahead, (self._layers + step // TRIAL_EVERY) % len(counts) < TRIAL_LAYERS)
+        if counts.sum() > self.budget:
+            each, more = divmod(self.budget, len(counts) - 1)
+            counts = np.minimum(counts, each + ((self._layers + step) % (len(counts) - 1) < more))
+        return counts
 
     def share_for(self, step: int) -> float:
         """A share so low or so high that one side gets nothing would never be measured again."""
@@ -95,22 +95,22 @@ class PcieGovernor:
             return min(max(self.share, 0.2), 0.7)
         return self.share
 
-    def guests_for(self, step: int) -> Integers:
-        """How many recent misses each layer may hold after this window."""
-        return np.minimum(self.most_guests, 1) if self._tries_guests(step) else self.guests
+    def recent_slots_for(self, step: int) -> Integers:
+        """How many recent misses each layer may hold after this step."""
+        return np.minimum(self.max_recent, 1) if self._tries_recent(step) else self.recent
 
     def learn(self, seen: Measurement) -> None:
         times = seen.timeline.T
         fetch_ns = (times[Timestamp.FETCH_ENDED] - times[Timestamp.FETCH_BEGAN]) @ (seen.fetches > 0)
-        ahead_ns = (times[Timestamp.PREFETCH_ENDED] - times[Timestamp.PREFETCH_BEGAN]) @ (seen.foreseen > 0)
-        self._link.add(float(fetch_ns + ahead_ns), float((seen.fetches + seen.foreseen) @ self._sizes))
+        ahead_ns = (times[Timestamp.PREFETCH_ENDED] - times[Timestamp.PREFETCH_BEGAN]) @ (seen.predicted > 0)
+        self._pcie.add(float(fetch_ns + ahead_ns), float((seen.fetches + seen.predicted) @ self._sizes))
         if seen.pool_ns:
-            self._pool.add(seen.pool_ns, float(seen.at_home @ self._sizes))
+            self._pool.add(seen.pool_ns, float(seen.on_cpu @ self._sizes))
         free_from = times[[Timestamp.ROUTED, Timestamp.FETCH_ENDED, Timestamp.PREFETCH_ENDED]].max(0)
         self._idle_ns.add(float(np.maximum(times[Timestamp.ROUTED, 1:] - free_from[:-1], 0).sum()), len(free_from) - 1)
-        self._ahead_used.add(seen.foreseen_used, int(seen.foreseen.sum()))
-        self._guests_used.add(seen.guests_used, seen.guests_copied)
-        self._fetches_a_window.add(int(seen.fetches.sum()), 1)
+        self._ahead_used.add(seen.predicted_used, int(seen.predicted.sum()))
+        self._recent_used.add(seen.recent_used, seen.recent_copied)
+        self._fetches_per_step.add(int(seen.fetches.sum()), 1)
         if self._settings.pcie_frac is None:
             self._govern_share()
         if self._settings.foresight_budget is None:
@@ -118,35 +118,35 @@ class PcieGovernor:
 
     def describe(self) -> dict[str, float]:
         return {
-            "link_gb_s": 1 / max(self._link.value, 1e-6),
+            "pcie_gb_s": 1 / max(self._pcie.value, 1e-6),
             "pool_gb_s": 1 / max(self._pool.value, 1e-6),
-            "link_idle_us_a_layer": self._idle_ns.value / 1e3,
+            "pcie_idle_us_a_layer": self._idle_ns.value / 1e3,
             "pcie_share": self.share,
-            "landing_slots": sum(self.landing.values()),
+            "staging_slots": sum(self.staging.values()),
             "ahead_slots": int(self.ahead.sum()),
             "ahead_copies_used": self._ahead_used.value,
-            "recent_miss_slots": int(self.guests.sum()),
-            "recent_miss_copies_used": self._guests_used.value,
+            "recent_miss_slots": int(self.recent.sum()),
+            "recent_miss_copies_used": self._recent_used.value,
         }
 
-    def _tries_guests(self, step: int) -> bool:
-        return not self.guests.any() and step % (4 * TRIAL_EVERY) < 4
+    def _tries_recent(self, step: int) -> bool:
+        return not self.recent.any() and step % (4 * TRIAL_EVERY) < 4
 
     def _govern_share(self) -> None:
-        """Each side takes misses in proportion to its speed. Landing slots that stay unused go to the cache."""
-        self.share = self._pool.value / max(self._pool.value + self._link.value, 1e-9)
+        """Each side takes misses in proportion to its speed. Staging slots that stay unused go to the cache."""
+        self.share = self._pool.value / max(self._pool.value + self._pcie.value, 1e-9)
         if self._settings.adapt_swaps:
-            wanted = (1.5 * self._fetches_a_window.value + 4) / max(sum(self.most_landing.values()), 1)
-            self.landing = {size: min(most, int(np.ceil(most * wanted))) for size, most in self.most_landing.items()}
+            wanted = (1.5 * self._fetches_per_step.value + 4) / max(sum(self.max_staging.values()), 1)
+            self.staging = {size: min(most, int(np.ceil(most * wanted))) for size, most in self.max_staging.items()}
 
     def _govern_foresight(self) -> None:
         """A copy is worth the miss that it spares, times its chance of being used. It costs its interference, and
-        for look-ahead whatever part of it does not fit into the link's idle time, since the layer then waits."""
-        link, pool = max(self._link.value, 1e-6), self._pool.value
-        miss = link * pool / (link + pool) if self.share else pool
-        hidden = self._idle_ns.value / (link * self._sizes.mean())  # copies a layer
-        waits = np.clip(np.arange(1, self.most_ahead.max() + 1) - hidden, 0, 1)
-        pays = self._ahead_used.value * miss > (waits + INTERFERENCE) * link
-        self.ahead = np.minimum(self.most_ahead, np.count_nonzero(pays))
-        # A recent miss competes with swaps for the link, and with the cache for its slot.
-        self.guests = self.most_guests * (self._guests_used.value * miss > 2 * INTERFERENCE * link)
+        for look-ahead whatever part of it does not fit into PCIe's idle time, since the layer then waits."""
+        pcie, pool = max(self._pcie.value, 1e-6), self._pool.value
+        miss = pcie * pool / (pcie + pool) if self.share else pool
+        hidden = self._idle_ns.value / (pcie * self._sizes.mean())  # copies a layer
+        waits = np.clip(np.arange(1, self.max_ahead.max() + 1) - hidden, 0, 1)
+        pays = self._ahead_used.value * miss > (waits + INTERFERENCE) * pcie
+        self.ahead = np.minimum(self.max_ahead, np.count_nonzero(pays))
+        # A recent miss competes with swaps for PCIe, and with the cache for its slot.
+        self.recent = self.max_recent * (self._recent_used.value * miss > 2 * INTERFERENCE * pcie)

@@ -1,4 +1,4 @@
-"""Which experts deserve a slot: those with the highest decayed count of uses.
+"""The cache's eviction policy, LFU with decay: slots go to the experts with the highest decayed count of uses.
 
 The constants were chosen with benchmarks/replay.py, on the first half of each trace.
 """
@@ -12,7 +12,7 @@ Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 RATIO, MARGIN = 1.25, 0.5
-"""A newcomer's count must exceed its victim's times the ratio, plus the margin. Near-equals would only trade places
+"""A candidate's count must exceed its victim's times the ratio, plus the margin. Near-equals would only trade places
 for ever: the ratio parts those used often, whose counts are noisy, and the margin those hardly used."""
 
 USED_AGAIN = 3.0
@@ -33,7 +33,7 @@ _FLOOR = np.float32(1e-9)  # keeps idle counts out of the subnormal range, where
 _ALL = slice(None)
 
 
-class Demand:
+class DecayedLfu:
     """Experts are numbered `layer * experts_per_layer + index`. `counts` is up to date after every call."""
 
     def __init__(self, layers: int, experts_per_layer: int, decay: float, profile: Floats | None = None) -> None:
@@ -52,7 +52,7 @@ class Demand:
         self.counts: Floats = self._parts.sum(axis=0)
 
     def note(self, experts: Integers) -> None:
-        """Count a window's uses. An expert may be named more than once."""
+        """Count a step's uses. An expert may be named more than once."""
         np.add.at(self._fresh, experts, np.float32(1))
         np.add.at(self.counts, experts, np.float32(sum(_WEIGHTS)))
 
@@ -96,30 +96,30 @@ class Demand:
         """Positions in `experts` of the `count` least wanted, the least wanted first."""
         return _lowest(self.counts[experts], count)
 
-    def trades(
-        self, residents: Integers, absent: NDArray[np.bool_], limit: int, vacancies: int = 0
+    def choose_swaps(
+        self, cached: Integers, absent: NDArray[np.bool_], limit: int, vacancies: int = 0
     ) -> tuple[Integers, Integers]:
-        """Victims, as positions in `residents`, and up to `limit` absent experts to bring in, the most wanted first.
+        """Victims, as positions in `cached`, and up to `limit` absent experts to bring in, the most wanted first.
 
-        The first `vacancies` newcomers need no victim, only to have been asked for recently. Each of the others
-        replaces the next victim. `residents` need hold only the coldest.
+        The first `vacancies` of those need no victim, only to have been asked for recently. Each of the others
+        replaces the next victim. `cached` need hold only the coldest.
         """
         if min(vacancies, limit):
             wanted = self._parts[_MAIN] + self._fresh > _RECENT
         else:
-            wanted = self.counts > self.counts[residents].min(initial=np.inf) * RATIO + MARGIN
-        return self.trades_among(residents, np.flatnonzero(wanted & absent), limit, vacancies)
+            wanted = self.counts > self.counts[cached].min(initial=np.inf) * RATIO + MARGIN
+        return self.choose_swaps_among(cached, np.flatnonzero(wanted & absent), limit, vacancies)
 
-    def trades_among(
-        self, residents: Integers, contenders: Integers, limit: int, vacancies: int
+    def choose_swaps_among(
+        self, cached: Integers, candidates: Integers, limit: int, vacancies: int
     ) -> tuple[Integers, Integers]:
         """The same for a few distinct absent experts, all asked for recently."""
         vacancies = min(vacancies, limit)
-        victims = self.coldest(residents, limit - vacancies)
-        bars = np.concatenate((np.zeros(vacancies, np.float32), self.counts[residents[victims]] * RATIO + MARGIN))
-        newcomers = contenders[self.hottest(contenders, len(bars))]
-        wins = int(np.count_nonzero(self.counts[newcomers] > bars[: len(newcomers)]))
-        return victims[: max(0, wins - vacancies)], newcomers[:wins]
+        victims = self.coldest(cached, limit - vacancies)
+        thresholds = np.concatenate((np.zeros(vacancies, np.float32), self.counts[cached[victims]] * RATIO + MARGIN))
+        incoming = candidates[self.hottest(candidates, len(thresholds))]
+        wins = int(np.count_nonzero(self.counts[incoming] > thresholds[: len(incoming)]))
+        return victims[: max(0, wins - vacancies)], incoming[:wins]
 
 
 def _lowest(values: Floats, count: int) -> Integers:

@@ -1,4 +1,4 @@
-"""What a batched prompt read has of the expert tier: it warms the cache, and leaves experts in it."""
+"""The expert tier during prefill: a prompt's routing warms the cache, and its streamed experts may stay."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,25 +13,25 @@ Integers = NDArray[np.int64]
 
 
 def note_routing(tier: ExpertTier, routed: NDArray[np.integer[Any]], first_layer: int = 0) -> None:
-    """Let a batch's (layers, tokens, used) routing warm the cache."""
+    """Let a chunk's (layers, tokens, used) routing warm the cache."""
     if tier.adapts:
-        tier.demand.note_prompt(routed, 1 / tier.settings.adapt_every, first_layer)
+        tier.usage.note_prompt(routed, 1 / tier.settings.adapt_every, first_layer)
 
 
 def check_streamed(tier: ExpertTier, experts: Integers, addresses: Integers, wait: Callable[[], None]) -> None:
-    """With `--verify`, `wait` for a read's own copies to land, and check them."""
+    """With `--verify`, `wait` for a prefill's own copies to complete, and check them."""
     if tier.verifier:
         wait()
         tier.verifier.check_slots(experts, addresses)
-        tier.verifier.insist()
+        tier.verifier.raise_if_bad()
 
 
 def keep(tier: ExpertTier, experts: Integers, addresses: Integers, tokens: int, copy: Callable[[Pieces], None]) -> None:
-    """Cache the most wanted of one layer's `experts`, which a batch has just run from these `addresses`. They
-    ascend, and the batch has run all that come before them. So the reply need not send for them again.
+    """Cache the most wanted of one layer's `experts`, which a prefill has just run from these `addresses`. They
+    ascend, and the prefill has run all that come before them. So decoding need not transfer them again.
 
-    `copy` must follow what the batch has launched so far, come before anything that overwrites the `addresses`,
-    and land before the next window or `settle`. The cache must be one that `adapts`.
+    `copy` must follow what the prefill has launched so far, come before anything that overwrites the `addresses`,
+    and complete before the next step or `synchronize`. The cache must be one that `adapts`.
     """
     size_class = next(each for each in tier.cache.by_size.values() if each.fits[experts[0]])
     swaps = tokens * tier.settings.adapt_swaps // tier.settings.adapt_every  # as if the tokens had been decoded
@@ -50,10 +50,10 @@ def keep(tier: ExpertTier, experts: Integers, addresses: Integers, tokens: int, 
 def end_prefill(tier: ExpertTier) -> None:
     """Bring in what the prompt asked for most.
 
-    An adapting cache fills the slots that it lent round by round. All at once, they would keep a window waiting.
+    An adapting cache fills the slots that it lent round by round. All at once, they would keep a step waiting.
     """
     tier.refill()
     if tier.adapts:
         tier.cache.rank()
-        tier.cache.trade()
+        tier.cache.swap()
         tier.copies.start_all()

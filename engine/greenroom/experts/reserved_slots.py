@@ -1,4 +1,4 @@
-"""The empty slots that one window may fill: leased to it before its launch, and accounted for after its end."""
+"""The empty slots that one step may fill: leased to it before its launch, and accounted for after its end."""
 
 from collections.abc import Mapping
 
@@ -12,22 +12,22 @@ Integers = NDArray[np.int64]
 
 
 class ReservedSlots:
-    """`Dispatch.reserved` lists each size's slots in turn: its landing slots, then those of its layers' look-ahead."""
+    """`Dispatch.reserved` lists each size's slots in turn: its staging slots, then its layers' prefetch slots."""
 
     def __init__(self, allocator: SlotAllocator, slots_by_size: Mapping[int, range], layer_sizes: Integers) -> None:
         self._allocator, self._ranges, self._layer_sizes = allocator, slots_by_size, layer_sizes
         self._slots = np.empty(0, np.int64)
         self.plan(dict.fromkeys(slots_by_size, 0), np.zeros_like(layer_sizes))
 
-    def plan(self, landing: Mapping[int, int], ahead: Integers, free: Mapping[int, int] | None = None) -> None:
-        """Lay out the next window's offers: landing slots by size and look-ahead's by layer, as far as are `free`."""
-        self._landing, self._ahead = landing, ahead
+    def plan(self, staging: Mapping[int, int], ahead: Integers, free: Mapping[int, int] | None = None) -> None:
+        """Lay out the next step's slots: staging slots by size and prefetch slots by layer, as far as are `free`."""
+        self._staging, self._ahead = staging, ahead
         self._spans = np.empty((len(ahead), len(SlotRange)), np.int32)
         self._counts: dict[int, int] = {}
         is_ahead = []
         for size in self._ranges:
             layers, at = self._layer_sizes == size, sum(self._counts.values())
-            edges = landing[size] + np.cumsum(np.append(0, ahead[layers]))
+            edges = staging[size] + np.cumsum(np.append(0, ahead[layers]))
             edges = np.minimum(edges, free[size]) if free else edges
             self._spans[layers, : SlotRange.PREFETCH_START] = at, edges[0]
             self._spans[layers, SlotRange.PREFETCH_START] = at + edges[:-1]
@@ -35,34 +35,34 @@ class ReservedSlots:
             self._counts[size] = int(edges[-1])
             is_ahead.append(np.arange(edges[-1]) >= edges[0])
         self._is_ahead = np.concatenate(is_ahead)
-        self._looks_ahead = bool(self._is_ahead.any())
+        self._prefetches = bool(self._is_ahead.any())
 
     @property
     def are_needed(self) -> bool:
-        """Whether the next window must be told anything: it has offers, or the last one's must be taken off."""
+        """Whether the next step must be told anything: it has slots, or the last step's must be taken off."""
         return len(self._slots) > 0 or any(self._counts.values())
 
     def lease(self, dispatch: Dispatch) -> None:
         free = {size: self._allocator.free(slots)[: self._counts[size]] for size, slots in self._ranges.items()}
         if any(len(free[size]) < count for size, count in self._counts.items()):
-            self.plan(self._landing, self._ahead, {size: len(slots) for size, slots in free.items()})
+            self.plan(self._staging, self._ahead, {size: len(slots) for size, slots in free.items()})
         self._slots, self._leased_ahead = np.concatenate(list(free.values())), self._is_ahead
         self._allocator.reserve(self._slots, Role.RESERVED)
         dispatch.reserved[: len(self._slots)] = self._allocator.addresses[self._slots]
-        dispatch.slot_ranges[:], dispatch.prefetches = self._spans, self._looks_ahead
+        dispatch.slot_ranges[:], dispatch.prefetches = self._spans, self._prefetches
         dispatch.filled.fill(-1)
 
     def withdraw(self) -> None:
-        """The window failed, so nothing is known of what the slots hold."""
-        self._allocator.disown_visitors()
+        """The step failed, so nothing is known of what the slots hold."""
+        self._allocator.forget_unadmitted()
         self._allocator.take_back(self._slots, Role.RESERVED)
 
     def collect(self, dispatch: Dispatch) -> tuple[Integers, Integers]:
-        """Make guests of the experts that the window copied. Returns them, and the look-ahead's among them."""
+        """Admit the experts that the step copied. Returns them, and those among them that it prefetched."""
         filled = dispatch.filled[: len(self._slots)].astype(np.int64)
         if not len(filled):
             return filled, filled
         used = filled >= 0
-        self._allocator.admit(self._slots[used], visitors := filled[used])
+        self._allocator.admit(self._slots[used], copied := filled[used])
         self._allocator.take_back(self._slots[~used], Role.RESERVED)
-        return visitors, filled[used & self._leased_ahead]
+        return copied, filled[used & self._leased_ahead]

@@ -1,4 +1,4 @@
-"""The slots and homes of the experts of one size, and the moves that keep the right experts in them."""
+"""The slots and host copies of the experts of one size, and the moves that keep the right experts in them."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from greenroom.experts.allocator import Lease, Role, SlotAllocator
 from greenroom.experts.host_copies import NONE
-from greenroom.experts.policy import USED_AGAIN, Demand
+from greenroom.experts.policy import USED_AGAIN, DecayedLfu
 from greenroom.experts.slot_memory import Pieces
 
 Integers = NDArray[np.int64]
@@ -16,106 +16,106 @@ _RESTORED_AT_ONCE = 64
 
 
 class SizeClass:
-    """Decides, and tells the ledger. Each copy over the link goes to `send`, with whether it is a prediction."""
+    """Decides, and tells the allocator. Each PCIe copy goes to `send`, with whether it is a prefetch."""
 
     def __init__(
         self,
         slots: range,
         fits: NDArray[np.bool_],
         allocator: SlotAllocator,
-        demand: Demand,
+        usage: DecayedLfu,
         exchanges: bool,
         send: Callable[[Lease, bool], None],
     ) -> None:
-        """`fits` marks the experts of this size. With `exchanges`, only a member that has a home may leave."""
+        """`fits` marks the experts of this size. With `exchanges`, only one with a host copy may be evicted."""
         self.slots, self.fits = slots, fits
         self.capacity = len(slots)
         """How many of the slots, from the first on, have memory."""
-        self._allocator, self._demand, self._exchanges, self._send = allocator, demand, exchanges, send
-        self._members = 0
-        self._cold = self._needing_homes = self._sparing_homes = np.empty(0, np.int64)
+        self._allocator, self._usage, self._exchanges, self._send = allocator, usage, exchanges, send
+        self._cached_count = 0
+        self._cold = self._receivers = self._donors = np.empty(0, np.int64)
 
     def fill(self, experts: Integers, is_awaited: bool = True) -> None:
-        """Absent experts become members, as far as there are free slots."""
+        """Cache these absent experts, as far as there are free slots."""
         slots = self._allocator.free(self.slots)[: len(experts)]
         if len(slots):
             self._send(self._allocator.start_filling(slots, experts[: len(slots)], Role.CACHED), not is_awaited)
-            self._members += len(slots)
+            self._cached_count += len(slots)
 
     def refill(self, reserve: int, every: bool) -> None:
-        """Fill vacant slots, all but `reserve`, with the experts that were evicted without a home. With `every`, the
-        most wanted of the others follow. No window waits for these copies, which may come from disk."""
+        """Fill vacant slots, all but `reserve`, with the experts that were evicted without a host copy. With `every`,
+        the most wanted of the others follow. No step waits for these copies, which may come from disk."""
         allocator = self._allocator
-        absent = np.flatnonzero(self.fits & (allocator.slot_of == NONE))
-        absent = absent[self._demand.hottest(absent, len(absent))]
-        is_stranded = (allocator.host_of[absent] == NONE) & self._exchanges
-        wanted = np.concatenate([absent[is_stranded], absent[~is_stranded & every]])
-        wanted = np.sort(wanted[: max(0, self.capacity - reserve - self._members)])  # the file's order
+        is_file_only = (allocator.host_of == NONE) & self._exchanges
+        absent = np.flatnonzero(self.fits & (allocator.slot_of == NONE) & (is_file_only | every))
+        absent = absent[self._usage.hottest(absent, len(absent))]
+        wanted = absent[np.argsort(~is_file_only[absent], kind="stable")]
+        wanted = np.sort(wanted[: max(0, self.capacity - reserve - self._cached_count)])  # the file's order
         for start in range(0, len(wanted), _RESTORED_AT_ONCE):
             self.fill(wanted[start : start + _RESTORED_AT_ONCE], is_awaited=False)
 
     def rank(self, count: int) -> None:
-        """Shortlist `count` victims, and whose homes should change hands. This is the slow part of a round, and
+        """Shortlist `count` victims, and the host copies to exchange. This is the slow part of a round, and
         changes nothing, so it is done while the device is busy."""
-        allocator, demand = self._allocator, self._demand
-        members = allocator.expert_in[allocator.having(Role.CACHED, self.slots)]
+        allocator, usage = self._allocator, self._usage
+        cached = allocator.expert_in[allocator.having(Role.CACHED, self.slots)]
         if self._exchanges:
-            in_ram = allocator.host_of[members] != NONE
-            homeless, members = members[~in_ram], members[in_ram]
-            needing = homeless[demand.coldest(homeless, min(count, len(members)))]
-            sparing = members[demand.hottest(members, len(needing))]
+            in_ram = allocator.host_of[cached] != NONE
+            vram_only, cached = cached[~in_ram], cached[in_ram]
+            receivers = vram_only[usage.coldest(vram_only, min(count, len(cached)))]
+            donors = cached[usage.hottest(cached, len(receivers))]
             # One that was used only once may well leave again soon, and would then have to be written back.
-            worthwhile = demand.counts[sparing] > np.maximum(demand.counts[needing], demand.more_than_one_use)
-            self._needing_homes, self._sparing_homes = needing[worthwhile], sparing[worthwhile]
-        self._cold = members[demand.coldest(members, count)]
+            worthwhile = usage.counts[donors] > np.maximum(usage.counts[receivers], usage.more_than_one_use)
+            self._receivers, self._donors = receivers[worthwhile], donors[worthwhile]
+        self._cold = cached[usage.coldest(cached, count)]
 
-    def trade(self, limit: int, reserve: int, used: Integers | None = None) -> int:
+    def swap(self, limit: int, reserve: int, used: Integers | None = None) -> int:
         """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
 
-        Given the non-members that a window has just `used`, it spares the link. Only those may join, and none is
-        copied for a single use: should it return, a window will fetch it.
+        Given the uncached experts that a step has just `used`, it spares PCIe. Only those may join, and none is
+        copied for a single use: should it return, a step will fetch it.
         """
-        allocator, demand = self._allocator, self._demand
-        self._evict_coldest(self._members - (self.capacity - reserve))
-        vacancies, cold = max(0, self.capacity - reserve - self._members), self._victims()
+        allocator, usage = self._allocator, self._usage
+        self._evict_coldest(self._cached_count - (self.capacity - reserve))
+        vacancies, cold = max(0, self.capacity - reserve - self._cached_count), self._victims()
         if used is None:
-            victims, newcomers = demand.trades(cold, self.fits & ~allocator.is_cached, limit, vacancies)
+            victims, incoming = usage.choose_swaps(cold, self.fits & ~allocator.is_cached, limit, vacancies)
         else:
-            earned = (allocator.slot_of[used] != NONE) | (demand.counts[used] > USED_AGAIN)
-            contenders = np.array(sorted(set(used[earned & self.fits[used]].tolist())), np.int64)
-            victims, newcomers = demand.trades_among(cold, contenders, limit, vacancies)
+            earned = (allocator.slot_of[used] != NONE) | (usage.counts[used] > USED_AGAIN)
+            candidates = np.array(sorted(set(used[earned & self.fits[used]].tolist())), np.int64)
+            victims, incoming = usage.choose_swaps_among(cold, candidates, limit, vacancies)
         self.evict(cold[victims])
-        before, is_here = self._members, allocator.slot_of[newcomers] != NONE
-        allocator.promote(newcomers[is_here])
-        self._members += int(np.count_nonzero(is_here))
-        self.fill(newcomers[~is_here])
-        return self._members - before
+        before, is_here = self._cached_count, allocator.slot_of[incoming] != NONE
+        allocator.promote(incoming[is_here])
+        self._cached_count += int(np.count_nonzero(is_here))
+        self.fill(incoming[~is_here])
+        return self._cached_count - before
 
-    def exchange_homes(self) -> None:
-        """The members least likely to leave hand their homes to those most likely to, ahead of their eviction."""
-        if len(self._needing_homes):
-            leaving = self._sparing_homes[self._allocator.can_give_up_home(self._sparing_homes)]
-            arriving = self._needing_homes[self._allocator.can_take_home(self._needing_homes)][: len(leaving)]
+    def exchange_host_copies(self) -> None:
+        """The experts least likely to be evicted give their host copies' RAM to those most likely to, ahead of time."""
+        if len(self._receivers):
+            leaving = self._donors[self._allocator.can_give_up_host_copy(self._donors)]
+            arriving = self._receivers[self._allocator.can_take_host_copy(self._receivers)][: len(leaving)]
             if len(arriving):
-                self._send(self._allocator.start_moving_home(leaving[: len(arriving)], arriving), False)
+                self._send(self._allocator.start_write_back(leaving[: len(arriving)], arriving), False)
 
-    def invite(self, misses: Integers, room: Integers, budget: int, spared: int) -> int:
-        """Make guests of recent misses, in place of older guests, up to each layer's `room`. Leaves `spared` slots
+    def prefetch_misses(self, misses: Integers, room: Integers, budget: int, spared: int) -> int:
+        """Prefetch recent misses, in place of older prefetches, up to each layer's `room`. Leaves `spared` slots
         free, and says how many copies it started."""
         allocator, per_layer = self._allocator, len(self.fits) // len(room)
-        guests = allocator.expert_in[allocator.having(Role.PREFETCHED, self.slots)]
-        # A guest whose copy is still on its way has had no chance yet, and its slot could not be reused anyway.
-        arrived = allocator.table[guests] != 0
-        room = room - np.bincount(guests[~arrived] // per_layer, minlength=len(room))
-        guests = guests[arrived]
+        prefetched = allocator.expert_in[allocator.having(Role.PREFETCHED, self.slots)]
+        # A prefetch that is still in flight has had no chance yet, and its slot could not be reused anyway.
+        arrived = allocator.table[prefetched] != 0
+        room = room - np.bincount(prefetched[~arrived] // per_layer, minlength=len(room))
+        prefetched = prefetched[arrived]
         misses = misses[self.fits[misses] & (allocator.slot_of[misses] == NONE) & (room[misses // per_layer] > 0)]
-        misses = misses[self._demand.hottest(misses, budget)]
-        hopefuls = np.concatenate([misses, guests[self._demand.hottest(guests, len(guests))]])
-        order = np.argsort(hopefuls // per_layer, kind="stable")
-        layers = hopefuls[order] // per_layer
-        stays = np.empty(len(hopefuls), np.bool_)
+        misses = misses[self._usage.hottest(misses, budget)]
+        candidates = np.concatenate([misses, prefetched[self._usage.hottest(prefetched, len(prefetched))]])
+        order = np.argsort(candidates // per_layer, kind="stable")
+        layers = candidates[order] // per_layer
+        stays = np.empty(len(candidates), np.bool_)
         stays[order] = np.arange(len(layers)) - np.searchsorted(layers, layers) < room[layers]
-        allocator.evict(allocator.slot_of[hopefuls[len(misses) :][~stays[len(misses) :]]])
+        allocator.evict(allocator.slot_of[candidates[len(misses) :][~stays[len(misses) :]]])
         misses = misses[stays[: len(misses)]]
         slots = allocator.free(self.slots)[spared:][: len(misses)]
         if len(slots):
@@ -123,13 +123,13 @@ class SizeClass:
         return len(slots)
 
     def shrink(self, capacity: int, size: int, copy: Callable[[Pieces], None]) -> None:
-        """Give up the slots from `capacity` on, while no copy is under way. The least wanted members leave, those
-        with a home first, and `copy` moves the others out of those slots, `size` bytes each."""
+        """Give up the slots from `capacity` on, while no copy is in flight. The least wanted experts are evicted, those
+        with a host copy first, and `copy` moves the others out of those slots, `size` bytes each."""
         allocator = self._allocator
         allocator.evict(allocator.having(Role.PREFETCHED, self.slots))
-        members = allocator.expert_in[allocator.having(Role.CACHED, self.slots)]
-        by_worth = np.lexsort((self._demand.counts[members], allocator.host_of[members] == NONE))
-        self.evict(members[by_worth[: max(0, len(members) - capacity)]])
+        cached = allocator.expert_in[allocator.having(Role.CACHED, self.slots)]
+        by_worth = np.lexsort((self._usage.counts[cached], allocator.host_of[cached] == NONE))
+        self.evict(cached[by_worth[: max(0, len(cached) - capacity)]])
         tail = self.slots[capacity : self.capacity]
         moving = allocator.having(Role.CACHED, tail)
         targets = allocator.free(self.slots[:capacity])[: len(moving)]
@@ -143,29 +143,29 @@ class SizeClass:
         self.capacity = capacity
 
     def keep(self, passing: Integers, limit: int) -> Lease:
-        """A prompt read has just run these absent experts, and so is done with every member numbered below the last
-        of them. Up to `limit` take the places of such members. The caller makes the copy."""
+        """A prefill has just run these absent experts, and so is done with every cached one numbered below the last
+        of them. Up to `limit` take the places of such experts. The caller makes the copy."""
         allocator = self._allocator
         done = self._free_to_leave(np.flatnonzero(allocator.is_cached[: passing[-1]] & self.fits[: passing[-1]]))
-        victims, newcomers = self._demand.trades_among(done, passing, limit, 0)
+        victims, incoming = self._usage.choose_swaps_among(done, passing, limit, 0)
         self.evict(done[victims])
-        slots = allocator.free(self.slots)[: len(newcomers)]
-        self._members += len(slots)
-        return allocator.start_filling(slots, newcomers[: len(slots)], Role.CACHED)
+        slots = allocator.free(self.slots)[: len(incoming)]
+        self._cached_count += len(slots)
+        return allocator.start_filling(slots, incoming[: len(slots)], Role.CACHED)
 
-    def evict(self, members: Integers) -> None:
-        self._allocator.evict(self._allocator.slot_of[members])
-        self._members -= len(members)
+    def evict(self, cached: Integers) -> None:
+        self._allocator.evict(self._allocator.slot_of[cached])
+        self._cached_count -= len(cached)
 
     def _victims(self) -> Integers:
         return self._free_to_leave(self._cold)
 
     def _free_to_leave(self, experts: Integers) -> Integers:
-        """A member whose copy is still on its way would free no slot."""
+        """An expert whose copy is still in flight would free no slot."""
         cold: Integers = experts[self._allocator.is_cached[experts] & (self._allocator.table[experts] != 0)]
         return cold.compress(self._allocator.host_of[cold] != NONE) if self._exchanges else cold
 
     def _evict_coldest(self, count: int) -> None:
         if count > 0:
             cold = self._victims()
-            self.evict(cold[self._demand.coldest(cold, count)])
+            self.evict(cold[self._usage.coldest(cold, count)])

@@ -17,11 +17,11 @@ Pieces = NDArray[np.int64]
 
 
 class SlotMemory(Protocol):
-    """The copies may be called from any thread, and return when they have landed."""
+    """The copies may be called from any thread, and return when they have completed."""
 
     @property
     def reaches_pageable_ram(self) -> bool:
-        """Whether a window can copy from a home that is not page-locked."""
+        """Whether a step can fetch from a host copy that is not pinned."""
 
     def allocate(self, size: int) -> int:
         """The address, a multiple of 16, of slot memory that lasts as long as this object."""
@@ -33,10 +33,10 @@ class SlotMemory(Protocol):
         """Keep or regain the first `size` bytes, where they were. Says how many there are, as memory may run out."""
 
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Zeroed RAM that the host and a window can both reach."""
+        """Zeroed RAM that the host and the device can both reach."""
 
     def lock(self, store: NDArray[np.uint8]) -> int | None:
-        """Page-lock this RAM, if the system allows, and say at which address a window finds it."""
+        """Pin this RAM, if the system allows, and say at which address the device finds it."""
 
     def copy(self, pieces: Pieces) -> None:
         """From RAM to slots, no faster than `--link-limit`."""
@@ -53,8 +53,8 @@ class RamSlots:
     def __init__(self, link_limit: float | None = None) -> None:
         self._stores: list[NDArray[np.uint8]] = []
         self._link_limit = link_limit
-        self._link = threading.Lock()
-        self._link_free_at = 0.0
+        self._pcie = threading.Lock()
+        self._pcie_free_at = 0.0
 
     def allocate(self, size: int) -> int:
         try:
@@ -81,9 +81,9 @@ class RamSlots:
         if self._link_limit is None:
             self.copy_back(pieces)
             return
-        with self._link:  # copies queue for the one link
-            start = max(self._link_free_at, time.perf_counter())
-            end = self._link_free_at = start + int(pieces[:, 2].sum()) / (self._link_limit * 1e9)
+        with self._pcie:  # copies queue, as they would for PCIe
+            start = max(self._pcie_free_at, time.perf_counter())
+            end = self._pcie_free_at = start + int(pieces[:, 2].sum()) / (self._link_limit * 1e9)
         self.copy_back(pieces)
         time.sleep(max(0.0, end - time.perf_counter()))
 

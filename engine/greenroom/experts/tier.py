@@ -1,4 +1,4 @@
-"""The expert tier at work: gives each window its orders, reads what it did, and moves experts behind it."""
+"""Drives expert offloading: prepares each decode step's dispatch, counts what it did, and swaps experts behind it."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -16,7 +16,7 @@ from greenroom.experts.dispatch import Dispatch, FetchRule, Placement
 from greenroom.experts.host_copies import HostCopies
 from greenroom.experts.layout import cache_adapts, experts_of_size, host_copies_by_size, layer_sizes, slots_by_size
 from greenroom.experts.pcie_governor import TRIAL_EVERY, Measurement, PcieGovernor
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import DecayedLfu
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.experts.reserved_slots import ReservedSlots
 from greenroom.experts.slot_memory import Pieces, SlotMemory
@@ -27,8 +27,8 @@ from greenroom.settings import MAX_STEP_ROWS, Settings
 
 Integers = NDArray[np.int64]
 
-_FIRST_FILL_BATCH = 256
-_SAVE_EVERY = 4096  # windows
+_FIRST_FILL_CHUNK = 256
+_SAVE_EVERY = 4096  # steps
 
 
 def _nothing() -> None:
@@ -36,8 +36,8 @@ def _nothing() -> None:
 
 
 class ExpertTier:
-    """One thread drives the tier. All that it does between two windows delays the second, so whatever can wait is
-    done after the launch. `reads.py` has what a prompt read does with it."""
+    """One thread drives the tier. All that it does between two steps delays the second, so whatever can wait is done
+    after the launch. `prefill.py` has what a prefill does with it."""
 
     def __init__(
         self,
@@ -54,18 +54,18 @@ class ExpertTier:
         layers, per_layer = len(model.layers), model.experts_per_layer
         self.has_misses = settings.expert_cache < model.expert_count
         self._learns = settings.adapt_swaps > 0 and settings.expert_cache > 0
-        self.demand = Demand(layers, per_layer, settings.adapt_decay, load_profile(model))
+        self.usage = DecayedLfu(layers, per_layer, settings.adapt_decay, load_profile(model))
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
-        self._heat = self.demand if self._learns else Demand(layers, per_layer, settings.adapt_decay)
-        self._unnoted = np.empty(0, np.int64)
+        self._shown_usage = self.usage if self._learns else DecayedLfu(layers, per_layer, settings.adapt_decay)
+        self._unrecorded = np.empty(0, np.int64)
         self._first_of_layer = (np.arange(layers) * per_layer)[:, None, None]
-        self._unconcluded: tuple[Integers, NDArray[np.int32], Integers] | None = None
+        self._uncommitted: tuple[Integers, NDArray[np.int32], Integers] | None = None
 
         counts = slots_by_size(model, settings.expert_cache)
         self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
         addresses = [self._starts[size] + np.arange(count) * size for size, count in counts.items()]
         ranked = {size: np.flatnonzero(experts_of_size(model, size)) for size in counts}
-        ranked = {size: experts[self.demand.hottest(experts, len(experts))] for size, experts in ranked.items()}
+        ranked = {size: experts[self.usage.hottest(experts, len(experts))] for size, experts in ranked.items()}
         in_ram = np.zeros(model.expert_count, np.bool_)
         for size, count in host_copies_by_size(model, settings, lent_bytes).items():
             in_ram[ranked[size][::-1][:count]] = True
@@ -78,22 +78,22 @@ class ExpertTier:
         self._governor = PcieGovernor(model, settings, bool(self.allocator.sources.any()))
         exchanges = settings.ram_mode == "resident" and self.host_copies.is_complete
         self.cache = Cache(
-            model, settings, self.allocator, self.demand, self._governor, self.copies, self.counters, exchanges
+            model, settings, self.allocator, self.usage, self._governor, self.copies, self.counters, exchanges
         )
 
-        most_landing, most_ahead = sum(self._governor.most_landing.values()), int(self._governor.most_ahead.sum())
-        self.fetches, self.prefetches = most_landing > 0, most_ahead > 0
-        self.dispatch = Dispatch(model, most_landing + most_ahead, memory.shared)
+        max_staging, max_ahead = sum(self._governor.max_staging.values()), int(self._governor.max_ahead.sum())
+        self.fetches, self.prefetches = max_staging > 0, max_ahead > 0
+        self.dispatch = Dispatch(model, max_staging + max_ahead, memory.shared)
         self.allocator.share(self.dispatch.table.ravel(), self.dispatch.sources.ravel())
         self.table = self.dispatch.table
         self.dispatch.fetch_rule[FetchRule.BALANCED] = settings.pcie_frac is None
         self.dispatch.fetch_rule[
             FetchRule.REUSE
         ] = not settings.verify  # a copy that is overwritten could not be checked
-        self._foresees = self.has_misses and settings.foresight_slots > 0
+        self._has_foresight = self.has_misses and settings.foresight_slots > 0
         slots = {size: size_class.slots for size, size_class in self.cache.by_size.items()}
-        self._offers = ReservedSlots(self.allocator, slots, layer_sizes(model))
-        self._offers.plan(self._governor.landing, self._governor.ahead_offers(0))
+        self._reserved = ReservedSlots(self.allocator, slots, layer_sizes(model))
+        self._reserved.plan(self._governor.staging, self._governor.ahead_slots_for(0))
         self._to_measure: Callable[[], Measurement] | None = None
         self._fill_first(ranked, progress)
 
@@ -119,15 +119,15 @@ class ExpertTier:
         finish: Callable[[], None] = _nothing,
         tentative: bool = False,
     ) -> Iterator[Dispatch]:
-        """Leases the table, the homes and some empty slots to one window, which runs in the `with` block.
+        """Leases the table, the host copies and some empty slots to one step, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish` instead, and the host prepares the next
         round between the two. `finish` waits for the device, and is called whatever went wrong.
-        The round after a `tentative` window, whose rows may yet be rejected, waits for `conclude`.
+        The round after a `tentative` step, whose rows may yet be rejected, waits for `commit`.
         """
-        self.conclude()
-        self._land(self.cache.steps)
-        self._give_orders(rows)
+        self.commit()
+        self._complete_copies(self.cache.steps)
+        self._prepare_dispatch(rows)
         self.allocator.in_step = True
         try:
             try:
@@ -138,25 +138,25 @@ class ExpertTier:
             yield self.dispatch
         except BaseException:
             self.allocator.in_step = False
-            self._offers.withdraw()
+            self._reserved.withdraw()
             raise
         self.allocator.in_step = False
         self.cache.steps += 1
         self._count()
         if not tentative:
-            self.conclude()
+            self.commit()
 
-    def conclude(self, kept_rows: int = MAX_STEP_ROWS) -> None:
-        """Adapt to the last window, unless that is done. What its rejected rows asked for earns no place."""
-        if self._unconcluded:
-            (experts, placement, foretold), self._unconcluded = self._unconcluded, None
-            self._adapt(experts[:, :kept_rows].ravel(), experts[placement == Placement.CPU.value], foretold)
-            self._insist()
+    def commit(self, kept_rows: int = MAX_STEP_ROWS) -> None:
+        """Adapt to the last step, unless that is done. What its rejected rows asked for earns no place."""
+        if self._uncommitted:
+            (experts, placement, prefetch_hits), self._uncommitted = self._uncommitted, None
+            self._adapt(experts[:, :kept_rows].ravel(), experts[placement == Placement.CPU.value], prefetch_hits)
+            self._raise_if_bad()
 
-    def settle(self) -> None:
-        """Wait for every copy under way. The table then stays as it is until a window ends or a read changes it."""
-        self.conclude()
-        self._land(None)
+    def synchronize(self) -> None:
+        """Wait for every copy in flight. The table then stays as it is until a step ends or a prefill changes it."""
+        self.commit()
+        self._complete_copies(None)
 
     def resize(self, nbytes: int, copy: Callable[[Pieces], None]) -> None:
         """Hold at most `nbytes` of slots, and at most as many as at the start. Slots that come back are empty.
@@ -168,18 +168,18 @@ class ExpertTier:
         for size, size_class in classes.items():
             capacity = len(size_class.slots) * min(max(nbytes, 0), most) // max(most, 1)
             if capacity < size_class.capacity:
-                self.settle()
+                self.synchronize()
                 self.has_misses = True
                 size_class.shrink(capacity, size, copy)
                 self._memory.resize(self._starts[size], capacity * size)
             elif capacity > size_class.capacity:
-                self.conclude()
+                self.commit()
                 size_class.grow(min(capacity, self._memory.resize(self._starts[size], capacity * size) // size))
 
     def refill(self, every: bool = False) -> None:
-        """Start filling the slots that came back. An adapting cache leaves those of experts with a home to its rounds,
+        """Start filling the slots that came back. An adapting cache leaves experts with a host copy to its rounds,
         unless it can hold them all."""
-        self.conclude()
+        self.commit()
         every = every or not self.adapts or self.slots == self._model.expert_count
         for size, size_class in self.cache.by_size.items():
             size_class.refill(self.cache.reserves[size], every)
@@ -188,37 +188,37 @@ class ExpertTier:
     def expert_map(self) -> ExpertMap:
         """For display, from any thread: it may catch a round half done."""
         places = (self.allocator.table != 0) * np.where(self.allocator.is_cached, np.uint8(1), np.uint8(2))
-        return ExpertMap(places.reshape(self.table.shape), self._heat.counts.reshape(self.table.shape).copy())
+        return ExpertMap(places.reshape(self.table.shape), self._shown_usage.counts.reshape(self.table.shape).copy())
 
     def describe(self) -> dict[str, Any]:
         return {
-            "windows": self.cache.steps,
+            "steps": self.cache.steps,
             "slots": {role.name.lower(): int(np.count_nonzero(self.allocator.role == role)) for role in Role},
-            "homes": len(self.host_copies.starts),
+            "host_copies": len(self.host_copies.starts),
             "copies_under_way": self.copies.under_way(),
             "governor": self._governor.describe(),
         }
 
     def close(self) -> None:
         try:
-            self.conclude()  # so that `--verify` sees the last window's copies too
+            self.commit()  # so that `--verify` sees the last step's copies too
         finally:
             self._save_profile()  # first, as a stuck copy can outlast the process
             self.copies.close()
 
     def _save_profile(self) -> None:
         if cache_adapts(self._model, self.settings) and self.cache.steps:
-            save_profile(self._model, self.demand.profile())
+            save_profile(self._model, self.usage.profile())
 
-    def _land(self, step: int | None) -> None:
-        self.copies.land(step)
-        self._insist()
+    def _complete_copies(self, step: int | None) -> None:
+        self.copies.complete(step)
+        self._raise_if_bad()
         if self.has_misses and self.settings.expert_cache == self._model.expert_count:
             self.has_misses = not self.table.all()
 
-    def _insist(self) -> None:
+    def _raise_if_bad(self) -> None:
         if self.verifier:
-            self.verifier.insist()
+            self.verifier.raise_if_bad()
 
     def _fill_first(self, ranked: dict[int, Integers], progress: Progress) -> None:
         classes, reserves = self.cache.by_size, self.cache.reserves
@@ -226,25 +226,25 @@ class ExpertTier:
         done, total = 0, sum(map(len, chosen.values()))
         for size, experts in chosen.items():
             experts = np.sort(experts)  # the file's order
-            for start in range(0, len(experts), _FIRST_FILL_BATCH):
-                classes[size].fill(batch := experts[start : start + _FIRST_FILL_BATCH])
-                self.settle()
+            for start in range(0, len(experts), _FIRST_FILL_CHUNK):
+                classes[size].fill(chunk := experts[start : start + _FIRST_FILL_CHUNK])
+                self.synchronize()
                 if self.host_copies.replace_file or not self.has_misses:  # its pages would only be a second copy
-                    self.host_copies.release_file(batch)
-                done += len(batch)
+                    self.host_copies.release_file(chunk)
+                done += len(chunk)
                 progress("Filling the expert cache", done, total)
         self.counters.swap_wait_ms = 0.0
 
-    def _give_orders(self, rows: int) -> None:
+    def _prepare_dispatch(self, rows: int) -> None:
         dispatch = self.dispatch
         dispatch.rows = rows
-        if self._offers.are_needed:
+        if self._reserved.are_needed:
             dispatch.fetch_rule[FetchRule.SHARE] = self._governor.share_for(self.cache.steps)
             dispatch.fetch_rule[FetchRule.CARRY] = (
                 self.cache.steps * 0.618034 % 1
             )  # evenly spread, so that no rounding builds up
-            self._offers.lease(dispatch)
-        is_trial = self._foresees and self.cache.steps % TRIAL_EVERY == 0
+            self._reserved.lease(dispatch)
+        is_trial = self._has_foresight and self.cache.steps % TRIAL_EVERY == 0
         dispatch.is_timed = self.fetches or dispatch.prefetches or is_trial
 
     def _while_busy(self) -> None:
@@ -253,14 +253,14 @@ class ExpertTier:
             self._governor.learn(self._to_measure())
             self._to_measure = None
             self.cache.set_reserves()
-        ahead = self._governor.ahead_offers(self.cache.steps + 1)
-        if self.fetches or ahead.any() or self._offers.are_needed:
-            self._offers.plan(self._governor.landing, ahead)
+        ahead = self._governor.ahead_slots_for(self.cache.steps + 1)
+        if self.fetches or ahead.any() or self._reserved.are_needed:
+            self._reserved.plan(self._governor.staging, ahead)
         if not self.adapts:
-            self._heat.note(self._unnoted)
-            self._heat.age()
+            self._shown_usage.note(self._unrecorded)
+            self._shown_usage.age()
         elif self.cache.steps % self.settings.adapt_every == 0:
-            self.demand.age()
+            self.usage.age()
             self.cache.rank()
         if self.cache.steps % _SAVE_EVERY == 0:
             self._save_profile()
@@ -271,39 +271,41 @@ class ExpertTier:
             dispatch.routing[:, : dispatch.rows] + self._first_of_layer,
             dispatch.placement[:, : dispatch.rows],
         )
-        foretold = experts[(placement == Placement.SLOT.value) & ~self.allocator.is_cached[experts]]
-        at_home, from_table, fetched = np.bincount(placement.ravel(), minlength=len(Placement)).tolist()
+        prefetch_hits = experts[(placement == Placement.SLOT.value) & ~self.allocator.is_cached[experts]]
+        on_cpu, from_table, fetched = np.bincount(placement.ravel(), minlength=len(Placement)).tolist()
         counters.expert_lookups += experts.size
-        counters.cache_hits += from_table - len(foretold)
-        counters.foresight_hits += len(foretold)
+        counters.cache_hits += from_table - len(prefetch_hits)
+        counters.foresight_hits += len(prefetch_hits)
         counters.pcie_fetches += fetched
-        counters.cpu_experts += at_home
-        self._unnoted = experts.ravel()
+        counters.cpu_experts += on_cpu
+        self._unrecorded = experts.ravel()
         if self.has_misses:
-            self._unconcluded = experts, placement, foretold
+            self._uncommitted = experts, placement, prefetch_hits
 
-    def _adapt(self, experts: Integers, misses: Integers, foretold: Integers) -> None:
+    def _adapt(self, experts: Integers, misses: Integers, prefetch_hits: Integers) -> None:
         dispatch, allocator, counters = self.dispatch, self.allocator, self.counters
-        visitors, foreseen = self._offers.collect(dispatch)
+        copied, predicted = self._reserved.collect(dispatch)
         if self.verifier:
-            self.verifier.check_slots(visitors, allocator.table[visitors])
+            self.verifier.check_slots(copied, allocator.table[copied])
         if self.adapts:
-            self.demand.note(experts)
+            self.usage.note(experts)
             if (self.cache.steps - 1) % self.settings.adapt_every == 0:
-                is_link_busy = self.fetches and self._governor.share >= 0.5 and self.settings.adapt_every == 1
-                self.cache.trade(experts[~allocator.is_cached[experts]] if is_link_busy else None)
-        if len(visitors):
-            allocator.evict(allocator.slot_of[visitors[~allocator.is_cached[visitors]]])
-        invited = self.cache.invite(misses, self._governor.budget - len(foreseen)) if self._foresees else 0
-        counters.foresight_copies += len(foreseen) + invited
+                is_pcie_busy = self.fetches and self._governor.share >= 0.5 and self.settings.adapt_every == 1
+                self.cache.swap(experts[~allocator.is_cached[experts]] if is_pcie_busy else None)
+        if len(copied):
+            allocator.evict(allocator.slot_of[copied[~allocator.is_cached[copied]]])
+        recent_copies = (
+            self.cache.prefetch_misses(misses, self._governor.budget - len(predicted)) if self._has_foresight else 0
+        )
+        counters.foresight_copies += len(predicted) + recent_copies
         # Foresight that has backed off must cost nothing between its trials, and a measurement is not free.
-        if dispatch.is_timed or invited or len(foretold):
-            self._to_measure = self._measurement(foreseen, foretold, misses, invited)
+        if dispatch.is_timed or recent_copies or len(prefetch_hits):
+            self._to_measure = self._measurement(predicted, prefetch_hits, misses, recent_copies)
 
     def _measurement(
-        self, foreseen: Integers, foretold: Integers, misses: Integers, invited: int
+        self, predicted: Integers, prefetch_hits: Integers, misses: Integers, recent_copies: int
     ) -> Callable[[], Measurement]:
-        """Keeps the window's figures, to be worked out during the next."""
+        """Keeps the step's figures, to be worked out during the next."""
         dispatch = self.dispatch
         timeline, fetches, pool_ns = dispatch.timeline.copy(), dispatch.fetches.astype(np.int64), dispatch.pool_ns
 
@@ -311,10 +313,10 @@ class ExpertTier:
             return np.bincount(np.unique(experts) // self._model.experts_per_layer, minlength=len(fetches))
 
         def work_out() -> Measurement:
-            used = len(np.intersect1d(foreseen, foretold))
-            guests_used = len(np.unique(foretold)) - used
+            used = len(np.intersect1d(predicted, prefetch_hits))
+            recent_used = len(np.unique(prefetch_hits)) - used
             return Measurement(
-                timeline, fetches, by_layer(foreseen), used, by_layer(misses), pool_ns, invited, guests_used
+                timeline, fetches, by_layer(predicted), used, by_layer(misses), pool_ns, recent_copies, recent_used
             )
 
         return work_out

@@ -1,4 +1,4 @@
-"""`--verify`: reads landed copies back and compares them with the file."""
+"""`--verify`: reads completed copies back and compares them with the file."""
 
 import ctypes
 
@@ -45,7 +45,7 @@ class Verifier:
                 self._counters.verified_bad += 1
                 self._first_bad = expert if self._first_bad is None else self._first_bad
 
-    def insist(self) -> None:
+    def raise_if_bad(self) -> None:
         """After one bad copy no answer can be trusted, so this goes on failing."""
         if self._first_bad is not None:
             layer, index = divmod(self._first_bad, self._model.experts_per_layer)

@@ -121,7 +121,7 @@ def test_the_governor_measures_a_limited_link(model, expected):
     with opened(model, expert_cache=CACHE, pcie_frac=None, link_limit=0.05) as backend:
         assert decode_logits(backend, model, TOKENS[:20], 2).tobytes() == expected[:20].tobytes()
         measured = backend.describe()["tier"]["governor"]
-        assert 0 < measured["link_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first guess
+        assert 0 < measured["pcie_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first guess
 
 
 def test_foresight_that_has_backed_off_leaves_the_layers_to_native_code(model, expected, monkeypatch):

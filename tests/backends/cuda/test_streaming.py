@@ -123,7 +123,7 @@ def read(model, gpu, stream, routed, slots=16, is_short=False, between_layers=la
 
 def end(stream, tier):
     stream.drain()
-    tier.settle()
+    tier.synchronize()
     resize(tier, 1)
     prefill.end_prefill(tier)
 
@@ -213,7 +213,7 @@ def test_a_failure_while_keeping_experts_leaves_the_cache_sound(model, monkeypat
         read(model, gpu, stream, routed)
     for _ in range(2):
         end(stream, tier)
-        tier.settle()
+        tier.synchronize()
         assert_all_is_as_named(model, tier)
         assert tier.table[0, -2:].all()
         read(model, gpu, stream, routed)

@@ -109,7 +109,7 @@ class CudaBackend:
         )
         self._prefill.end()
         tier.refill(every=True)
-        tier.settle()
+        tier.synchronize()
         counters = tier.counters
         counters.swaps = counters.prompt_experts_streamed = counters.prompt_experts_on_cpu = 0
         counters.swap_wait_ms = 0.0

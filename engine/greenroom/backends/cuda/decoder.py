@@ -116,7 +116,7 @@ class Decoder:
     def conclude_window(self, following: ModelInput) -> None:
         """Where the next step starts tells the tier which rows were accepted."""
         kept = following.position - self._window_start
-        self._tier.conclude(kept if kept > 0 else MAX_STEP_ROWS)
+        self._tier.commit(kept if kept > 0 else MAX_STEP_ROWS)
 
     def draft(self, step: ModelInput, short_head: bool) -> DraftToken:
         if step.position < 1:

@@ -73,7 +73,7 @@ class ExpertStream:
     def resume(self, layer: int) -> None:
         """Starts on this layer, after `begin` or after `drain` and whatever changed the cache since."""
         tier = self._tier
-        tier.settle()
+        tier.synchronize()
         uncached = tier.table[layer:] == 0
         most = int(np.count_nonzero(uncached, axis=1).max())
         self._runs_ahead = most == 0 or (most <= len(self._ring) and not self._is_short)

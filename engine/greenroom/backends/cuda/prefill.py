@@ -57,7 +57,7 @@ class Prefill:
 
     def end(self) -> None:
         self._stream.drain()
-        self._tier.settle()
+        self._tier.synchronize()
         self._ring = self._memory = None
         self._elastic.lend(0)
         prefill.end_prefill(self._tier)
