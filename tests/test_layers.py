@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,3 +54,10 @@ def test_probing_planning_and_the_cpu_engine_need_no_torch():
 def test_the_set_up_needs_only_the_standard_library():
     own = {path.stem for path in (ROOT / "installer").glob("*.py")}
     assert named_in("installer", "*.py") - own - {"windows"} <= sys.stdlib_module_names
+
+
+@pytest.mark.parametrize("package", ["greenroom.hub", "greenroom.planner", "greenroom.hardware"])
+def test_exports_load_only_when_they_are_used(package):
+    assert not {"numpy", "filelock", "psutil"} & loaded_by([package])
+    module = import_module(package)
+    assert [name for name in module.__all__ if not hasattr(module, name)] == []

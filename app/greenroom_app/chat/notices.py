@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from greenroom.hub.catalogue import STARTER
+from greenroom.hub import STARTER
 from greenroom_app.chat.conversation import Conversation, Ending
 from greenroom_app.chat.library import ADVICE
 from greenroom_app.chat.session import Session

@@ -5,7 +5,7 @@ import socket
 
 from PySide6.QtCore import QObject, Signal
 
-from greenroom.server.listener import is_taken
+from greenroom.ports import is_taken
 from greenroom_app.settings.store import Store
 
 HOST = "127.0.0.1"

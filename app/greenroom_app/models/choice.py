@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from greenroom.hub.catalogue import DEMO, ENTRIES, STARTER, Entry
+from greenroom.hub import DEMO, ENTRIES, STARTER, Entry
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Choice:
 
     def is_on_disk(self) -> bool:
         """Whether it can be planned without a download or a conversion. Slow: not for the UI thread."""
-        from greenroom.hub.resolve import is_ready  # brings numpy
+        from greenroom.hub import is_ready  # brings numpy
 
         return is_ready(self.name)
 

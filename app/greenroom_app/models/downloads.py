@@ -7,8 +7,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from greenroom.hub.catalogue import ENTRIES, Published
-from greenroom.hub.folders import hub_cache
+from greenroom.hub import ENTRIES, Published, hub_cache
 from greenroom_app.background import run_in_background
 from greenroom_app.models.choice import Choice
 from greenroom_app.models.download import Download, State

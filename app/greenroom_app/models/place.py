@@ -6,7 +6,7 @@ from pathlib import Path
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from greenroom.hub.folders import SPARE_BYTES
+from greenroom.hub import SPARE_BYTES
 from greenroom.paths import free_bytes
 from greenroom_app.background import run_in_background
 from greenroom_app.models.library import Library

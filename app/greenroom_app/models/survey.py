@@ -5,16 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom.hardware.description import Hardware, hardware_from_json
-from greenroom.hub import safetensors_folder
-from greenroom.hub.catalogue import ENTRIES, STARTER, Entry, Published
-from greenroom.hub.discover import find_local_models, size_of
-from greenroom.hub.mtp_files import copies_of, load_with_mtp, published_mtp_file
-from greenroom.hub.resolve import ready_path
+from greenroom.hardware import Hardware, hardware_from_json
+from greenroom.hub import (
+    ENTRIES,
+    STARTER,
+    Entry,
+    GgufFile,
+    Published,
+    check_folder,
+    copies_of,
+    find_local_models,
+    load_with_mtp,
+    published_mtp_file,
+    ready_path,
+    size_of,
+)
 from greenroom.paths import default_models_folder, free_bytes
-from greenroom.planner.recommend import RULE, TIGHT_SHARE, assess
-from greenroom.planner.search import plan
-from greenroom.weights.gguf import GgufFile
+from greenroom.planner import RULE, TIGHT_SHARE, assess, plan
 from greenroom_app import units
 from greenroom_app.engine.api import Json
 from greenroom_app.models.choice import DEMO_CHOICE, Choice
@@ -96,7 +103,7 @@ def _added(name: str, hardware: Hardware | None) -> list[Listing]:
     try:
         if not Path(name).is_dir():
             raise UserError("It is no longer there. If it is on another drive, connect that drive.")
-        safetensors_folder.check_folder(Path(name))
+        check_folder(Path(name))
     except (OSError, UserError) as error:
         origin = f"In your folder {choice.title}" if (found := find_local_models(Path(name))) else origin
         files = [replace(_file(Choice(str(each.path)), each.path, origin, hardware), added=choice) for each in found]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from greenroom.hub.catalogue import STARTER
+from greenroom.hub import STARTER
 from greenroom_app.models.choice import DEMO_CHOICE, STARTER_CHOICE
 from greenroom_app.models.download import Download, State
 from greenroom_app.models.download_view import DownloadCard

@@ -3,14 +3,11 @@
 import errno
 import ipaddress
 import socket
-from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
 from greenroom.errors import UserError
+from greenroom.ports import is_taken
 
-_EVERY_ADDRESS = ("", "0.0.0.0", "::")
 _WSAEACCES = 10013  # Windows: a program has the port for itself alone, or the system has reserved it
 
 
@@ -28,16 +25,6 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
-
-
-def is_taken(host: str, port: int) -> bool:
-    """Binding does not tell: Windows lets one program have a port on every address, and another on one of them."""
-    wanted = "127.0.0.1" if host == "localhost" else host
-    with suppress(psutil.Error, OSError):
-        listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
-        hosts = {address[0] for address in listening if address and address[1] == port}
-        return bool(hosts and (wanted in _EVERY_ADDRESS or hosts & {wanted, *_EVERY_ADDRESS}))
-    return False
 
 
 def listen(host: str, port: int, api_key: str | None) -> Listener:
