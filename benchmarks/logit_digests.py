@@ -20,10 +20,10 @@ import numpy as np
 
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
-from greenroom.hub.synthetic import Draw
+from greenroom.hub.synthetic import RandomTensor
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
-from tests.support.tiny import DRAFTING_FAMILIES, FAMILIES, rewrite, write_tiny
+from tests.support.tiny import FAMILIES, MTP_FAMILIES, rewrite, write_tiny
 
 SIZES = {"layers": 2, "attention_interval": 2, "hidden": 96, "width": 96, "shared_width": 32, "experts": 13, "used": 3}
 SIZES |= {"value_heads": 4, "index_budget": 8, "index_heads": 8}
@@ -60,8 +60,8 @@ def favour_likely(head):
 
 
 def write_model(folder, family):
-    with patch.object(Draw, "values", uniform_values):
-        path = write_tiny(folder / f"{family}.gguf", family, draft=family in DRAFTING_FAMILIES, **SIZES)
+    with patch.object(RandomTensor, "values", uniform_values):
+        path = write_tiny(folder / f"{family}.gguf", family, mtp=family in MTP_FAMILIES, **SIZES)
     head = "output.weight" if "output.weight" in GgufFile(path).tensors else "token_embd.weight"
     return rewrite(path, folder / f"{family}-narrow.gguf", tensors={head: favour_likely})
 
@@ -79,7 +79,7 @@ def digest(path, family, settings, engine_type=Engine):
 
     with engine_type(GgufFile(path), settings) as engine:
         reply(engine, PROMPT, 6)
-    speculative = replace(settings, spec=3, draft=str(path) if family in DRAFTING_FAMILIES else None)
+    speculative = replace(settings, spec=3, draft=str(path) if family in MTP_FAMILIES else None)
     with engine_type(GgufFile(path), speculative) as engine:
         reply(engine, reply(engine, PROMPT, 20) + QUESTION, 12)
         counters = engine.counters

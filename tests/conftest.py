@@ -77,10 +77,10 @@ def granite(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite_checkpoint():
     """The starter model's safetensors, in Hugging Face's cache."""
-    from greenroom.hub.safetensors_download import fetch_checkpoint
+    from greenroom.hub.safetensors_download import fetch_safetensors
 
     try:
-        return fetch_checkpoint(STARTER.repository)
+        return fetch_safetensors(STARTER.repository)
     except UserError as error:
         pytest.skip(f"Granite is not available: {error}")
 

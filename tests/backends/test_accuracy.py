@@ -17,9 +17,9 @@ from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.quantize import quantize
 from greenroom.weights.types import TYPES
-from tests.support.checkpoints import PAIRS, qwen3moe_pair, transformers_logits
 from tests.support.exchanges import granite_conversations
 from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, prefill_logits, reference_logits
+from tests.support.safetensors_models import PAIRS, qwen3moe_pair, transformers_logits
 from tests.support.tiny import FAMILIES, PUBLISHED_SIZES, rewrite, write_tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -12,10 +12,10 @@ from greenroom.cli.bench import run_lengths, stretch
 from greenroom.cli.bench_report import report_lines
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.hardware.description import load_hardware
-from greenroom.models.parts import Parts
+from greenroom.models.loader import Loader
 from greenroom.planner import expert_speed
 from tests.support.feeding import load
-from tests.support.tiny import write_tiny_draft
+from tests.support.tiny import write_tiny_mtp
 
 QUICK = "--device", "cpu", "--max-context", 16, "--repeat", 1, "--spec", 1
 WITH_A_CARD = load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / "5070-12gb.json")
@@ -46,7 +46,7 @@ def test_bench_counts_each_run_apart(cli, tiny_qwen):
 
 
 def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
-    draft = write_tiny_draft(tmp_path / "mtp.gguf")
+    draft = write_tiny_mtp(tmp_path / "mtp.gguf")
     arguments = "bench", tiny_qwen, "--device", "cpu", "--max-context", 64, "--draft", draft, "--spec", 3
     printed = cli(*arguments, "--repeat", 5, "--json").out  # the fifth prompt is the first again
     report = json.loads(printed)
@@ -68,7 +68,7 @@ def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_fol
 
 
 def test_the_reports_command_gives_the_same_settings_again(cli, tiny_qwen, tmp_path, monkeypatch):
-    draft = write_tiny_draft(tmp_path / "my mtp.gguf")
+    draft = write_tiny_mtp(tmp_path / "my mtp.gguf")
     (model := tmp_path / "my model.gguf").write_bytes(tiny_qwen.read_bytes())
     flags = "--draft", draft, "--expert-cache", 24, "--verify", "--max-tokens", 3
     first = json.loads(cli("bench", model, *QUICK[:-1], 2, *flags, "--json").out)
@@ -82,7 +82,7 @@ def test_the_reports_command_gives_the_same_settings_again(cli, tiny_qwen, tmp_p
 def test_a_folder_in_the_header_or_in_the_drivers_error_is_not_reported(cli, tiny_qwen, monkeypatch):
     unusable = replace(WITH_A_CARD, notes=("CUDA did not start (/home/ann/cuda.so: no symbol).",))
     monkeypatch.setattr(bench, "probe", lambda measure: replace(unusable, cpu_isas=("scalar",)))
-    monkeypatch.setattr(Parts, "name", r"C:\Users\ann\Tiny")
+    monkeypatch.setattr(Loader, "name", r"C:\Users\ann\Tiny")
     result = cli("bench", tiny_qwen, *QUICK, "--json")
     assert json.loads(result.out)["model"] == "Tiny" and not re.search(r"\bann\b", result.out)
     assert "- GPU (not used): " in as_text(json.loads(result.out))

@@ -18,7 +18,7 @@ from greenroom.progress import silent
 from greenroom.settings import SPECS
 from tests.support.commands import greenroom, headless
 from tests.support.scripted import ScriptedBackend
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def prompt_lengths(backend):
@@ -115,7 +115,7 @@ def test_a_line_from_a_pipe_is_given_before_the_next_has_come():
 
 
 def test_chat_counts_the_drafts_and_the_reused_tokens_of_each_reply(cli, tiny_qwen, tmp_path):
-    flags = "--device", "cpu", "--max-tokens", 6, "--seed", 1, "--spec", 2, "--draft", write_tiny_draft(tmp_path / "d")
+    flags = "--device", "cpu", "--max-tokens", 6, "--seed", 1, "--spec", 2, "--draft", write_tiny_mtp(tmp_path / "d")
     opening, first, second = cli("chat", tiny_qwen, *flags, stdin="Hi\nHi\n").err.splitlines()
     assert opening.endswith("drafts from its draft layer.")
     assert re.search(r"\d of [1-5] drafts accepted]", first)

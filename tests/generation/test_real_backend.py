@@ -15,7 +15,7 @@ from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
 from tests.support.scripted_requests import converse, ids, reply
 from tests.support.tiers import assert_all_is_as_named
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 SEEDED = Sampling(temperature=0.8, top_k=40, top_p=0.95, seed=5)
 PLAIN = Settings(max_context=600, prefill=64, short_read=12)
@@ -25,7 +25,7 @@ SLOTS = {"expert_cache": 12, "ram_mode": "resident", "pcie_frac": 0.5, "foresigh
 
 @pytest.fixture(scope="module")
 def draft(tmp_path_factory):
-    return str(write_tiny_draft(tmp_path_factory.mktemp("draft") / "draft.gguf"))
+    return str(write_tiny_mtp(tmp_path_factory.mktemp("draft") / "draft.gguf"))
 
 
 def test_granite_says_the_same_with_lookup(granite):
@@ -71,7 +71,7 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
 ):
     sizes = SMALL | {"attention_interval": 2}
     file = GgufFile(write_tiny(tmp_path / "model.gguf", family, **sizes))
-    layer = str(write_tiny_draft(tmp_path / "draft.gguf", **sizes)) if family == "qwen4exp" else None
+    layer = str(write_tiny_mtp(tmp_path / "draft.gguf", **sizes)) if family == "qwen4exp" else None
     plain = replace(PLAIN, device=device, short_read=short_read)
     settings = replace(plain, draft=layer, spec=4, prompt_cache=cache, **SLOTS)
     with Engine(file, plain) as fresh, Engine(file, settings) as engine:

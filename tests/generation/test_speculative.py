@@ -12,7 +12,7 @@ from greenroom.generation.sampling import GREEDY, Sampler, Sampling
 from greenroom.generation.speculative.policy import Policy
 from greenroom.generation.speculative.prompt_lookup import LONGEST, SHORTEST, Lookup
 from greenroom.generation.speculative.proposer import Proposer
-from greenroom.planner.cuda_memory import DRAFT_VOCAB
+from greenroom.planner.cuda_memory import MTP_VOCAB
 from tests.support.scripted_requests import ids, reply
 from tests.support.scripted_state import WORDS, checksum_engine
 
@@ -123,10 +123,10 @@ def test_a_chain_stops_before_an_unlikely_guess(start):
 
 def test_the_short_head_guesses_while_few_of_the_replys_last_tokens_are_beyond_it(monkeypatch):
     monkeypatch.setattr("greenroom.generation.speculative.proposer.embed_mtp", lambda *_: None)
-    tokens, asked = [DRAFT_VOCAB + 9] * 5 + [0], []
+    tokens, asked = [MTP_VOCAB + 9] * 5 + [0], []
     backend = SimpleNamespace(draft=lambda _, short_head: asked.append(short_head) or (0, 1.0, None))
     drafter = Proposer(None, backend, Policy(2, True, 0), tokens, 100)
-    for token in DRAFT_VOCAB - 1, *range(DRAFT_VOCAB, DRAFT_VOCAB + 3), *range(1, 65):
+    for token in MTP_VOCAB - 1, *range(MTP_VOCAB, MTP_VOCAB + 3), *range(1, 65):
         tokens.append(token)
         drafter.drafts(1)
     assert asked == [True] * 3 + [False] * 62 + [True] * 3

@@ -10,19 +10,19 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from greenroom.errors import UserError
-from greenroom.hub.convert import FORMAT_VERSION, convert_checkpoint
+from greenroom.hub.convert import FORMAT_VERSION, convert_safetensors
 from greenroom.hub.resolve import is_ready, resolve_model
 from greenroom.hub.synthetic import CHAT_TEMPLATE, TURN_END, Sizes
 from greenroom.weights.gguf import GgufFile
-from tests.support.checkpoints import save_granitemoe, transformers_logits
 from tests.support.feeding import ACCURACY_BAR, load, mean_kl, reference_logits
+from tests.support.safetensors_models import save_granitemoe, transformers_logits
 
 SMALL = Sizes(layers=1, experts=6, width=64)
 KILLED = """
 import os, sys
 from pathlib import Path
-from greenroom.hub.convert import convert_checkpoint
-convert_checkpoint(*map(Path, sys.argv[1:]), lambda *report: os._exit(9))
+from greenroom.hub.convert import convert_safetensors
+convert_safetensors(*map(Path, sys.argv[1:]), lambda *report: os._exit(9))
 """
 
 
@@ -43,7 +43,7 @@ def edit_json(path, **fields):
 
 def test_an_untied_checkpoint_becomes_a_labelled_q8_0_model(saved, folder, tmp_path):
     reports = []
-    file = GgufFile(convert_checkpoint(folder, tmp_path / "new" / "m.gguf", lambda *report: reports.append(report)))
+    file = GgufFile(convert_safetensors(folder, tmp_path / "new" / "m.gguf", lambda *report: reports.append(report)))
     assert {(len(t.shape) > 1 and "gate_inp" not in t.name, t.type.name) for t in file.tensors.values()} == {
         (True, "Q8_0"),
         (False, "F32"),
@@ -59,7 +59,7 @@ def test_an_untied_checkpoint_becomes_a_labelled_q8_0_model(saved, folder, tmp_p
 
 
 def test_shards_a_byte_order_mark_and_a_separate_template_change_nothing(folder, tmp_path):
-    expected = convert_checkpoint(folder, tmp_path / "plain.gguf").read_bytes()
+    expected = convert_safetensors(folder, tmp_path / "plain.gguf").read_bytes()
     tensors = load_file(folder / "model.safetensors")
     places = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(tensors)}
     for part in set(places.values()):
@@ -68,7 +68,7 @@ def test_shards_a_byte_order_mark_and_a_separate_template_change_nothing(folder,
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig", newline="\r\n")
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, newline="\r\n")
-    assert convert_checkpoint(folder, tmp_path / "split.gguf").read_bytes() == expected
+    assert convert_safetensors(folder, tmp_path / "split.gguf").read_bytes() == expected
 
 
 def poison(folder):
@@ -97,13 +97,13 @@ DAMAGE = {
 def test_a_bad_checkpoint_is_explained_and_leaves_no_file(folder, tmp_path, message):
     DAMAGE[message](folder)
     with pytest.raises(UserError, match=message):
-        convert_checkpoint(folder, tmp_path / "m.gguf")
+        convert_safetensors(folder, tmp_path / "m.gguf")
     assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_a_checkpoints_own_files_are_never_the_target(folder):
     with pytest.raises(UserError, match="would replace"):
-        convert_checkpoint(folder, folder / "model.safetensors")
+        convert_safetensors(folder, folder / "model.safetensors")
 
 
 def test_a_folder_is_converted_once_until_it_changes(folder):
@@ -117,7 +117,7 @@ def test_a_folder_is_converted_once_until_it_changes(folder):
 
 def test_converting_needs_no_torch(folder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # as after the Windows installer
-    assert GgufFile(convert_checkpoint(folder, tmp_path / "m.gguf")).tensors
+    assert GgufFile(convert_safetensors(folder, tmp_path / "m.gguf")).tensors
 
 
 def test_what_a_killed_conversion_left_is_cleared_by_the_next(folder, tmp_path):
@@ -125,5 +125,5 @@ def test_what_a_killed_conversion_left_is_cleared_by_the_next(folder, tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED, folder, target]).returncode == 9
     assert [path.suffix for path in target.parent.iterdir()] == [".partial"]
     (mine := target.with_name(f"{target.name}.mine.partial")).touch()
-    convert_checkpoint(folder, target)
+    convert_safetensors(folder, target)
     assert set(target.parent.iterdir()) == {target, mine}

@@ -31,16 +31,16 @@ def hub(files, tiny_qwen, tmp_path, monkeypatch):
 
 
 def offered(path):
-    draft = load_with_mtp(GgufFile(path)).draft
+    draft = load_with_mtp(GgufFile(path)).mtp
     return draft and draft.path
 
 
 def test_the_draft_file_comes_with_the_model_once_and_serves_other_files_of_it(hub, files, tiny_qwen, tmp_path):
     stages = set()
     pulled = pull_model("tiny", lambda stage, done, total: stages.add(stage), tmp_path / "D")
-    assert (pulled.path, pulled.draft) == (tmp_path / "D" / "tiny" / MODEL, tmp_path / "D" / "tiny-draft" / DRAFT)
+    assert (pulled.path, pulled.mtp) == (tmp_path / "D" / "tiny" / MODEL, tmp_path / "D" / "tiny-draft" / DRAFT)
     assert {"Downloading", "Draft layer: Downloading"} <= stages
-    assert offered(pulled.path) == offered(tiny_qwen) == pulled.draft
+    assert offered(pulled.path) == offered(tiny_qwen) == pulled.mtp
     assert pull_model("tiny", silent) == pulled
     assert hub.sent == {name: len(data) for name, data in files.items()}
     assert [found.path for found in find_local_models()] == [pulled.path]
@@ -52,13 +52,13 @@ def test_a_draft_file_that_fails_leaves_the_model_usable_and_can_be_added_later(
     if fault == "missing":
         del hub.files[DRAFT]
     pulled = pull_model("tiny", silent)
-    assert "runs without its draft layer" in pulled.draft_problem
-    assert (pulled.draft, offered(pulled.path)) == (None, None)
+    assert "runs without its draft layer" in pulled.mtp_problem
+    assert (pulled.mtp, offered(pulled.path)) == (None, None)
 
     hub.files[DRAFT] = files[DRAFT]
     hub.asked.clear()
     assert obtain_model("tiny", silent) == pulled.path and not hub.asked  # a start does not wait for the hub
-    assert pull_model("tiny", silent).draft == offered(pulled.path) is not None
+    assert pull_model("tiny", silent).mtp == offered(pulled.path) is not None
     assert hub.sent[MODEL] == len(files[MODEL])
 
 
@@ -76,14 +76,14 @@ def test_a_draft_file_beside_the_model_is_taken_unless_it_is_damaged(hub, files,
 
 def test_a_hole_in_the_draft_file_is_refused_where_it_would_be_used(hub, files):
     pulled = pull_model("tiny", silent)
-    pulled.draft.write_bytes(files[DRAFT][:-5000] + bytes(1000) + files[DRAFT][-4000:])
-    assert f"{DRAFT} is damaged" in pull_model("tiny", silent).draft_problem
+    pulled.mtp.write_bytes(files[DRAFT][:-5000] + bytes(1000) + files[DRAFT][-4000:])
+    assert f"{DRAFT} is damaged" in pull_model("tiny", silent).mtp_problem
     with pytest.raises(UserError, match=f"{DRAFT} is damaged"):
-        Engine(GgufFile(pulled.path), Settings(draft=str(pulled.draft)))
+        Engine(GgufFile(pulled.path), Settings(draft=str(pulled.mtp)))
 
 
 def test_a_layer_in_the_file_is_offered_and_another_model_gets_no_download(hub, tmp_path, tiny_granite):
-    own = write_tiny(tmp_path / "mtp.gguf", "qwen35moe", draft=True)
-    assert pull_model(str(own), silent).draft == own
+    own = write_tiny(tmp_path / "mtp.gguf", "qwen35moe", mtp=True)
+    assert pull_model(str(own), silent).mtp == own
     other = pull_model(str(tiny_granite), silent)
-    assert (other.draft, other.draft_problem, hub.asked) == (None, None, [])
+    assert (other.mtp, other.mtp_problem, hub.asked) == (None, None, [])

@@ -22,7 +22,7 @@ from tests.support.feeding import decode_logits, load, opened, reference_logits
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(safetensors_download, "fetch_checkpoint", lambda *_: pytest.fail("the hub was asked"))
+    monkeypatch.setattr(safetensors_download, "fetch_safetensors", lambda *_: pytest.fail("the hub was asked"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
 

@@ -14,15 +14,15 @@ from greenroom.hub import http_download
 from greenroom.hub.catalogue import STARTER
 from greenroom.hub.pull import pull_model
 from greenroom.hub.resolve import preview_model, resolve_model
-from greenroom.hub.safetensors_download import fetch_checkpoint
+from greenroom.hub.safetensors_download import fetch_safetensors
 from greenroom.hub.safetensors_folder import WEIGHTS
 from greenroom.hub.synthetic import Sizes
 from greenroom.models import load_model
 from greenroom.progress import silent
 from greenroom.weights.gguf import GgufFile
-from tests.support.checkpoints import save_granitemoe
 from tests.support.feeding import load
 from tests.support.hub import REPOSITORY, environment, local_hub, use_hub
+from tests.support.safetensors_models import save_granitemoe
 
 CHILD = """
 import json, sys
@@ -111,17 +111,17 @@ def here(hub, tmp_path, monkeypatch):
 def test_a_checkpoint_keeps_to_its_commit_while_the_hub_has_it(here, files, tmp_path, keep_history):
     here.faults[WEIGHTS] = [("drop", 100_000)]
     with pytest.raises(UserError):
-        fetch_checkpoint(REPOSITORY)
+        fetch_safetensors(REPOSITORY)
     here.push({WEIGHTS: files[WEIGHTS][:-4] + bytes(4)}, keep_history)
-    folder = fetch_checkpoint(REPOSITORY, chosen=tmp_path / "D")
+    folder = fetch_safetensors(REPOSITORY, chosen=tmp_path / "D")
     assert (folder / WEIGHTS).read_bytes() == (files if keep_history else here.files)[WEIGHTS]
     here.asked.clear()
-    assert fetch_checkpoint(REPOSITORY) == folder and not here.asked and not list(tmp_path.rglob("*.part"))
+    assert fetch_safetensors(REPOSITORY) == folder and not here.asked and not list(tmp_path.rglob("*.part"))
 
 
 def test_a_hole_in_a_converted_file_or_in_its_checkpoint_is_refused(here):
     converted = resolve_model(REPOSITORY)
-    for path in converted, fetch_checkpoint(REPOSITORY) / WEIGHTS:
+    for path in converted, fetch_safetensors(REPOSITORY) / WEIGHTS:
         path.write_bytes(path.read_bytes()[:-64] + bytes(64))
         with pytest.raises(UserError, match=f"{path.name} is damaged or not complete"):
             pull_model(REPOSITORY, silent)
@@ -135,7 +135,7 @@ def test_a_preview_of_a_repository_or_a_folder_reads_no_weights_and_has_the_conv
 
     of_repository = preview_model(REPOSITORY)
     assert WEIGHTS not in here.asked
-    of_folder = preview_model(str(fetch_checkpoint(REPOSITORY)))
+    of_folder = preview_model(str(fetch_safetensors(REPOSITORY)))
     assert not list(tmp_path.rglob("*.gguf")) and load_model(of_repository).name == "tiny-granite"
     assert table(of_repository) == table(of_folder) == table(GgufFile(resolve_model(REPOSITORY)))
 

@@ -22,7 +22,7 @@ import numpy as np
 import psutil
 
 from greenroom.hub.catalogue import STARTER
-from greenroom.hub.safetensors_download import fetch_checkpoint
+from greenroom.hub.safetensors_download import fetch_safetensors
 from greenroom.installation import TORCH_VERSION
 from greenroom.native import supported_isas
 from greenroom.weights.types import TYPES
@@ -108,7 +108,7 @@ class Life:
 
     def go_through_the_wizard_and_chat_with_granite(self):
         """The safetensors come from this system's cache, since Wine takes ten minutes to download them."""
-        self.pc.host.env["HF_HUB_CACHE"] = self.pc.windows(fetch_checkpoint(STARTER.repository).parents[2])
+        self.pc.host.env["HF_HUB_CACHE"] = self.pc.windows(fetch_safetensors(STARTER.repository).parents[2])
         self.open_app()
         eventually(lambda: "wizard_done" in self.settings(), lambda: self.pc.key("Return"))
         reply = self.ask("What is the capital of France?", "Paris")

@@ -26,8 +26,8 @@ from greenroom.weights.types import TYPES
 from tests.support.feeding import decode_logits, load, opened, prefill_logits, reference_logits
 from tests.support.published import published
 from tests.support.tiny import (
-    DRAFTING_FAMILIES,
     FAMILIES,
+    MTP_FAMILIES,
     PUBLISHED_SIZES,
     float_tensor,
     fuse,
@@ -82,8 +82,8 @@ FUSED = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fused_tensors_give_the_same_bits(family, tmp_path):
-    drafts = family in DRAFTING_FAMILIES
-    path = write_tiny(tmp_path / "apart.gguf", family, "Q4_K", draft=drafts, layers=2, attention_interval=2)
+    drafts = family in MTP_FAMILIES
+    path = write_tiny(tmp_path / "apart.gguf", family, "Q4_K", mtp=drafts, layers=2, attention_interval=2)
     apart, fused = load(path), load(fuse(path, tmp_path / "fused.gguf"))
     joined = ["1.attn_qkv", "0.ffn_gate_up_exps", *FUSED.get(family, "").split()]
     assert {f"blk.{name}.weight" for name in joined} <= fused.file.tensors.keys()
@@ -92,7 +92,7 @@ def test_fused_tensors_give_the_same_bits(family, tmp_path):
     for ram_mode in "mmap", "pinned", "resident":
         assert logits_of(fused, expert_cache=15, ram_mode=ram_mode, pcie_frac=0.5, verify=True) == expected
     if drafts:
-        layers = [load(model.file.path, model.file.path).draft.dense_tensors() for model in (apart, fused)]
+        layers = [load(model.file.path, model.file.path).mtp.dense_tensors() for model in (apart, fused)]
         assert [t.data.tobytes() for t in layers[0]] == [t.data.tobytes() for t in layers[1]]
 
 
@@ -209,7 +209,7 @@ def test_the_published_draft_file_is_told_from_its_model_and_binds_to_it(tmp_pat
     keys |= {"qwen4exp.block_count": 49, "qwen4exp.nextn_predict_layers": 1}
     with pytest.raises(UserError, match=r"is a draft \(MTP\) layer"):
         load(write_sparse(tmp_path / "draft.gguf", keys, tensors))
-    draft = load(path, tmp_path / "draft.gguf").draft
+    draft = load(path, tmp_path / "draft.gguf").mtp
     assert len(draft.dense_tensors()) + 3 == len(tensors) and draft.attention.indexer.kept_blocks == 512
 
 

@@ -10,17 +10,17 @@ from greenroom.errors import UserError
 from greenroom.models import has_mtp_layer, load_model
 from greenroom.weights.gguf import GgufFile
 from tests.support.feeding import load
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 @pytest.fixture(scope="module")
 def draft(tmp_path_factory):
-    return write_tiny_draft(tmp_path_factory.mktemp("draft") / "draft.gguf", {"": "Q4_K", "inject": "Q8_0"})
+    return write_tiny_mtp(tmp_path_factory.mktemp("draft") / "draft.gguf", {"": "Q4_K", "inject": "Q8_0"})
 
 
 @pytest.fixture(scope="module")
 def qwen36(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("draft") / "qwen36.gguf", "qwen35moe", draft=True)
+    return write_tiny(tmp_path_factory.mktemp("draft") / "qwen36.gguf", "qwen35moe", mtp=True)
 
 
 def changed(path, keys=None, renamed=None, added=None):
@@ -32,19 +32,19 @@ def changed(path, keys=None, renamed=None, added=None):
 
 
 def bound(model):
-    return sorted(tensor.name for tensor in (*model.draft.dense_tensors(), *model.draft.layer.moe.experts.matrices))
+    return sorted(tensor.name for tensor in (*model.mtp.dense_tensors(), *model.mtp.layer.moe.experts.matrices))
 
 
 def test_a_draft_file_binds_all_its_tensors_and_leaves_the_model_as_it_is(tiny_qwen, draft):
     model, plain = load(tiny_qwen, draft), load(tiny_qwen)
     assert bound(model) == sorted(GgufFile(draft).tensors) and len(bound(model)) == 32
-    assert (model.draft.layer.moe.layer, model.draft.path, model.draft.attention.indexer.block_tokens) == (4, draft, 4)
-    assert [t.name for t in model.dense_tensors()] == [t.name for t in plain.dense_tensors()] and plain.draft is None
+    assert (model.mtp.layer.moe.layer, model.mtp.path, model.mtp.attention.indexer.block_tokens) == (4, draft, 4)
+    assert [t.name for t in model.dense_tensors()] == [t.name for t in plain.dense_tensors()] and plain.mtp is None
 
 
 def test_a_layer_inside_the_file_is_used_only_if_asked_for(qwen36, tiny_qwen, tiny_granite, draft):
     file = GgufFile(qwen36)
-    assert load(qwen36).draft is None and len(load(qwen36).layers) == 4
+    assert load(qwen36).mtp is None and len(load(qwen36).layers) == 4
     copies = {
         f"blk.4.nextn.{name}.weight": file.tensors["output.weight"] for name in ("embed_tokens", "shared_head_head")
     }
@@ -90,7 +90,7 @@ def test_other_files_are_refused(tiny_qwen, tiny_granite, qwen36, draft, tmp_pat
         (tiny_qwen, tiny_qwen, "holds no draft"),
         (tiny_granite, draft, "granitemoe model, which has no draft layer"),
         (tiny_qwen, qwen36, "another model: its architecture is qwen35moe"),
-        (tiny_qwen, write_tiny_draft(tmp_path / "later.gguf", layers=8), "its number of main layers is 8"),
+        (tiny_qwen, write_tiny_mtp(tmp_path / "later.gguf", layers=8), "its number of main layers is 8"),
     ):
         with pytest.raises(UserError, match=message):
             load(model, other)

@@ -19,7 +19,7 @@ from greenroom.planner.search import plan
 from greenroom.settings import Settings
 from greenroom.weights.types import TYPES
 from tests.support.feeding import load, opened
-from tests.support.tiny import DRAFTING_FAMILIES, write_tiny, write_tiny_draft
+from tests.support.tiny import MTP_FAMILIES, write_tiny, write_tiny_mtp
 
 GIB = 1 << 30
 FLASH_NEXT, DENSE_ATTENTION = outline(find("flash-next-q2_0")), outline(find("qwen3.6-35b"))
@@ -34,7 +34,7 @@ def machine(name, **changes):
 def drafting(model):
     layer = model.layers[3]
     norm = layer.mixer_reader.norm
-    return replace(model, draft=MtpLayer(norm, norm, layer.mixer.output, layer, model.head_reader, Path("/mtp.gguf")))
+    return replace(model, mtp=MtpLayer(norm, norm, layer.mixer.output, layer, model.head_reader, Path("/mtp.gguf")))
 
 
 def wishes_in(remedy):
@@ -93,7 +93,7 @@ def test_impossible_wishes_are_refused(name, model, overrides, words):
 
 
 def test_a_given_draft_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_granite, tmp_path, monkeypatch):
-    draft, hardware = write_tiny_draft(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
+    draft, hardware = write_tiny_mtp(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
     monkeypatch.chdir(tmp_path)
     without, given = (plan(hardware, load(tiny_qwen), overrides) for overrides in ({}, {"draft": Path("mtp.gguf")}))
     assert (without.settings.draft, given.settings.draft) == (None, str(draft))
@@ -126,10 +126,10 @@ def test_the_expected_speed_counts_the_drafts_that_a_window_may_hold():
 
 def test_a_card_holds_a_large_draft_layer_requantised_and_the_cpu_as_it_is():
     model, hardware = drafting(FLASH_NEXT), machine("4090-48gb")
-    moe = model.draft.layer.moe
+    moe = model.mtp.layer.moe
     gate, up, down = (replace(matrix, type=TYPES["Q8_0"]) for matrix in moe.experts.matrices)
-    layer = replace(model.draft.layer, moe=replace(moe, experts=replace(moe.experts, gate=gate, up=up, down=down)))
-    model = replace(model, draft=replace(model.draft, layer=layer))
+    layer = replace(model.mtp.layer, moe=replace(moe, experts=replace(moe.experts, gate=gate, up=up, down=down)))
+    model = replace(model, mtp=replace(model.mtp, layer=layer))
     on_card, on_cpu = (plan(hardware, model, {"device": device}) for device in ("cuda", "cpu"))
     assert on_card.vram_parts["draft_layer"] < GIB
     assert amount(on_card.vram_parts["draft_layer"]) in on_card.reasons["draft"]
@@ -223,8 +223,8 @@ def test_a_refusal_names_the_kv_flags_that_would_be_enough(name, model, override
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen35moe", "qwen4exp"])
 def test_the_planner_knows_the_size_of_a_real_checkpoint(tmp_path, family):
     path, settings = tmp_path / "model.gguf", {"max_context": 512, "prefill": 128}
-    drafts = family in DRAFTING_FAMILIES
-    model = load(write_tiny(path, family, draft=drafts), path if drafts else None)
+    drafts = family in MTP_FAMILIES
+    model = load(write_tiny(path, family, mtp=drafts), path if drafts else None)
     with opened(model, **settings) as backend:
         assert follow_up_bytes(model, Settings(**settings)) == pytest.approx(2 * backend.sequence.checkpoint_bytes, 0.1)
 

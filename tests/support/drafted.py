@@ -5,13 +5,13 @@ from dataclasses import replace
 from greenroom.hub import catalogue
 from tests.support.feeding import load
 from tests.support.hub import REPOSITORY
-from tests.support.tiny import write_tiny_draft
+from tests.support.tiny import write_tiny_mtp
 
 MODEL, DRAFT = "tiny.gguf", "mtp-tiny.gguf"
 
 
 def drafted_files(tiny_qwen, folder):
-    return {MODEL: tiny_qwen.read_bytes(), DRAFT: write_tiny_draft(folder / DRAFT).read_bytes()}
+    return {MODEL: tiny_qwen.read_bytes(), DRAFT: write_tiny_mtp(folder / DRAFT).read_bytes()}
 
 
 def drafted_entry(tiny_qwen, files):
@@ -25,5 +25,5 @@ def drafted_entry(tiny_qwen, files):
         revision="main",
         files=main,
         shape=replace(real.shape, **sizes, experts=model.experts_per_layer),
-        draft=replace(real.draft, name="tiny-draft", repository=REPOSITORY, files=draft),
+        mtp=replace(real.mtp, name="tiny-draft", repository=REPOSITORY, files=draft),
     )

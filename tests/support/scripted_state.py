@@ -158,7 +158,7 @@ def _drawn(logits, draws, row):
 def checksum_engine(monkeypatch, path, recurrent=True, layer=False, draws=False, cache_bytes=0, **settings):
     """An engine and its backend. `path` is any model without an n-gram table. A draft `layer` needs `recurrent`."""
     file = GgufFile(path)
-    model = replace(load_model(file), draft=object() if layer else None)
+    model = replace(load_model(file), mtp=object() if layer else None)
     chosen = Settings(**{"max_context": 4096, "prefill": 512, "prompt_cache": cache_bytes / 2**30} | settings)
     backend = ChecksumBackend(model, chosen, recurrent, draws)
     with monkeypatch.context() as patch:

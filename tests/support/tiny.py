@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.hub import synthetic
-from greenroom.hub.synthetic import Draw, Sizes, matrix, norm
+from greenroom.hub.synthetic import RandomTensor, Sizes, matrix, norm
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
@@ -18,7 +18,7 @@ from greenroom.weights.types import TYPES
 from tests.support.blocks import random_blocks
 
 FAMILIES = ("qwen4exp", "granitemoe", "qwen35moe", "qwen3moe", "gpt-oss")
-DRAFTING_FAMILIES = ("qwen4exp", "qwen35moe")
+MTP_FAMILIES = ("qwen4exp", "qwen35moe")
 PUBLISHED_SIZES = {
     "qwen35moe": {"hidden": 2048, "heads": 16, "head_size": 256, "rope_dims": 64, "width": 512, "shared_width": 512}
     | {"key_heads": 16, "value_heads": 32, "delta_size": 128, "used": 8, "attention_interval": 2},
@@ -30,24 +30,24 @@ WINDOW = 18
 """gpt-oss's sliding window: a tile of keys, and part of another."""
 
 
-def write_tiny(path, family, types="Q8_0", seed=0, draft=False, **sizes) -> Path:
+def write_tiny(path, family, types="Q8_0", seed=0, mtp=False, **sizes) -> Path:
     """`family` is an architecture's name, and `sizes` override the fields of `synthetic.Sizes`.
 
     `types` is one type's name, for every matrix whose rows can take it; the others are Q8_0. Or it maps the ends of
     tensor names, with or without ".weight", to types, as in {"ffn_down_exps": "Q2_0", "": "Q4_K"}: the longest match
     wins, and the rest is Q8_0. Norms, biases and convolutions are F32 unless a mapping names them.
 
-    With `draft`, one of DRAFTING_FAMILIES has a draft layer after its own, which stay as they are.
+    With `draft`, one of MTP_FAMILIES has a draft layer after its own, which stay as they are.
     """
     s = Sizes(**sizes)
     keys, draws = recipe(family, s)
-    if draft:
+    if mtp:
         keys, layer = _draft(family, s)
         draws |= layer
     return _write(path, family, s, keys, draws, types, seed)
 
 
-def write_tiny_draft(path, types="Q8_0", seed=0, **sizes) -> Path:
+def write_tiny_mtp(path, types="Q8_0", seed=0, **sizes) -> Path:
     """A "shared" draft file for the qwen4exp of these sizes. It is random, so nearly all its guesses are wrong."""
     s = Sizes(**sizes)
     keys, draws = _draft("qwen4exp", s)
@@ -159,7 +159,7 @@ def _draft(family, s):
 def _qwen4exp(s):
     # With larger blocks, the choices of experts and indexer blocks that int8 rounding tips over would alone use up the
     # accuracy bar, in llama.cpp as well. With smaller ones, a wrong block could hide within it.
-    return synthetic.qwen4exp_keys(s), synthetic.qwen4exp_draws(s, output_gain=0.7)
+    return synthetic.qwen4exp_keys(s), synthetic.qwen4exp_tensors(s, output_gain=0.7)
 
 
 def _granitemoe(s):
@@ -174,15 +174,15 @@ def _granitemoe(s):
     # The head is the embedding. The last norm has mixed signs, or each token would predict itself.
     draws = {
         "token_embd.weight": matrix(s.vocab, s.hidden, gain=5),
-        "output_norm.weight": Draw((s.hidden,), 1.0),
+        "output_norm.weight": RandomTensor((s.hidden,), 1.0),
     }
-    block = synthetic.expert_draws(s, output_gain=2) | _attention(s, output_gain=2)
+    block = synthetic.expert_tensors(s, output_gain=2) | _attention(s, output_gain=2)
     return _keys("granitemoe", s, keys), draws | _in_every_layer(s, block | {"ffn_norm.weight": norm(s.hidden)})
 
 
 def _qwen35moe(s):
     """Flash-Next's blocks, between plain norms."""
-    keys, draws = synthetic.qwen4exp_keys(s), synthetic.qwen4exp_draws(s, output_gain=0.7)
+    keys, draws = synthetic.qwen4exp_keys(s), synthetic.qwen4exp_tensors(s, output_gain=0.7)
     lacks = ("hyper_connection", "hc_", "indexer", "compress_ratios", "ple.", "ple_", "per_layer")
     keys, draws = ({k: v for k, v in d.items() if not any(part in k for part in lacks)} for d in (keys, draws))
     keys = {key.replace("qwen4exp", "qwen35moe"): value for key, value in keys.items()}
@@ -192,7 +192,7 @@ def _qwen35moe(s):
 
 def _qwen3moe(s):
     keys = {"feed_forward_length": 3 * s.hidden, "expert_feed_forward_length": s.width}
-    block = synthetic.expert_draws(s, output_gain=0.7) | _attention(s, output_gain=1)
+    block = synthetic.expert_tensors(s, output_gain=0.7) | _attention(s, output_gain=1)
     block |= {f"attn_{part}_norm.weight": norm(s.head_size) for part in "qk"} | {"ffn_norm.weight": norm(s.hidden)}
     return _keys("qwen3moe", s, keys), _ends(s) | _in_every_layer(s, block)
 
@@ -209,13 +209,13 @@ def _gpt_oss(s):
         "rope.scaling.factor": 8.0,
         "rope.scaling.original_context_length": 285,
     }
-    block = _attention(s, output_gain=0.7) | synthetic.expert_draws(s, output_gain=0.04)
+    block = _attention(s, output_gain=0.7) | synthetic.expert_tensors(s, output_gain=0.04)
     # Large enough to reach the clamps.
     block |= {f"ffn_{part}_exps.weight": matrix(s.experts, s.width, s.hidden, gain=4) for part in ("gate", "up")}
     spreads = {"attn_output": 0.2, "ffn_gate_inp": 1.5, "ffn_gate_exps": 3, "ffn_up_exps": 3, "ffn_down_exps": 0.3}
     matrices = {name.removesuffix(".weight"): draw for name, draw in block.items() if draw.is_matrix}
-    block |= {f"{name}.bias": Draw(draw.shape[:-1], spreads.get(name, 0.5)) for name, draw in matrices.items()}
-    block |= {"attn_sinks.weight": Draw((s.heads,), 1.0, 4.0), "post_attention_norm.weight": norm(s.hidden)}
+    block |= {f"{name}.bias": RandomTensor(draw.shape[:-1], spreads.get(name, 0.5)) for name, draw in matrices.items()}
+    block |= {"attn_sinks.weight": RandomTensor((s.heads,), 1.0, 4.0), "post_attention_norm.weight": norm(s.hidden)}
     return _keys("gpt-oss", s, keys), _ends(s) | _in_every_layer(s, block)
 
 
@@ -238,7 +238,7 @@ def _keys(family, s, own):
 
 def _ends(s):
     return {
-        "token_embd.weight": Draw((s.vocab, s.hidden), 1.0, is_matrix=True),
+        "token_embd.weight": RandomTensor((s.vocab, s.hidden), 1.0, is_matrix=True),
         "output.weight": matrix(s.vocab, s.hidden, gain=1.5),
         "output_norm.weight": norm(s.hidden),
     }

@@ -16,7 +16,7 @@ from greenroom.weights import gguf_header
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.gguf_writer import TensorSource, encode_header
 from greenroom.weights.types import TYPES
-from tests.support.tiny import DRAFTING_FAMILIES, FAMILIES, fuse, write_sparse, write_tiny
+from tests.support.tiny import FAMILIES, MTP_FAMILIES, fuse, write_sparse, write_tiny
 
 SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "shared_width": 32, "vocab": 260}
 MORE_BYTES, CPU_SECONDS = 768 << 20, 120
@@ -84,7 +84,7 @@ def costly_headers(folder):
 def fuzzed_headers(folder, trials):
     rng, path = random.Random(0), folder / "fuzzed.gguf"
     for family in FAMILIES:
-        source = write_tiny(folder / "model.gguf", family, draft=family in DRAFTING_FAMILIES, **SIZES)
+        source = write_tiny(folder / "model.gguf", family, mtp=family in MTP_FAMILIES, **SIZES)
         for model in map(GgufFile, (source, fuse(source, folder / "fused.gguf"))):
             tensors = [TensorSource(t.name, t.type, t.shape, []) for t in model.tensors.values()]
             sound = encode_header(model.metadata, tensors)

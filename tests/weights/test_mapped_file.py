@@ -15,7 +15,7 @@ from greenroom.generation.sampling import GREEDY
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
 from tests.support.serving import server_thread
-from tests.support.tiny import write_tiny_draft
+from tests.support.tiny import write_tiny_mtp
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a mapped file from being cut short")
 
@@ -62,7 +62,7 @@ def engine_for(path, **settings):
 @pytest.mark.parametrize("change", [overwrite, cut])
 @pytest.mark.parametrize("changed", ["model", "draft"])
 def test_a_change_ends_the_reply_before_its_next_token_and_every_later_one(tiny_qwen, tmp_path, changed, change):
-    files = {"model": copy_of(tiny_qwen, tmp_path), "draft": write_tiny_draft(tmp_path / "draft.gguf")}
+    files = {"model": copy_of(tiny_qwen, tmp_path), "draft": write_tiny_mtp(tmp_path / "draft.gguf")}
     with engine_for(files["model"], draft=str(files["draft"])) as engine:
         reply = engine.generate(PROMPT, 20, GREEDY)
         next(reply)

@@ -55,7 +55,7 @@ class Downloads(QObject):
         self.forget(download)
         entry = download.choice.entry
         # The name of a user's own file does not say which draft file it takes.
-        drafts = [each.draft for each in ([entry] if entry else ENTRIES * download.draft_only)]
+        drafts = [each.mtp for each in ([entry] if entry else ENTRIES * download.draft_only)]
         for published in {entry, *drafts}:
             if published:
                 run_in_background(self, partial(_delete_parts, published, download.folder), lambda _: None)

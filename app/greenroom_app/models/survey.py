@@ -82,7 +82,7 @@ def _entry(entry: Entry, path: Path | None, best: bool) -> Listing:
         size_bytes=ready * entry.converted_bytes or entry.download_bytes,
         supported=entry.supported,
         path=path,
-        draft_bytes=_lacking(entry.draft, path),
+        draft_bytes=_lacking(entry.mtp, path),
     )
 
 
@@ -120,7 +120,7 @@ def _file(choice: Choice, path: Path, origin: str, hardware: Hardware | None) ->
         return Listing(choice, Group.UNUSABLE, origin, str(error).replace(str(path), path.name))
     size = sum(tensor.nbytes for tensor in file.tensors.values())
     listing = Listing(choice, Group.LOCAL, origin, "", size_bytes=size, path=path)
-    if not model.draft:
+    if not model.mtp:
         listing = replace(listing, draft_bytes=_lacking(published_mtp_file(model), path))
     if planned is None:
         return listing

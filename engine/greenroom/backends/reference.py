@@ -64,10 +64,10 @@ class ReferenceBackend:
         """A read borrows nothing."""
 
     def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
-        if self._model.draft is None:
+        if self._model.mtp is None:
             raise ValueError("This model has no draft layer")
         state = dict(self._chain.get(step.position) or self._starts[step.position])
-        logits = run_mtp(self._model, self._model.draft, ReferenceOps(self._model, state, step))
+        logits = run_mtp(self._model, self._model.mtp, ReferenceOps(self._model, state, step))
         self._chain = {step.position + 1: state}
         return draft_token_from(logits[0].numpy())
 
@@ -89,8 +89,8 @@ class ReferenceBackend:
             ops = ReferenceOps(self._model, state, part)
             run_layers(self._model, ops)
             logits.append(run_head(self._model, ops))
-            if self._model.draft:
-                store_mtp_kv(self._model, self._model.draft, ops)
+            if self._model.mtp:
+                store_mtp_kv(self._model, self._model.mtp, ops)
             self._starts[part.position + part.rows] = state
         return torch.cat(logits).numpy()
 

@@ -21,7 +21,7 @@ from greenroom.generation.sampling import GREEDY
 from greenroom.hardware.host import cpu_name
 from greenroom.hardware.probe import probe
 from greenroom.hub.pull import obtain_model
-from greenroom.planner.cost_model import window_limit_s
+from greenroom.planner.cost_model import step_limit_s
 from greenroom.planner.expert_speed import measure_experts_gb_s
 from greenroom.planner.search import Plan
 from greenroom.settings import OFF
@@ -80,7 +80,7 @@ def run_bench(
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
         # The probe takes a moment, and if another program is busy in it, the limit comes out below the measured speed.
         hardware = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s))
-    limit_s = window_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
+    limit_s = step_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.
     shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus), notes=())
     lengths = {"--prompt-tokens": prompt_tokens, "--max-tokens": max_tokens, "--repeat": repeat}

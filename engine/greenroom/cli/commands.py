@@ -170,12 +170,12 @@ def pull(
     with progress_output(as_json) as progress:
         pulled = pull_model(model, progress, folder)
     if as_json:
-        draft = {"draft": pulled.draft and str(pulled.draft), "draft_problem": pulled.draft_problem}
-        show_json({"path": str(pulled.path), **(draft if pulled.draft or pulled.draft_problem else {})})
+        draft = {"draft": pulled.mtp and str(pulled.mtp), "draft_problem": pulled.mtp_problem}
+        show_json({"path": str(pulled.path), **(draft if pulled.mtp or pulled.mtp_problem else {})})
         return
     show(str(pulled.path))
-    if pulled.draft_problem:
-        note(pulled.draft_problem)
+    if pulled.mtp_problem:
+        note(pulled.mtp_problem)
 
 
 def convert(
@@ -188,10 +188,10 @@ def convert(
     target = target or Path(f"{folder.resolve().name}-Q8_0.gguf")
     if target.exists():
         raise UserError(f"{target} already exists. Name another file, or remove that one first.")
-    from greenroom.hub.convert import convert_checkpoint
+    from greenroom.hub.convert import convert_safetensors
 
     with progress_bars() as progress:
-        path = convert_checkpoint(folder, target, progress)
+        path = convert_safetensors(folder, target, progress)
     show(str(path))
 
 

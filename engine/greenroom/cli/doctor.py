@@ -12,7 +12,7 @@ from greenroom.hardware.nvidia import find_gpus, torch_cuda_major
 from greenroom.installation import from_checkout, reinstall_remedy, runtime_folder, torch_remedy
 from greenroom.native.pool import Pool, supported_isas
 from greenroom.paths import data_home
-from greenroom.runtime.self_test import run_trial
+from greenroom.runtime.self_test import run_self_test
 
 _UPDATE_DRIVER = "Update the NVIDIA driver and restart the PC."
 
@@ -86,7 +86,7 @@ def _torch_and_kernels(card: bool) -> Iterator[Check]:
         return
 
     cuda = torch_cuda_major() is not None
-    trial = run_trial(["torch", *["card"] * (card and cuda), "kernels"])
+    trial = run_self_test(["torch", *["card"] * (card and cuda), "kernels"])
     version = trial.found.get("torch")
     if version is None:
         remedy = reinstall_remedy() if from_checkout() and not runtime_folder() else torch_remedy(card)

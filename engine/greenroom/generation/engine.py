@@ -81,7 +81,7 @@ class Engine:
         except EngineFault as fault:
             self._check_files()
             raise with_dump(fault, self._setup()) from fault
-        sequence, layer = self._backend.sequence, (self.model.draft is not None, settings.spec_min_p)
+        sequence, layer = self._backend.sequence, (self.model.mtp is not None, settings.spec_min_p)
         self._cache = PromptCache(sequence, settings) if sequence and settings.prompt_cache else NoCache()
         self._policy: Policy | None = None
         if settings.spec != 1:

@@ -64,16 +64,16 @@ class Entry(Published):
     types: tuple[str, ...]  # that the engine needs, first that of the experts' gates; the header is checked too
     table_bytes: int = 0  # the n-gram table, which stays on disk
     converted_bytes: int = 0  # of a checkpoint: the GGUF file that is made from it
-    draft: Published | None = None  # its draft layer, where that is a file of its own
+    mtp: Published | None = None  # its draft layer, where that is a file of its own
 
     @property
-    def draft_bytes(self) -> int:
-        return self.draft.download_bytes if self.draft else 0
+    def mtp_bytes(self) -> int:
+        return self.mtp.download_bytes if self.mtp else 0
 
     @property
     def disk_bytes(self) -> int:
         """The room that getting it takes."""
-        return self.download_bytes + self.converted_bytes + self.draft_bytes
+        return self.download_bytes + self.converted_bytes + self.mtp_bytes
 
     @property
     def supported(self) -> bool:
@@ -141,7 +141,7 @@ def _flash_next(quant: str, size: int, sha256: str, expert_bytes: int, more_type
         expert_bytes=expert_bytes,
         table_bytes=28_800_138_240,
         types=(*more_types.split(), *_ISTA_DENSE_TYPES.split()),
-        draft=_FLASH_NEXT_DRAFT,
+        mtp=_FLASH_NEXT_DRAFT,
     )
 
 

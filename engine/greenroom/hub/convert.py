@@ -50,7 +50,7 @@ _NUMBERS = {
 _ONLY = {"hidden_act": "silu", "attention_bias": False, "rope_type": "default", "quantization_config": None}
 
 
-def convert_checkpoint(
+def convert_safetensors(
     folder: Path, target: Path, progress: Progress = silent, kind: QuantType = TYPES["Q8_0"]
 ) -> Path:
     """Matrices become `kind`; norms and routers stay float32. `target` appears whole or not at all."""

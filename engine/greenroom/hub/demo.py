@@ -26,7 +26,7 @@ def write_demo(path: Path, progress: Progress = silent) -> Path:
     words = _distinct_pieces(REPLY)
     vocab = synthetic.FIRST_WORD + len(words)
     sizes = synthetic.Sizes(vocab=vocab, context=32_768, layers=8, experts=32, width=128, shared_width=128)
-    draws = synthetic.qwen4exp_draws(sizes, output_gain=0.1)
+    draws = synthetic.qwen4exp_tensors(sizes, output_gain=0.1)
     rng = np.random.default_rng(0)
     values = {name: draw.values(rng) for name, draw in draws.items()}
 

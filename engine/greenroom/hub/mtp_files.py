@@ -27,8 +27,8 @@ def published_mtp_file(model: Model) -> catalogue.Published | None:
     sizes = model.architecture, len(model.layers), model.hidden, model.vocab, model.experts_per_layer
     for entry in catalogue.ENTRIES:
         s = entry.shape
-        if entry.draft and sizes == (s.architecture, s.layers, s.hidden, s.vocab, s.experts):
-            return entry.draft
+        if entry.mtp and sizes == (s.architecture, s.layers, s.hidden, s.vocab, s.experts):
+            return entry.mtp
     return None
 
 

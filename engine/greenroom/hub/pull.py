@@ -13,7 +13,7 @@ from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 from greenroom.weights.gguf import GgufFile
 
-DRAFT_STAGE = "Draft layer"
+MTP_STAGE = "Draft layer"
 """Stands before the name of each stage of a draft file's download."""
 
 _PAGE = 4096
@@ -22,8 +22,8 @@ _PAGE = 4096
 @dataclass(frozen=True)
 class Pulled:
     path: Path
-    draft: Path | None = None  # the file with its draft layer, which may be its own
-    draft_problem: str | None = None  # why a published draft file is not here
+    mtp: Path | None = None  # the file with its draft layer, which may be its own
+    mtp_problem: str | None = None  # why a published draft file is not here
 
 
 def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pulled:
@@ -33,16 +33,16 @@ def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pul
     _hold_to_hub(name, path, progress, again=True)
     model = load_complete(GgufFile(path), progress)
     try:
-        if model.draft:
-            checksums.verify(model.draft.path, progress)
-            return Pulled(path, model.draft.path)
+        if model.mtp:
+            checksums.verify(model.mtp.path, progress)
+            return Pulled(path, model.mtp.path)
         if not (draft := published_mtp_file(model)):
             return Pulled(path)
         chosen = folder.expanduser().absolute() if folder else folders.folder_of(name)
         return Pulled(path, _fetch_draft(draft, model, chosen, progress))
     except UserError as error:
         missing = "The model is ready, and runs without its draft layer, which is still missing. "
-        return Pulled(path, None, ("" if model.draft else missing) + str(error))
+        return Pulled(path, None, ("" if model.mtp else missing) + str(error))
 
 
 def obtain_model(name: str, progress: Progress) -> Path:
@@ -96,6 +96,6 @@ def _fetch_draft(draft: catalogue.Published, model: Model, folder: Path, progres
         return target
 
     target = folder / draft.name / draft.files[0].name
-    make_once(Recipe(target, make), lambda stage, done, total: progress(f"{DRAFT_STAGE}: {stage}", done, total))
+    make_once(Recipe(target, make), lambda stage, done, total: progress(f"{MTP_STAGE}: {stage}", done, total))
     with_mtp(model, GgufFile(target))  # says so, should the file not fit the model
     return target

@@ -119,7 +119,7 @@ def _from_folder(folder: Path) -> Recipe:
 
 def _convert(source: Path, target: Path, progress: Progress) -> Path:
     checksums.checksum_file(target).unlink(missing_ok=True)
-    checksums.record_checksum(convert.convert_checkpoint(source, target, progress))
+    checksums.record_checksum(convert.convert_safetensors(source, target, progress))
     return target
 
 
@@ -127,10 +127,10 @@ def _from_hub(repository: str, chosen: Path | None) -> Recipe:
     folder = chosen or folders.folder_of(repository)
 
     def make(target: Path, progress: Progress) -> Path:
-        from greenroom.hub.safetensors_download import fetch_checkpoint  # the hub's client is slow to import
+        from greenroom.hub.safetensors_download import fetch_safetensors  # the hub's client is slow to import
 
         with _perhaps_a_path(repository):
-            source = fetch_checkpoint(repository, progress, folder)
+            source = fetch_safetensors(repository, progress, folder)
         return _convert(source, target, progress)
 
     def headers() -> list[Header]:

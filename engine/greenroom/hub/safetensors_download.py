@@ -14,7 +14,7 @@ from greenroom.paths import default_models_folder
 from greenroom.progress import Progress, silent
 
 
-def cached_checkpoint(repository: str, cache: Path) -> Path | None:
+def cached_snapshot(repository: str, cache: Path) -> Path | None:
     """The repository's folder in the cache, if nothing is missing from it. Uses no network."""
     config = try_to_load_from_cache(repository, safetensors_folder.CONFIG, cache)
     if not isinstance(config, str) or safetensors_folder.missing_files(Path(config).parent):
@@ -22,12 +22,12 @@ def cached_checkpoint(repository: str, cache: Path) -> Path | None:
     return Path(config).parent
 
 
-def fetch_checkpoint(repository: str, progress: Progress = silent, chosen: Path | None = None) -> Path:
+def fetch_safetensors(repository: str, progress: Progress = silent, chosen: Path | None = None) -> Path:
     """The folder of a whole checkpoint. What an attempt in another folder than `chosen` fetched moves along."""
     earlier = folders.folder_of(repository)
     cache = _cache_in(chosen or earlier)
     with client.explained(repository, cache):
-        if not (whole := cached_checkpoint(repository, folders.hub_cache()) or cached_checkpoint(repository, cache)):
+        if not (whole := cached_snapshot(repository, folders.hub_cache()) or cached_snapshot(repository, cache)):
             _take_over(repository, _cache_in(earlier), cache, progress)
         folders.remember_folder(repository, chosen or earlier)
         if whole:
@@ -56,7 +56,7 @@ def fetch_config(repository: str) -> Path:
     """A folder that holds the config, and perhaps no more."""
     cache = _cache_in(folders.folder_of(repository))
     with client.explained(repository, cache):
-        whole = cached_checkpoint(repository, folders.hub_cache()) or cached_checkpoint(repository, cache)
+        whole = cached_snapshot(repository, folders.hub_cache()) or cached_snapshot(repository, cache)
         return whole or client.ask(lambda: _resume_or_begin(repository, cache), client.CONTACT_SECONDS)[0]
 
 

@@ -56,7 +56,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomTensor:
     """A tensor of normally distributed values."""
 
     shape: tuple[int, ...]
@@ -68,13 +68,13 @@ class Draw:
         return rng.standard_normal(self.shape, np.float32) * np.float32(self.spread) + np.float32(self.mean)
 
 
-def matrix(*shape: int, gain: float = 1.0) -> Draw:
+def matrix(*shape: int, gain: float = 1.0) -> RandomTensor:
     """Its outputs are about `gain` times as large as its inputs."""
-    return Draw(shape, gain / sqrt(shape[-1]), is_matrix=True)
+    return RandomTensor(shape, gain / sqrt(shape[-1]), is_matrix=True)
 
 
-def norm(size: int, mean: float = 1.0) -> Draw:
-    return Draw((size,), 0.2 * mean, mean)
+def norm(size: int, mean: float = 1.0) -> RandomTensor:
+    return RandomTensor((size,), 0.2 * mean, mean)
 
 
 def byte_tokenizer(vocab: int, words: Sequence[str] = ()) -> dict[str, Any]:
@@ -143,24 +143,24 @@ def qwen4exp_keys(s: Sizes) -> dict[str, Any]:
     return {"general.architecture": "qwen4exp"} | {f"qwen4exp.{key}": value for key, value in keys.items()}
 
 
-def qwen4exp_draws(s: Sizes, output_gain: float) -> dict[str, Draw]:
+def qwen4exp_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
     """Embeddings have an rms of 1, and each block adds about half of `output_gain` to the streams."""
     wide, joined = s.streams * s.hidden, 2 * s.ngram_heads * s.ngram_width
     draws = {
-        "token_embd.weight": Draw((s.vocab, s.hidden), 1.0, is_matrix=True),
+        "token_embd.weight": RandomTensor((s.vocab, s.hidden), 1.0, is_matrix=True),
         "output.weight": matrix(s.vocab, s.hidden, gain=1.5),
         **_mixer(s, "output_hc"),
-        "per_layer_token_embd.weight": Draw((sum(s.ngram_head_rows), s.ngram_width), 1.0, is_matrix=True),
+        "per_layer_token_embd.weight": RandomTensor((sum(s.ngram_head_rows), s.ngram_width), 1.0, is_matrix=True),
         "blk.1.ple_key.weight": matrix(wide, joined),
         "blk.1.ple_value.weight": matrix(s.hidden, joined, gain=output_gain),
         **{f"blk.1.ple_norm_{part}.weight": norm(wide) for part in ("key", "query", "conv")},
-        "blk.1.ple_conv1d.weight": Draw((wide, 4), 0.4 * output_gain),
+        "blk.1.ple_conv1d.weight": RandomTensor((wide, 4), 0.4 * output_gain),
     }
     for layer in range(s.layers):
         block = _attention(s, output_gain) if s.attends(layer) else _delta_net(s, output_gain)
         for prefix in "hc_attn", "hc_ffn":
             block |= _mixer(s, prefix) | {f"{prefix}_inject.weight": matrix(s.streams, wide, gain=2)}
-        block |= expert_draws(s, output_gain) | {
+        block |= expert_tensors(s, output_gain) | {
             "ffn_gate_inp_shexp.weight": matrix(s.hidden),
             "ffn_gate_shexp.weight": matrix(s.shared_width, s.hidden),
             "ffn_up_shexp.weight": matrix(s.shared_width, s.hidden),
@@ -170,7 +170,7 @@ def qwen4exp_draws(s: Sizes, output_gain: float) -> dict[str, Draw]:
     return draws
 
 
-def expert_draws(s: Sizes, output_gain: float) -> dict[str, Draw]:
+def expert_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
     return {
         "ffn_gate_inp.weight": matrix(s.experts, s.hidden, gain=3),
         "ffn_gate_exps.weight": matrix(s.experts, s.width, s.hidden),
@@ -179,7 +179,7 @@ def expert_draws(s: Sizes, output_gain: float) -> dict[str, Draw]:
     }
 
 
-def _mixer(s: Sizes, prefix: str) -> dict[str, Draw]:
+def _mixer(s: Sizes, prefix: str) -> dict[str, RandomTensor]:
     wide = s.streams * s.hidden
     return {
         f"{prefix}_norm.weight": norm(wide, 2.0),  # the mixer's sigmoid halves it again
@@ -188,7 +188,7 @@ def _mixer(s: Sizes, prefix: str) -> dict[str, Draw]:
     }
 
 
-def _attention(s: Sizes, output_gain: float) -> dict[str, Draw]:
+def _attention(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
     return {
         "attn_q.weight": matrix(2 * s.heads * s.head_size, s.hidden),
         "attn_k.weight": matrix(s.kv_heads * s.head_size, s.hidden),
@@ -203,16 +203,16 @@ def _attention(s: Sizes, output_gain: float) -> dict[str, Draw]:
     }
 
 
-def _delta_net(s: Sizes, output_gain: float) -> dict[str, Draw]:
+def _delta_net(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
     channels, inner = (2 * s.key_heads + s.value_heads) * s.delta_size, s.value_heads * s.delta_size
     return {
         "attn_qkv.weight": matrix(channels, s.hidden),
         "attn_gate.weight": matrix(inner, s.hidden),
         "ssm_alpha.weight": matrix(s.value_heads, s.hidden),
         "ssm_beta.weight": matrix(s.value_heads, s.hidden),
-        "ssm_conv1d.weight": Draw((channels, 4), 0.5),
-        "ssm_a": Draw((s.value_heads,), 0.03, -0.2),
-        "ssm_dt.bias": Draw((s.value_heads,), 1.0),
+        "ssm_conv1d.weight": RandomTensor((channels, 4), 0.5),
+        "ssm_a": RandomTensor((s.value_heads,), 0.03, -0.2),
+        "ssm_dt.bias": RandomTensor((s.value_heads,), 1.0),
         "ssm_norm.weight": norm(s.delta_size),
         "ssm_out.weight": matrix(s.hidden, inner, gain=output_gain),
     }

@@ -3,8 +3,8 @@
 from greenroom.errors import UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
 from greenroom.models.blocks import Model
+from greenroom.models.loader import Loader
 from greenroom.models.mtp import has_mtp_layer, with_mtp
-from greenroom.models.parts import Parts
 from greenroom.weights.gguf import GgufFile
 
 __all__ = ["FAMILIES", "has_mtp_layer", "load_model", "with_mtp"]
@@ -35,9 +35,9 @@ def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
             f"{file.path} {_stranger(file, architecture)}. "
             f"Choose a mixture-of-experts model of a supported architecture: {', '.join(FAMILIES)}."
         )
-    parts = Parts(file, architecture)
-    model = FAMILIES[architecture](parts)
-    parts.refuse_leftovers()
+    loader = Loader(file, architecture)
+    model = FAMILIES[architecture](loader)
+    loader.refuse_leftovers()
     return with_mtp(model, draft) if draft else model
 
 

@@ -213,7 +213,7 @@ class Model:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
-    draft: MtpLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
+    mtp: MtpLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
     file: GgufFile | None = None  # None for the outline of a model that is not on disk
 
     @property
@@ -239,7 +239,7 @@ class Model:
     @property
     def mixers(self) -> list[Attention | DeltaNet]:
         """All that remember earlier tokens, the draft layer's included."""
-        return [layer.mixer for layer in self.layers] + ([self.draft.attention] if self.draft else [])
+        return [layer.mixer for layer in self.layers] + ([self.mtp.attention] if self.mtp else [])
 
     @cached_property
     def ngram(self) -> Ngram | None:

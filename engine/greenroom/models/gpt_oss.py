@@ -3,24 +3,24 @@
 from dataclasses import replace
 
 from greenroom.models.blocks import Layer, Model
-from greenroom.models.parts import Parts
+from greenroom.models.loader import Loader
 
 
-def build(parts: Parts) -> Model:
-    hidden, width = parts.count("embedding_length"), parts.count("expert_feed_forward_length")
-    window = parts.count("attention.sliding_window")
-    parts.expect("attention.sliding_window_pattern", 2)
-    parts.expect("rope.freq_base_swa", parts.number("rope.freq_base"))
+def build(loader: Loader) -> Model:
+    hidden, width = loader.count("embedding_length"), loader.count("expert_feed_forward_length")
+    window = loader.count("attention.sliding_window")
+    loader.expect("attention.sliding_window_pattern", 2)
+    loader.expect("rope.freq_base_swa", loader.number("rope.freq_base"))
 
     def layer(index: int) -> Layer:
         block = f"blk.{index}."
-        attention = parts.attention(block, hidden, biased=True, window=0 if index % 2 else window, yarn="exact")
-        moe = parts.moe(index, hidden, width, biased=True)
+        attention = loader.attention(block, hidden, biased=True, window=0 if index % 2 else window, yarn="exact")
+        moe = loader.moe(index, hidden, width, biased=True)
         return Layer(
-            mixer_reader=parts.norm(block + "attn_norm", hidden),
-            mixer=replace(attention, sinks=parts.floats(block + "attn_sinks", attention.heads)),
-            moe_reader=parts.norm(block + "post_attention_norm", hidden),
+            mixer_reader=loader.norm(block + "attn_norm", hidden),
+            mixer=replace(attention, sinks=loader.floats(block + "attn_sinks", attention.heads)),
+            moe_reader=loader.norm(block + "post_attention_norm", hidden),
             moe=replace(moe, experts=replace(moe.experts, clamped=True)),
         )
 
-    return parts.model(hidden, layer)
+    return loader.model(hidden, layer)

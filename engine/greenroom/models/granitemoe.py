@@ -3,28 +3,28 @@
 from dataclasses import replace
 
 from greenroom.models.blocks import Layer, Model
-from greenroom.models.parts import Parts
+from greenroom.models.loader import Loader
 
 
-def build(parts: Parts) -> Model:
-    hidden = parts.count("embedding_length")
-    parts.expect("expert_shared_feed_forward_length", 0)
-    parts.expect("rope.scaling.finetuned", True)  # in this family, false turns RoPE off
+def build(loader: Loader) -> Model:
+    hidden = loader.count("embedding_length")
+    loader.expect("expert_shared_feed_forward_length", 0)
+    loader.expect("rope.scaling.finetuned", True)  # in this family, false turns RoPE off
 
     def layer(index: int) -> Layer:
         block = f"blk.{index}."
         # Converters interleave the two halves of each query and key head.
-        attention = parts.attention(block, hidden, adjacent=True)
+        attention = loader.attention(block, hidden, adjacent=True)
         return Layer(
-            mixer_reader=parts.norm(block + "attn_norm", hidden),
-            mixer=replace(attention, scale=parts.number("attention.scale", attention.scale)),
-            moe_reader=parts.norm(block + "ffn_norm", hidden),
-            moe=parts.moe(index, hidden, parts.count("feed_forward_length")),
+            mixer_reader=loader.norm(block + "attn_norm", hidden),
+            mixer=replace(attention, scale=loader.number("attention.scale", attention.scale)),
+            moe_reader=loader.norm(block + "ffn_norm", hidden),
+            moe=loader.moe(index, hidden, loader.count("feed_forward_length")),
         )
 
     return replace(
-        parts.model(hidden, layer),
-        embedding_scale=parts.number("embedding_scale", 1.0),
-        residual_scale=parts.number("residual_scale", 1.0),
-        logit_scale=1 / parts.number("logit_scale"),
+        loader.model(hidden, layer),
+        embedding_scale=loader.number("embedding_scale", 1.0),
+        residual_scale=loader.number("residual_scale", 1.0),
+        logit_scale=1 / loader.number("logit_scale"),
     )

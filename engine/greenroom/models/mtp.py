@@ -6,7 +6,7 @@ from dataclasses import replace
 from greenroom.errors import UserError
 from greenroom.models import qwen4exp, qwen35moe
 from greenroom.models.blocks import Model
-from greenroom.models.parts import Parts
+from greenroom.models.loader import Loader
 from greenroom.weights.gguf import GgufFile
 
 _FAMILIES = {"qwen35moe": qwen35moe.build_mtp, "qwen4exp": qwen4exp.build_mtp}
@@ -34,10 +34,10 @@ def with_mtp(model: Model, draft: GgufFile) -> Model:
                 f"{draft.path} is the draft layer of another model: its {fact[:80]} is {theirs}, and that of "
                 f"{file.path.name} is {ours}. Choose the MTP file of this model, or leave out --draft."
             )
-    parts = Parts(draft, model.architecture, keys_of=file)
-    layer = _FAMILIES[model.architecture](parts, model)
-    parts.refuse_leftovers(f"blk.{len(model.layers)}.")
-    return replace(model, draft=layer)
+    loader = Loader(draft, model.architecture, keys_of=file)
+    layer = _FAMILIES[model.architecture](loader, model)
+    loader.refuse_leftovers(f"blk.{len(model.layers)}.")
+    return replace(model, mtp=layer)
 
 
 def _layer_number(file: GgufFile) -> int | None:

@@ -75,7 +75,7 @@ class Candidate:
         self.choose("link_limit", None, "Copies run at the link's own speed.")
         self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
         self.choose("short_read", Settings.short_read, "So few tokens are quicker in windows than in a batch.")
-        self.choose("draft", str(model.draft.path.absolute()) if model.draft else None, "")
+        self.choose("draft", str(model.mtp.path.absolute()) if model.mtp else None, "")
         if self.settings.backend == "reference":
             self.choose("spec", 1, "The reference backend is for checking, so it does without drafts.")
         else:

@@ -71,7 +71,7 @@ def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, 
 
     `disk_bytes` of the weights that the CPU computes with have no room in RAM.
     """
-    most = min(MOST_DRAFTS, (settings.spec or MAX_STEP_ROWS) - 1) if model.draft else 0
+    most = min(MOST_DRAFTS, (settings.spec or MAX_STEP_ROWS) - 1) if model.mtp else 0
     return max(
         sum(ACCEPTANCE**row for row in range(1 + drafts))
         / _step_s(hardware, model, settings, disk_bytes, 1 + drafts, drafts)
@@ -98,7 +98,7 @@ def quick_window_s(hardware: Hardware, model: Model, settings: Settings) -> floa
     return _window_s(hardware, model, replace(settings, foresight_slots=0), hits)
 
 
-def window_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
+def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
     """The least time for one row's bytes after `tokens` of context, by part, with every memory at its full speed."""
     ram_rate, routed = hardware.ram_gb_s * 1e9, _routed_bytes(model)
     if settings.device == "cpu":
@@ -169,7 +169,7 @@ def _window_s(
     dense, layers = dense_bytes(model) - model.expert_bias_bytes, len(model.layers)
     routed, lookups = (size * EXPERTS_BY_ROWS[rows - 1] for size in (_routed_bytes(model), model.experts_used))
     # Each draft is a pass of its own, through one layer and the head.
-    scored = min(model.vocab, cuda_memory.DRAFT_VOCAB) if settings.device == "cuda" else model.vocab
+    scored = min(model.vocab, cuda_memory.MTP_VOCAB) if settings.device == "cuda" else model.vocab
     dense += drafts * ((dense - model.head.nbytes) // layers + scored * model.head.row_bytes)
     pool_gb_s = _pool_gb_s(hardware, model, settings, rows if settings.device == "cpu" else 1)
     if settings.device == "cpu":

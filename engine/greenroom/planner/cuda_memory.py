@@ -32,7 +32,7 @@ asks for, and shares that with the CPU. Anything longer asks for nearly all expe
 MTP_EXPERT_BYTES = 900 * 2**20
 """A draft layer's experts that take more are requantised to Q2_0. A draft is verified, so this changes no reply."""
 
-DRAFT_VOCAB = 98_304
+MTP_VOCAB = 98_304
 """While a reply keeps to the first tokens of the vocabulary, a draft layer's head scores only this many."""
 
 
@@ -48,11 +48,11 @@ def fixed_vram_bytes(model: Model, settings: Settings) -> dict[str, int]:
     parts = {
         "dense_weights": sum(tensor.nbytes + 512 for tensor in model.dense_tensors()),
         "kv_cache": sum(_kv_bytes(block, settings) for block in attention),
-        "recurrent_state": sum(map(sum, running_parts(model).values())),
+        "recurrent_state": sum(map(sum, recurrent_state_sizes(model).values())),
         "prompt_buffers": least_prefill_bytes(model, settings),
         "runtime": RUNTIME_BYTES + MAX_STEP_ROWS * model.vocab * 4,
     }
-    if draft := model.draft:
+    if draft := model.mtp:
         experts = ExpertLayout.of(mtp_experts(draft)).nbytes * draft.layer.moe.router.rows
         parts["draft_layer"] = experts + sum(tensor.nbytes + 512 for tensor in draft.dense_tensors())
     return parts
@@ -119,14 +119,14 @@ def lent_bytes(model: Model, settings: Settings) -> int:
 
 def pinned_ram_bytes(model: Model, settings: Settings) -> int:
     """Streamed keys and values, and the buffer that a checkpoint passes through."""
-    streamed = sum(host_copy_bytes(block, settings) for block in model.mixers if isinstance(block, Attention))
+    streamed = sum(offloaded_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention))
     return streamed + checkpoint_bytes(model, settings)
 
 
 def checkpoint_bytes(model: Model, settings: Settings) -> int:
     """The running state, and the keys and values of sliding windows. The CPU backend's is about the same."""
     rings = sum(_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention) and block.window)
-    return rings + sum(map(sum, running_parts(model).values()))
+    return rings + sum(map(sum, recurrent_state_sizes(model).values()))
 
 
 def record_bytes(block: Attention, settings: Settings) -> int:
@@ -147,7 +147,7 @@ def kv_resident_multiple(model: Model) -> int:
     return lcm(*(b.indexer.block_tokens for b in model.mixers if isinstance(b, Attention) and b.indexer))
 
 
-def host_copy_bytes(block: Attention, settings: Settings) -> int:
+def offloaded_kv_bytes(block: Attention, settings: Settings) -> int:
     """The RAM for every record of a streamed layer, else 0. A batch works on a copy of one such layer in VRAM."""
     if not block.indexer or resident_tokens(block, settings) >= settings.max_context:
         return 0
@@ -158,7 +158,7 @@ def block_key_bytes(block: Attention, settings: Settings) -> int:
     return -(-settings.max_context // block.indexer.block_tokens) * block.indexer.head_size * 2 if block.indexer else 0
 
 
-def running_parts(model: Model) -> dict[object, tuple[int, ...]]:
+def recurrent_state_sizes(model: Model) -> dict[object, tuple[int, ...]]:
     """The bytes of each block's state that sums up earlier tokens, or holds only the latest. Its kernel says how."""
     floats: dict[object, tuple[int, ...]] = {}
     for block in model.mixers:
@@ -170,13 +170,13 @@ def running_parts(model: Model) -> dict[object, tuple[int, ...]]:
             floats[block] = ((block.indexer.block_tokens + RING_ROWS) * block.indexer.head_size,)
     if ngram := model.ngram:
         floats[ngram] = (((ngram.conv.columns - 1) * ngram.dilation + MAX_STEP_ROWS) * ngram.conv.rows,)
-    if model.draft:
-        floats[model.draft] = (RING_ROWS * model.streams * model.hidden,)
+    if model.mtp:
+        floats[model.mtp] = (RING_ROWS * model.streams * model.hidden,)
     return {block: tuple(4 * count for count in counts) for block, counts in floats.items()}
 
 
 def _kv_bytes(block: Attention, settings: Settings) -> int:
-    tags = 8 * resident_tokens(block, settings) if host_copy_bytes(block, settings) else 0
+    tags = 8 * resident_tokens(block, settings) if offloaded_kv_bytes(block, settings) else 0
     return resident_tokens(block, settings) * record_bytes(block, settings) + block_key_bytes(block, settings) + tags
 
 
@@ -185,13 +185,13 @@ def _chunk_bytes(model: Model, settings: Settings, tokens: int) -> int:
     wide = model.streams * model.hidden
     held = (wide + 3 * model.hidden + model.experts_used) * 4
     layers = [_layer_bytes_per_token(model, layer) for layer in model.layers]
-    if model.draft:  # its streams, beside the model's
-        layers.append(4 * wide + _mixer_bytes_per_token(model.draft.attention))
+    if model.mtp:  # its streams, beside the model's
+        layers.append(4 * wide + _mixer_bytes_per_token(model.mtp.attention))
     matrices = [tensor for tensor in model.dense_tensors() if tensor is not model.head]
     dequantised = max(tensor.rows * tensor.columns for tensor in matrices) * 2
     exact = model.experts_per_layer * EXACT_ROWS * max(layer.moe.experts.width for layer in model.layers) * 7
     streamed = max(
-        (host_copy_bytes(block, settings) for block in model.mixers if isinstance(block, Attention)), default=0
+        (offloaded_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention)), default=0
     )
     return (tokens * (held + max(layers)) + dequantised + exact + SCORE_BYTES) * 5 // 4 + streamed
 

@@ -115,10 +115,10 @@ def dense_bytes(model: Model) -> int:
 
 def draft_bytes(model: Model, device: str) -> int:
     """The draft layer's weights, its experts included. A card may requantise those."""
-    if not model.draft:
+    if not model.mtp:
         return 0
-    experts = mtp_experts(model.draft) if device == "cuda" else model.draft.layer.moe.experts
-    return sum(tensor.nbytes for tensor in (*model.draft.dense_tensors(), *experts.matrices))
+    experts = mtp_experts(model.mtp) if device == "cuda" else model.mtp.layer.moe.experts
+    return sum(tensor.nbytes for tensor in (*model.mtp.dense_tensors(), *experts.matrices))
 
 
 def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:

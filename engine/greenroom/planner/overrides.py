@@ -55,9 +55,9 @@ def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, 
 def with_chosen_mtp(model: Model, given: Mapping[str, object]) -> Model:
     """The model with the draft layer that was given, whose file's header this reads. Otherwise with what it has."""
     wished = given.get("draft")
-    if "draft" not in given or (model.draft and str(model.draft.path) == wished):
+    if "draft" not in given or (model.mtp and str(model.mtp.path) == wished):
         return model
-    return replace(model, draft=None) if wished is None else with_mtp(model, GgufFile(str(wished)))
+    return replace(model, mtp=None) if wished is None else with_mtp(model, GgufFile(str(wished)))
 
 
 def check_cache_holds(model: Model, settings: Settings) -> None:

@@ -38,7 +38,7 @@ _LOOKUP = "Drafts are only looked up in the prompt."
 def plan(hardware: Hardware, model: Model, overrides: Mapping[str, object]) -> Plan:
     """`overrides` are the settings that the user gave, by field name. Each is obeyed exactly, or raises UserError.
 
-    Unless a draft file is given, `model.draft` is the draft layer on offer, and the plan may do without it.
+    Unless a draft file is given, `model.mtp` is the draft layer on offer, and the plan may do without it.
     """
     given = checked_overrides(hardware, model, overrides)
     model = with_chosen_mtp(model, given)
@@ -71,10 +71,10 @@ def _plan_on(device: Device, why: str, hardware: Hardware, model: Model, given: 
     """Plans with and without a draft layer that is on offer, and takes the one that is expected to write faster."""
     if "draft" in given:
         return _plan_shapes(device, why, hardware, model, given)
-    plain = _plan_shapes(device, why, hardware, replace(model, draft=None) if model.draft else model, given)
+    plain = _plan_shapes(device, why, hardware, replace(model, mtp=None) if model.mtp else model, given)
     if plain.settings.spec == 1:
         return _explained(plain, "draft", "Drafting is off, so this has no effect.")
-    if not model.draft:
+    if not model.mtp:
         return _explained(plain, "draft", f"{_NOT_PULLED if published_mtp_file(model) else _NO_DRAFT} {_LOOKUP}")
     size, place = amount(memory.draft_bytes(model, device)), "VRAM" if device == "cuda" else "RAM"
     with suppress(UserError):  # the cache that is left cannot hold a wish

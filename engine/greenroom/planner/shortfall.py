@@ -80,7 +80,7 @@ def _savings(hardware: Hardware, model: Model, settings: Settings) -> Iterator[s
     """The flags that would make room for these settings on the device. A pair is named only if neither would alone."""
 
     def excess(other: Settings, drafting: bool = True) -> int:
-        planned = model if drafting else replace(model, draft=None)
+        planned = model if drafting else replace(model, mtp=None)
         return sum(memory.device_bytes(planned, other).values()) - memory.device_budget(hardware, planned, other)
 
     windows = []
@@ -97,7 +97,7 @@ def _savings(hardware: Hardware, model: Model, settings: Settings) -> Iterator[s
         yield f"give --kv-resident {tokens}"
     elif excess(packed) > 0 and (tokens := streamed(packed)):
         yield f"give --kv int8 with --kv-resident {tokens}"
-    if model.draft and excess(settings, drafting=False) <= 0:
+    if model.mtp and excess(settings, drafting=False) <= 0:
         yield f"give --draft {OFF}"
     if settings.device == "cpu":
         yield from _less_prompt_cache(settings, excess(settings))

@@ -23,7 +23,7 @@ from greenroom.installation import TORCH_VERSION
 from greenroom.paths import free_bytes
 from greenroom.progress import Progress
 from greenroom.runtime import index
-from greenroom.runtime.self_test import Trial, run_trial
+from greenroom.runtime.self_test import Trial, run_self_test
 
 RENAME_SECONDS = 0.2, 0.5, 1.0, 2.0, 4.0, 8.0
 """The waits between attempts. Windows renames no folder while an antivirus program reads a file in it."""
@@ -62,7 +62,7 @@ def fetch_runtime(folder: Path, build: str, progress: Progress) -> str:
 
 def _try(folder: Path, build: str, progress: Progress) -> Trial:
     progress("Trying it", 0, 0)
-    return run_trial(["torch"] if build == "cpu" else ["torch", "card", "kernels"], folder)
+    return run_self_test(["torch"] if build == "cpu" else ["torch", "card", "kernels"], folder)
 
 
 def _working_version(folder: Path, build: str, progress: Progress) -> str | None:

@@ -19,7 +19,7 @@ class Trial:
     cause: str = ""
 
 
-def run_trial(steps: Sequence[str], folder: Path | None = None) -> Trial:
+def run_self_test(steps: Sequence[str], folder: Path | None = None) -> Trial:
     """The steps are "torch", "card" and "kernels"."""
     try:
         child = subprocess.run(

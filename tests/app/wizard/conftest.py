@@ -8,7 +8,7 @@ from tests.support import hub as hubs
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     from greenroom.hub.synthetic import Sizes
-    from tests.support.checkpoints import save_granitemoe
+    from tests.support.safetensors_models import save_granitemoe
 
     save_granitemoe(folder := tmp_path_factory.mktemp("repository"), Sizes(layers=1))
     return {path.name: path.read_bytes() for path in folder.iterdir()}

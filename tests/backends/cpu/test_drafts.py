@@ -9,7 +9,7 @@ from greenroom.generation.inputs import embed
 from greenroom.settings import MAX_STEP_ROWS
 from tests.support.feeding import ACCURACY_BAR, decode_logits, load, mean_kl, opened, prefill_logits
 from tests.support.mtp import expected_drafts
-from tests.support.tiny import DRAFTING_FAMILIES, write_tiny, write_tiny_draft
+from tests.support.tiny import MTP_FAMILIES, write_tiny, write_tiny_mtp
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(0, 300, (2, 120)).tolist()
 CHAIN = MAX_STEP_ROWS - 1
@@ -19,11 +19,11 @@ SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "share
 
 def write(folder, family, types):
     inside = family == "qwen35moe"
-    path = write_tiny(folder / "model.gguf", family, types, draft=inside, **SIZES)
-    return path, path if inside else write_tiny_draft(folder / "draft.gguf", types, **SIZES)
+    path = write_tiny(folder / "model.gguf", family, types, mtp=inside, **SIZES)
+    return path, path if inside else write_tiny_mtp(folder / "draft.gguf", types, **SIZES)
 
 
-@pytest.fixture(scope="module", params=DRAFTING_FAMILIES)
+@pytest.fixture(scope="module", params=MTP_FAMILIES)
 def files(request, tmp_path_factory):
     return write(tmp_path_factory.mktemp("drafts"), request.param, "F32")
 
@@ -61,7 +61,7 @@ def test_drafts_match_the_independent_implementation(files):
         np.testing.assert_allclose(found[position], expected, rtol=0, atol=0.02, err_msg=f"f16 keys, at {position}")
 
 
-@pytest.mark.parametrize("family", DRAFTING_FAMILIES)
+@pytest.mark.parametrize("family", MTP_FAMILIES)
 def test_quantised_drafts_are_within_the_accuracy_bar(family, tmp_path):
     files = write(tmp_path, family, "Q8_0")
     model = load(*files)
@@ -88,7 +88,7 @@ def test_drafts_move_no_bit_of_the_model(files, backend_name):
         with opened(model, backend=backend_name) as backend:
             logits = [prefill_logits(backend, model, TOKENS, [30])]
             for position in range(30, 48, 3):
-                if model.draft:
+                if model.mtp:
                     chain(backend, model, OTHERS, position)
                 logits.append(decode_logits(backend, model, TOKENS[: position + 3], start=position))
             results.append((np.concatenate(logits).tobytes(), backend.counters.expert_lookups))

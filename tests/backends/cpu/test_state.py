@@ -8,7 +8,7 @@ from greenroom.generation.inputs import embed
 from greenroom.kvcache.device_state import PAGE_TOKENS
 from greenroom.settings import MAX_STEP_ROWS
 from tests.support.feeding import decode_logits, load, mean_kl, opened, prefill_logits
-from tests.support.tiny import DRAFTING_FAMILIES, write_tiny
+from tests.support.tiny import MTP_FAMILIES, write_tiny
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(0, 300, (2, 300)).tolist()
 SIZES = {"layers": 2, "attention_interval": 2, "hidden": 64, "width": 32, "shared_width": 32, "heads": 6}
@@ -21,8 +21,8 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     (family, sizes), path = MODELS[request.param], tmp_path_factory.mktemp("state") / "model.gguf"
-    drafts = family in DRAFTING_FAMILIES
-    return load(write_tiny(path, family, draft=drafts, **SIZES | sizes), path if drafts else None)
+    drafts = family in MTP_FAMILIES
+    return load(write_tiny(path, family, mtp=drafts, **SIZES | sizes), path if drafts else None)
 
 
 def spoilt_window(backend, model, position, rows, right):
@@ -56,7 +56,7 @@ def test_a_read_may_follow_any_row_of_a_window(model):
 @pytest.mark.parametrize(("kv", "accepted"), [("f16", [1, 3, 8]), ("int8", [4])])  # the third row ends a page
 def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, accepted):
     def going_on(backend, position):
-        guess = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.draft else b""
+        guess = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.mtp else b""
         return guess + decode_logits(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
 
     start, settings = PAGE_TOKENS - 3, {"kv": kv, "max_context": 275, "prefill": 64}  # the last page is short

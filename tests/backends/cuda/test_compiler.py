@@ -15,7 +15,7 @@ from greenroom.settings import Settings
 from greenroom.weights.types import TYPES
 from tests.support.emulator import EmulatedGpu
 from tests.support.feeding import load
-from tests.support.tiny import PUBLISHED_SIZES, write_hollow, write_tiny, write_tiny_draft
+from tests.support.tiny import PUBLISHED_SIZES, write_hollow, write_tiny, write_tiny_mtp
 
 FLASH_NEXT_HEADS = {"heads": 24, "head_size": 256, "rope_dims": 64, "index_size": 128, "index_budget": 2048}
 FLASH_NEXT_HEADS |= {"delta_size": 128, "rank": 320, "used": 10, "layers": 2, "attention_interval": 2}
@@ -53,7 +53,7 @@ def launched_by(model, **chosen):
 def kernels(tmp_path_factory):
     """All that a model with Flash-Next's heads launches, and each kernel that unpacks weights with every type."""
     folder = tmp_path_factory.mktemp("heads")
-    draft = write_tiny_draft(folder / "draft.gguf", **FLASH_NEXT_HEADS)
+    draft = write_tiny_mtp(folder / "draft.gguf", **FLASH_NEXT_HEADS)
     model = load(write_tiny(folder / "heads.gguf", "qwen4exp", **FLASH_NEXT_HEADS), draft)
     ids = [kind.id for kind in TYPES.values()]
     parts = ", ".join(f"Part<{kind}, 64, 16>" for kind in ids)

@@ -14,7 +14,7 @@ from greenroom.settings import Settings
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
 from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
 from tests.support.tiers import Cancelled
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def opened_on(gpu, model, **chosen):
@@ -22,7 +22,7 @@ def opened_on(gpu, model, **chosen):
 
 
 def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, tmp_path):
-    draft = write_tiny_draft(tmp_path / "draft.gguf", types="F32", **SMALL)
+    draft = write_tiny_mtp(tmp_path / "draft.gguf", types="F32", **SMALL)
     model = load(write_tiny(tmp_path / "small.gguf", "qwen4exp", "F32", **SMALL), draft)
     tokens, results, streamed = some_tokens(model, 72), [], []
     for span, budget in (1, True), (48, True), (16384, True), (16384, False):

@@ -15,7 +15,7 @@ from greenroom.weights.types import TYPES, Tensor
 from tests.backends.cuda.test_backend import SMALL, errors, some_tokens
 from tests.support.blocks import random_blocks
 from tests.support.feeding import decode_logits, load
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 Q2_0 = TYPES["Q2_0"]
 SHAPE = EXPERTS, ROWS, COLUMNS = 5, 35, 256  # more blocks than one block of threads takes
@@ -72,12 +72,12 @@ def test_values_that_q2_0_can_hold_stay_exact(new_gpu):
 def test_a_requantised_layer_drafts_alike_and_changes_no_logit(open_cuda, tmp_path, monkeypatch):
     """Its gate and up are floats that Q2_0 can hold, so that only the rounding of activations is left to differ."""
     sizes = SMALL | {"hidden": 128}  # the rows of down are no whole blocks, so it stays as it is
-    path = write_tiny_draft(tmp_path / "draft.gguf", {"gate_exps": "Q2_0", "up_exps": "Q2_0"}, **sizes)
+    path = write_tiny_mtp(tmp_path / "draft.gguf", {"gate_exps": "Q2_0", "up_exps": "Q2_0"}, **sizes)
     model = load(write_tiny(tmp_path / "model.gguf", "qwen4exp", **sizes), path)
-    layer = model.draft.layer
+    layer = model.mtp.layer
     gate, up, down = layer.moe.experts.matrices
     layer = replace(layer, moe=replace(layer.moe, experts=FeedForward(as_floats(gate), as_floats(up), down)))
-    model = replace(model, draft=replace(model.draft, layer=layer))
+    model = replace(model, mtp=replace(model.mtp, layer=layer))
     tokens = some_tokens(model, 10)
 
     def run():

@@ -147,7 +147,7 @@ class EvenThenAny:
 
 
 def test_a_reply_with_drafts_is_what_the_host_picks_from_its_logits(open_cuda, tmp_path, monkeypatch):
-    file = GgufFile(write_tiny(tmp_path / "model.gguf", "qwen35moe", "F32", draft=True, **SMALL))
+    file = GgufFile(write_tiny(tmp_path / "model.gguf", "qwen35moe", "F32", mtp=True, **SMALL))
     monkeypatch.setattr("greenroom.generation.engine.open_backend", lambda model, *_: open_cuda(model).thing)
     sampling, prompt = Sampling(top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5, seed=3), [5, 6, 7]
     pick, picks = Sampler.pick, []

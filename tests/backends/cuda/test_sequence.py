@@ -9,7 +9,7 @@ from greenroom.kvcache.device_state import PAGE_TOKENS
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
 from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
 from tests.support.mtp import expected_drafts
-from tests.support.tiny import write_tiny, write_tiny_draft
+from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def with_rejections(backend, model, tokens, start, kept_rows):
@@ -82,10 +82,10 @@ def test_int8_keys_and_values_stay_near_the_reference(open_cuda, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen4exp", "qwen35moe"])
 def test_drafts_match_the_independent_pass_and_change_no_bit(open_cuda, tmp_path, monkeypatch, family):
-    monkeypatch.setattr(decoder, "DRAFT_VOCAB", 100)
-    path = draft = write_tiny(tmp_path / "model.gguf", family, "F32", draft=family == "qwen35moe", **SMALL)
+    monkeypatch.setattr(decoder, "MTP_VOCAB", 100)
+    path = draft = write_tiny(tmp_path / "model.gguf", family, "F32", mtp=family == "qwen35moe", **SMALL)
     if family == "qwen4exp":
-        draft = write_tiny_draft(tmp_path / "draft.gguf", "F32", **SMALL)
+        draft = write_tiny_mtp(tmp_path / "draft.gguf", "F32", **SMALL)
     model = load(path, draft)
     tokens = some_tokens(model, 64)
 

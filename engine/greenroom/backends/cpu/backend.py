@@ -43,7 +43,7 @@ class CpuBackend:
         self._head = self._ops(self._windows, 1)
         self._last_logits: Floats = run_head(model, self._head)[0]
         self._draft_pass = self._ops(self._windows, 1)
-        self._draft_logits: Floats | None = run_mtp(model, model.draft, self._draft_pass)[0] if model.draft else None
+        self._draft_logits: Floats | None = run_mtp(model, model.mtp, self._draft_pass)[0] if model.mtp else None
         self._pool.keep(self._tier, self._blocks)
         self.counters = self._tier.counters
         self.notices, self.cache_slots = self._tier.notices, settings.expert_cache
@@ -63,8 +63,8 @@ class CpuBackend:
         self._check(step)
         ops = self._ops(self._batches, step.rows, at_start=step.position == 0)
         run_layers(self._model, ops)
-        if self._model.draft:
-            store_mtp_kv(self._model, self._model.draft, ops)
+        if self._model.mtp:
+            store_mtp_kv(self._model, self._model.mtp, ops)
         self._places[:] = self._tier.table
         with self._advancing(ops, step, certain=step.rows):
             ops.run()
@@ -132,13 +132,13 @@ class CpuBackend:
             window.placement[:, : window.rows] = np.where(slots, Placement.SLOT.value, Placement.CPU.value)
 
     def _window_pass(self, rows: int, at_start: bool, is_timed: bool) -> tuple[CpuOps, Floats]:
-        at_start &= self._model.draft is not None
+        at_start &= self._model.mtp is not None
         if (kind := (rows, at_start, is_timed)) not in self._window_passes:
             ops = self._ops(self._windows, rows, self._courier if is_timed else None, at_start)
             run_layers(self._model, ops)
             logits = run_head(self._model, ops)
-            if self._model.draft:
-                store_mtp_kv(self._model, self._model.draft, ops)
+            if self._model.mtp:
+                store_mtp_kv(self._model, self._model.mtp, ops)
             self._window_passes[kind] = ops, logits
         return self._window_passes[kind]
 

@@ -45,7 +45,7 @@ class NativeBlocks:
                 self._add_delta_net(layer.mixer)
             else:
                 self._add_attention(layer.mixer)
-        if draft := model.draft:
+        if draft := model.mtp:
             self._add_attention(draft.attention)
             self._add_uncached(draft.layer.moe.experts)
             if draft.layer.moe.shared:

@@ -17,7 +17,7 @@ from greenroom.experts.cpu_experts import ExpertService
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.forward import run_head, run_layers, run_mtp, store_mtp_kv
 from greenroom.native import Pool
-from greenroom.planner.cuda_memory import DRAFT_VOCAB
+from greenroom.planner.cuda_memory import MTP_VOCAB
 from greenroom.progress import Progress
 from greenroom.settings import MAX_STEP_ROWS
 
@@ -49,7 +49,7 @@ class Decoder:
         self._ngram_rows = gpu.shared((MAX_STEP_ROWS, model.ngram.key.columns if model.ngram else 0), np.float32)
         self._layers_end: Any = None
         self._window_start = 0
-        self._short_vocab = DRAFT_VOCAB if model.vocab > 1.25 * DRAFT_VOCAB else model.vocab
+        self._short_vocab = MTP_VOCAB if model.vocab > 1.25 * MTP_VOCAB else model.vocab
 
         recorded: dict[object, list[Launch]] = {
             ("draft", vocab): self._record_draft(vocab) for vocab in {model.vocab, self._short_vocab}
@@ -165,16 +165,16 @@ class Decoder:
         layers_end = len(ops.launches)
         self._drawing.record(rows, run_head(model, ops))
         head_end = len(ops.launches)
-        if model.draft:
-            store_mtp_kv(model, model.draft, ops)
+        if model.mtp:
+            store_mtp_kv(model, model.mtp, ops)
         return ops.launches[:layers_end], ops.launches[layers_end:head_end], ops.launches[head_end:]
 
     def _record_draft(self, vocab: int) -> list[Launch]:
         model, ops = self._loaded.model, self._ops(self._loaded, 1, self._scratch, self._dispatch)
-        if model.draft:
+        if model.mtp:
             ops.submit(to_device(*self._inbound(ops)))
             head = self._loaded.weights.first_rows(model.head, vocab) if vocab < model.vocab else None
-            logits = run_mtp(model, model.draft, ops, head)
+            logits = run_mtp(model, model.mtp, ops, head)
             ops.launches += self._drawing.record_guess(logits)
         return ops.launches
 

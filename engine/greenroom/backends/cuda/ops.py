@@ -24,7 +24,7 @@ from greenroom.models.blocks import (
     Ngram,
     Reader,
 )
-from greenroom.models.parts import MAX_HEADS_PER_KV_HEAD
+from greenroom.models.loader import MAX_HEADS_PER_KV_HEAD
 from greenroom.planner.cuda_memory import SCORE_BYTES
 from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.types import Tensor
@@ -204,7 +204,7 @@ class CudaOps(ABC):
     def keep(self, states: Activation) -> None:
         width, first = self.model.streams * self.model.hidden, max(self.rows - MAX_STEP_ROWS, 0)
         grid = (ceil_div(width, ELEMENTWISE_THREADS), self.rows - first)
-        arguments = (states.values, self._step_place, first, *self.state.running[self.model.draft])
+        arguments = (states.values, self._step_place, first, *self.state.running[self.model.mtp])
         self.run("draft", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
 
     def join(self, draft: MtpLayer, states: Activation | None) -> None:

@@ -94,6 +94,6 @@ class Prefill:
                 gpu.synchronize(earlier)
             earlier = gpu.mark()
         last_row = passes[-1].residual.last_row()
-        while model.draft and passes:
-            store_mtp_kv(model, model.draft, passes.pop(0))
+        while model.mtp and passes:
+            store_mtp_kv(model, model.mtp, passes.pop(0))
         return last_row

@@ -22,7 +22,7 @@ from greenroom.backends.cuda.state import KvCache
 from greenroom.backends.cuda.transfer import copy_now
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, HyperMixer, Moe
-from greenroom.planner.cuda_memory import EXACT_ROWS, host_copy_bytes, record_bytes
+from greenroom.planner.cuda_memory import EXACT_ROWS, offloaded_kv_bytes, record_bytes
 from greenroom.weights.types import Tensor
 
 _THREADS = 256
@@ -96,7 +96,7 @@ class PrefillOps(CudaOps):
             return super().attend_in(cache, block, inputs)
         position, size = self._position, record_bytes(block, self.loaded.settings)
         whole = torch.empty(
-            host_copy_bytes(block, self.loaded.settings), dtype=torch.uint8, device=self.loaded.gpu.device
+            offloaded_kv_bytes(block, self.loaded.settings), dtype=torch.uint8, device=self.loaded.gpu.device
         )
         copy = whole.data_ptr()
         copy_now(self.loaded.gpu, [(copy, cache.home, position * size)])

@@ -42,8 +42,8 @@ class SequenceState:
         self._regions: list[Region] = []
 
         self.running: dict[object, tuple[int, ...]] = {}
-        """The addresses of `footprint.running_parts`."""
-        parts = cuda_memory.running_parts(model)
+        """The addresses of `footprint.recurrent_state_sizes`."""
+        parts = cuda_memory.recurrent_state_sizes(model)
         self._recurs = bool(parts)
         if parts:
             at = self._region(sum(map(sum, parts.values())))
@@ -87,7 +87,7 @@ class SequenceState:
             cuda_memory.block_key_bytes(block, settings), 0 if straddle else blocks * indexer.head_size * 2
         )
         (raw_keys,) = self.running[block]
-        if not (size := cuda_memory.host_copy_bytes(block, settings)):
+        if not (size := cuda_memory.offloaded_kv_bytes(block, settings)):
             return KvCache(self._region(tokens * record, PAGE_TOKENS * record), tokens, keys, raw_keys, 0, 0, 0)
         home = self._gpu.shared((size,), np.uint8).ctypes.data
         self._regions.append(Region(home, size, PAGE_TOKENS * record, in_ram=True))

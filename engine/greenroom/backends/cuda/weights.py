@@ -25,7 +25,7 @@ class Weights:
 
     def __init__(self, model: Model, gpu: Gpu, progress: Progress) -> None:
         self._device = gpu.device
-        tensors = model.dense_tensors() + (model.draft.dense_tensors() if model.draft else [])
+        tensors = model.dense_tensors() + (model.mtp.dense_tensors() if model.mtp else [])
         starts = np.cumsum([0, *(ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT for tensor in tensors)]).tolist()
         base = gpu.allocate(starts[-1])
         self._addresses: dict[Tensor, int] = {
@@ -35,10 +35,10 @@ class Weights:
             gpu.copy(np.array([[self._addresses[tensor], tensor.address, tensor.nbytes]], np.int64))
             progress("Loading dense weights", end, starts[-1])
         self._derived: dict[Tensor | Rope, torch.Tensor] = {}
-        if model.draft:
-            self.mtp_experts = mtp_experts(model.draft)
+        if model.mtp:
+            self.mtp_experts = mtp_experts(model.mtp)
             """Their types and shapes on the card."""
-            self.first_draft_slot = load_experts(model.draft.layer.moe.experts, self.mtp_experts, gpu)
+            self.first_draft_slot = load_experts(model.mtp.layer.moe.experts, self.mtp_experts, gpu)
 
     def packed(self, tensor: Tensor) -> int:
         return self._addresses[tensor]

@@ -7,7 +7,7 @@ from greenroom.generation.inputs import embed_mtp
 from greenroom.generation.speculative.policy import Policy
 from greenroom.generation.speculative.prompt_lookup import Lookup
 from greenroom.models.blocks import Model
-from greenroom.planner.cuda_memory import DRAFT_VOCAB
+from greenroom.planner.cuda_memory import MTP_VOCAB
 
 _RECENT, _MOST_RARE = 64, 2  # with more tokens beyond the short head, its wrong guesses cost more than it saves
 
@@ -28,7 +28,7 @@ class Proposer:
             return self._lookup.drafts(min(count, most))
         policy, guesses, token, position = self._policy, self._guesses, self._tokens[-1], self._known - 1
         recent = self._tokens[max(self._reply_start, self._known - _RECENT) :]
-        short_head = sum(earlier >= DRAFT_VOCAB for earlier in recent) <= _MOST_RARE
+        short_head = sum(earlier >= MTP_VOCAB for earlier in recent) <= _MOST_RARE
         while (depth := len(guesses)) < most and policy.asks(depth):
             began = perf_counter()
             token, probability, _ = self._backend.draft(embed_mtp(self._model, token, position + depth), short_head)

@@ -28,7 +28,7 @@ Yarn = Literal["exact", "whole pairs"]
 """Where a family ends YaRN's ramp, which no key states."""
 
 
-class Parts:
+class Loader:
     """Keys are given without the architecture's prefix, and shapes slowest axis first."""
 
     def __init__(self, file: GgufFile, architecture: str, keys_of: GgufFile | None = None) -> None:

@@ -19,7 +19,7 @@ from transformers import (
 from transformers.models.qwen4_exp import Qwen4ExpForCausalLM, Qwen4ExpTextConfig
 
 from greenroom.hub import synthetic
-from greenroom.hub.convert import convert_checkpoint
+from greenroom.hub.convert import convert_safetensors
 from greenroom.weights.gguf_writer import write_gguf
 from greenroom.weights.types import TYPES
 from tests.support.tiny import WINDOW, float_tensor, recipe
@@ -96,7 +96,7 @@ def save_granitemoe(folder, s=SIZES, tied=True):
 def granitemoe_pair(folder):
     """The model, and the file that Greenroom's own converter makes of it."""
     model = save_granitemoe(folder)
-    return model, convert_checkpoint(folder, folder / "model.gguf", kind=TYPES["F32"])
+    return model, convert_safetensors(folder, folder / "model.gguf", kind=TYPES["F32"])
 
 
 def qwen4exp_pair(folder, s=SIZES):
