@@ -401,7 +401,7 @@ def test_a_step_copies_from_where_the_gpu_finds_a_host_copy(mixed):
 def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_step_waited_for(mixed, monkeypatch, tmp_path):
     memory, began, freed = RamSlots(), threading.Event(), threading.Event()
     tier = tier_for(mixed, memory, expert_cache=6, adapt_lag="nowait")
-    monkeypatch.setattr(tier.copies._to_slots, "_patience", 0.01)
+    monkeypatch.setattr(tier.copies._to_slots, "_timeout_s", 0.01)
     monkeypatch.setattr(memory, "copy", lambda pieces: (began.set(), freed.wait(60)))
     for _ in range(3):
         ask(tier, mixed, LAST)
