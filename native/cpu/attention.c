@@ -1,4 +1,4 @@
-// Attention over f16 or int8 keys and values. A batch stores all its rows first; then each row attends by itself.
+// Attention over an f16 or int8 KV cache. A prefill chunk stores all its rows first; then each row attends by itself.
 #include "floats.h"
 #include "kv_tiles.h"
 #include "pool.h"

@@ -104,7 +104,7 @@ void gr_expert_job_place(gr_expert_job *job, void *arrays, int pairs, int width)
 
 static const uint8_t *matrix_of(const gr_experts *experts, int expert, int matrix) {
     int64_t slot = experts->slots ? experts->slots[expert] : 0;
-    int64_t address = slot ? slot + experts->slot_offsets[matrix] : experts->homes[expert * 3 + matrix];
+    int64_t address = slot ? slot + experts->slot_offsets[matrix] : experts->host_copies[expert * 3 + matrix];
     return (const uint8_t *)(intptr_t)address;
 }
 

@@ -47,7 +47,7 @@ GR_API gr_status gr_project(gr_pool *pool, const gr_projection *projections, int
 
 // A layer's experts, and where they lie.
 typedef struct {
-    const int64_t *homes;  // [count][3]: the addresses of gate, up and down
+    const int64_t *host_copies;  // [count][3]: the addresses of gate, up and down
     const int64_t *slots;  // [count]: the address of a copy to use instead, or 0. May be null
     int64_t slot_offsets[3];
     int64_t file_start, file_end;  // the stack of gates in the mapped file: an expert read from there may be on disk

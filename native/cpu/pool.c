@@ -5,7 +5,7 @@
 // Nanoseconds.
 enum {
     YIELD_EVERY = 25000,      // a spinning thread offers its core to others this often
-    LINGER = 3000000,         // how long a thread stays awake for more work: longer than the gap between windows
+    LINGER = 3000000,         // how long a thread stays awake for more work: longer than the gap between steps
     NAP_AFTER = 200000000,    // a wait this long is not about latency any more
     LONGEST_LOOK = 50000000,  // more between two looks at the clock means that the process was suspended
 };
@@ -25,7 +25,7 @@ typedef struct {
     uint64_t phase_serial;  // of the phase that `worker.held` belongs to
     uint32_t seen;          // the last `news` that it acted on
     atomic_bool looking;    // at the doorbell
-} member;
+} pool_thread;
 
 typedef struct {
     gr_signal signal;
@@ -38,7 +38,7 @@ struct gr_pool {
     int workers, started;
     int64_t patience;
     share *shares;
-    member *members;  // the threads, then the caller
+    pool_thread *threads;  // the threads, then the caller
     void *job;
     size_t job_bytes, scratch_bytes;
 
@@ -135,13 +135,13 @@ static bool claim(share *from, bool own, int *item, int *next) {
     }
 }
 
-static void prefetch_until_news(const member *self) {
+static void prefetch_until_news(const pool_thread *self) {
     for (int at = 0; at < UPCOMING_BYTES && atomic_load(&self->pool->news) == self->seen; at += GR_LINE)
         __builtin_prefetch(self->worker.upcoming + at, 0, 2);
 }
 
 // Returns how many items it got.
-static int work_off(member *self, share *from, bool own) {
+static int work_off(pool_thread *self, share *from, bool own) {
     gr_pool *pool = self->pool;
     int finished = 0, item, next;
     for (; claim(from, own, &item, &next); finished++) {
@@ -157,7 +157,7 @@ static int work_off(member *self, share *from, bool own) {
 }
 
 // Works until there is nothing left to claim. Returns whether there was anything.
-static bool work(member *self) {
+static bool work(pool_thread *self) {
     gr_pool *pool = self->pool;
     bool any = false;
     gr_prefetch_to_write(&pool->shares[self->worker.share]);
@@ -183,7 +183,7 @@ static bool change_state(gr_pool *pool, pool_state from, pool_state to) {
     return atomic_compare_exchange_strong(&pool->state, &from, to);
 }
 
-static void look_at_doorbell(member *self) {
+static void look_at_doorbell(pool_thread *self) {
     gr_pool *pool = self->pool;
     atomic_store(&self->looking, true);
     bool mine = atomic_load(&pool->state) == WATCHING && rung(atomic_load(&pool->doorbell)) &&
@@ -199,13 +199,13 @@ static void look_at_doorbell(member *self) {
 static bool on_duty(pool_state state) { return state == WATCHING || state == ANSWERING; }
 
 static bool has_reason_to_wake(void *argument) {
-    member *self = argument;
+    pool_thread *self = argument;
     gr_pool *pool = self->pool;
     return atomic_load(&pool->closing) || on_duty(atomic_load(&pool->state)) ||
            (self->worker.share && atomic_load(&pool->news) != self->seen);
 }
 
-static void sleep_until_needed(member *self) {
+static void sleep_until_needed(pool_thread *self) {
     bedroom *room = self->worker.share ? &self->pool->helpers : &self->pool->stand_in;
     atomic_fetch_add(&room->sleepers, 1);
     gr_signal_await(&room->signal, has_reason_to_wake, self);
@@ -213,7 +213,7 @@ static void sleep_until_needed(member *self) {
 }
 
 static void serve(void *argument) {
-    member *self = argument;
+    pool_thread *self = argument;
     gr_pool *pool = self->pool;
     spell idle = {.waited = LINGER};
     while (!atomic_load(&pool->closing)) {
@@ -247,7 +247,7 @@ gr_status gr_pool_reserve(gr_pool *pool, size_t scratch_bytes, size_t job_bytes,
     if (scratch_bytes > pool->scratch_bytes) {
         scratch_bytes += scratch_bytes / 2;  // attention asks for a little more at every token
         for (int i = 0; i <= pool->workers; i++)
-            if (!grow(&pool->members[i].worker.scratch, scratch_bytes)) return GR_NO_MEMORY;
+            if (!grow(&pool->threads[i].worker.scratch, scratch_bytes)) return GR_NO_MEMORY;
         pool->scratch_bytes = scratch_bytes;
     }
     if (job_bytes > pool->job_bytes) {
@@ -259,7 +259,7 @@ gr_status gr_pool_reserve(gr_pool *pool, size_t scratch_bytes, size_t job_bytes,
 }
 
 gr_status gr_pool_run(gr_pool *pool, gr_phase first) {
-    member *self = &pool->members[pool->workers];
+    pool_thread *self = &pool->threads[pool->workers];
     spell wait = {0};
     atomic_store(&pool->state, CALLED);
     gr_pool_start(pool, first);
@@ -280,7 +280,7 @@ gr_status gr_pool_each(gr_pool *pool, gr_phase phase, size_t job_bytes, size_t s
     gr_status status = gr_pool_reserve(pool, scratch_bytes, job_bytes, &copy);
     if (status != GR_OK) return status;
     if (phase.items == 1) {  // not worth telling anyone
-        phase.run(phase.job, &pool->members[pool->workers].worker, 0);
+        phase.run(phase.job, &pool->threads[pool->workers].worker, 0);
         return GR_OK;
     }
     phase.job = memcpy(copy, phase.job, job_bytes);
@@ -300,7 +300,7 @@ gr_status gr_pool_watch(gr_pool *pool, const gr_doorbell *doorbell) {
 
 gr_status gr_pool_rest(gr_pool *pool, const gr_doorbell *doorbell) {
     if (atomic_load(&pool->doorbell) != doorbell || !on_duty(atomic_load(&pool->state))) return GR_OK;
-    // A request that nobody has picked up is answered too, or it would be taken for the next window's.
+    // A request that nobody has picked up is answered too, or it would be taken for the next step's.
     for (spell wait = {0}; rung(doorbell) || !change_state(pool, WATCHING, IDLE);)
         if (linger(&wait) > pool->patience) return GR_STALLED;
     return GR_OK;
@@ -310,7 +310,7 @@ gr_status gr_pool_forget(gr_pool *pool, const gr_doorbell *doorbell) {
     gr_status status = gr_pool_rest(pool, doorbell);
     spell wait = {0};
     for (int i = 0; i < pool->workers && status == GR_OK; i++)
-        while (atomic_load(&pool->members[i].looking) && status == GR_OK)
+        while (atomic_load(&pool->threads[i].looking) && status == GR_OK)
             if (linger(&wait) > pool->patience) status = GR_STALLED;
     return status;
 }
@@ -329,15 +329,15 @@ gr_pool *gr_pool_open(int workers, int isa, double patience_seconds) {
     pool->read_ahead.paging_count = gr_paging_count();
     pool->patience = (int64_t)(patience_seconds * 1e9);
     pool->shares = allocate_cleared(workers * sizeof(share));
-    pool->members = allocate_cleared((workers + 1) * sizeof(member));
+    pool->threads = allocate_cleared((workers + 1) * sizeof(pool_thread));
     gr_signal_init(&pool->helpers.signal);
     gr_signal_init(&pool->stand_in.signal);
-    if (pool->shares && pool->members) {
+    if (pool->shares && pool->threads) {
         for (int i = 0; i <= workers; i++) {
-            pool->members[i].pool = pool;
-            pool->members[i].worker.share = i % workers;
+            pool->threads[i].pool = pool;
+            pool->threads[i].worker.share = i % workers;
         }
-        for (member *next = pool->members; pool->started < workers; next++, pool->started++)
+        for (pool_thread *next = pool->threads; pool->started < workers; next++, pool->started++)
             if (!gr_thread_start(&next->thread, serve, next)) break;
         atomic_store(&pool->running, pool->started);
     }
@@ -352,12 +352,12 @@ gr_status gr_pool_close(gr_pool *pool) {
     wake(&pool->helpers);
     for (spell wait = {0}; atomic_load(&pool->running);)
         if (linger(&wait) > pool->patience) return GR_STALLED;  // the memory stays with the thread that is stuck
-    for (int i = 0; i < pool->started; i++) gr_thread_join(&pool->members[i].thread);
-    for (int i = 0; pool->members && i <= pool->workers; i++) gr_release(pool->members[i].worker.scratch);
+    for (int i = 0; i < pool->started; i++) gr_thread_join(&pool->threads[i].thread);
+    for (int i = 0; pool->threads && i <= pool->workers; i++) gr_release(pool->threads[i].worker.scratch);
     gr_signal_destroy(&pool->helpers.signal);
     gr_signal_destroy(&pool->stand_in.signal);
     gr_release(pool->job);
-    gr_release(pool->members);
+    gr_release(pool->threads);
     gr_release(pool->shares);
     gr_release(pool);
     return GR_OK;

@@ -20,7 +20,7 @@ GR_TARGET GR_FN void fetch(const void *memory, size_t bytes) {
 
 // VECTOR_ROWS steps at a time. The last few come from a copy that is filled up with zeros.
 GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int row, gr_code_step *steps) {
-    enum { BATCH = VECTOR_ROWS * GR_STEP };
+    enum { GROUPS = VECTOR_ROWS * GR_STEP };
     size_t group = (size_t)row * source->columns / GR_GROUP;
     if (source->codes) {
         fetch(source->codes + group * GR_GROUP, source->columns);
@@ -28,14 +28,14 @@ GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int 
     } else {
         fetch(source->values + group * GR_GROUP, source->columns * sizeof(float));
     }
-    for (int left = source->columns / GR_GROUP; left > 0; left -= BATCH, group += BATCH, steps += VECTOR_ROWS) {
-        if (source->codes && left >= BATCH) {
+    for (int left = source->columns / GR_GROUP; left > 0; left -= GROUPS, group += GROUPS, steps += VECTOR_ROWS) {
+        if (source->codes && left >= GROUPS) {
             deal(form, source->codes + group * GR_GROUP, source->scales + group, steps);
             continue;
         }
-        int8_t codes[BATCH][GR_GROUP];
-        gr_group_scale scales[BATCH];
-        for (int unit = 0; unit < BATCH; unit++) {
+        int8_t codes[GROUPS][GR_GROUP];
+        gr_group_scale scales[GROUPS];
+        for (int unit = 0; unit < GROUPS; unit++) {
             size_t at = (group + unit) * GR_GROUP;
             if (unit >= left) {
                 memset(codes[unit], 0, GR_GROUP);

@@ -15,7 +15,7 @@ struct gr_service {
 
 int64_t gr_mailbox_bytes(int hidden, int used) {
     int64_t row = hidden * (sizeof(float) + 1) + hidden / GR_GROUP * sizeof(gr_group_scale);
-    return sizeof(gr_mailbox) + GR_WINDOW_ROWS * (row + (int64_t)used * hidden * sizeof(float));
+    return sizeof(gr_mailbox) + GR_DECODE_ROWS * (row + (int64_t)used * hidden * sizeof(float));
 }
 
 static void reply(void *argument) {
@@ -34,7 +34,7 @@ static void answer(void *argument) {
     service->began = gr_nanoseconds();
     service->bell = atomic_load(service->doorbell.bell);
     int layer = mailbox->layer, rows = mailbox->rows;
-    if (layer >= 0 && layer < service->layer_count && rows >= 0 && rows <= GR_WINDOW_ROWS &&
+    if (layer >= 0 && layer < service->layer_count && rows >= 0 && rows <= GR_DECODE_ROWS &&
         gr_expert_job_plan(job, &service->layers[layer], mailbox->experts, rows * job->used)) {
         gr_pool_start(job->pool, gr_expert_job_phase(job));
     } else {
@@ -44,7 +44,7 @@ static void answer(void *argument) {
 }
 
 gr_service *gr_service_open(gr_pool *pool, const gr_experts *layers, int count, int used, void *mailbox) {
-    int width = 0, hidden = layers[0].hidden, pairs = GR_WINDOW_ROWS * used;
+    int width = 0, hidden = layers[0].hidden, pairs = GR_DECODE_ROWS * used;
     for (int i = 0; i < count; i++) {
         width = gr_max(width, layers[i].width);
         if (gr_pool_reserve(pool, gr_expert_scratch_bytes(&layers[i]), 0, NULL) != GR_OK) return NULL;

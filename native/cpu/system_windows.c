@@ -45,7 +45,7 @@ static core *list_cores(int *count) {
 }
 
 // Gives thread `number` a performance core of its own, while there are any. It may move to the others, since a game
-// could take that one, but not to an efficiency core, where every window would wait for it.
+// could take that one, but not to an efficiency core, where every decode step would wait for it.
 static void place(HANDLE thread, int number) {
     int count, best = 0;
     core *cores = list_cores(&count), *own = NULL;

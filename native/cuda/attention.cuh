@@ -1,4 +1,4 @@
-// Attention on tensor cores, dense, in a window or over the indexer's blocks. A query's keys are cut into SPLITS spans
+// Attention on tensor cores: dense, sliding or over the indexer's blocks. A query's keys are cut into SPLITS spans
 // whose length depends on its position alone; one kernel attends within each span, and a second joins the spans.
 #pragma once
 #include "kv_cache.cuh"
@@ -26,7 +26,7 @@ struct Visible {
     }
 };
 
-// Copies the blocks that a window's rows will read from RAM to their places in VRAM, unless they are there. Of those
+// Copies the blocks that a step's rows will read from RAM to their places in VRAM, unless they are there. Of those
 // that want one place, the first to claim it gets it, and the others are read from RAM.
 // Grid: (KEPT_BLOCKS + 1, rows).
 template <class H>
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(STAGE_THREADS) stage_blocks(KvCache cache, con
                   cache.tags[spot] != block;
     if (!__syncthreads_or(copies)) return;
     if (threadIdx.x == 0) cache.tags[spot] = block;
-    const uint4 *source = (const uint4 *)cache.home + (int64_t)block * QUADS;
+    const uint4 *source = (const uint4 *)cache.host + (int64_t)block * QUADS;
     uint4 *target = (uint4 *)cache.records + (int64_t)spot * QUADS;
     for (int i = threadIdx.x; i < QUADS; i += STAGE_THREADS) target[i] = __ldcv(source + i);
 }

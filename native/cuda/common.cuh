@@ -62,7 +62,7 @@ GR_FN float inverse_rms(float sum_of_squares, int count, float epsilon) {
     return rsqrtf(sum_of_squares * (1.0f / (float)count) + epsilon);
 }
 
-// For what only ever runs on the card. Unlike arithmetic.h's, they take a few instructions and no branch.
+// For what only ever runs on the GPU. Unlike arithmetic.h's, they take a few instructions and no branch.
 GR_FN float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 GR_FN float silu(float x) { return x * sigmoid(x); }
 
@@ -70,12 +70,12 @@ GR_FN float silu(float x) { return x * sigmoid(x); }
 GR_FN uint32_t rank_of(float value) { return gr_bits(value) >> 31 ? ~gr_bits(value) : gr_bits(value) | 0x80000000; }
 GR_FN float of_rank(uint32_t rank) { return gr_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
 
-constexpr int RING_ROWS = 2 * GR_WINDOW_ROWS;  // as in settings.py
+constexpr int RING_ROWS = 2 * GR_DECODE_ROWS;  // as in settings.py
 
-// Where a step stands. It is in VRAM, so that one graph serves every position.
+// Where a step stands. It is in VRAM, so that one CUDA graph serves every position.
 struct Place {
     int position;  // of the first row
-    int replay;    // how many rows of the last window were accepted, and are not yet part of DeltaNet's state
+    int replay;    // how many rows of the last step were accepted, and are not yet part of DeltaNet's state
     int serial;    // differs from that of the steps before
     int padding;
 };
@@ -98,8 +98,8 @@ struct Units {
     }
 };
 
-// A (rows, width) input to a matrix, in the forms that its readers want; the others are null. A batch's matrices read
-// halves, and a window's the rest, each by its type.
+// A (rows, width) input to a matrix, in the forms that its readers want; the others are null. In prefill, matrices read
+// halves, and in decode the rest, each by its type.
 struct Activation {
     float *values;
     uint16_t *halves;

@@ -1,7 +1,7 @@
 // Gated DeltaNet between its projections: convolution, recurrence and gated norm. One kernel does all three for a
-// window. A batch has a kernel for each, since only the recurrence must take its tokens in turn.
+// decode step. Prefill has a kernel for each, since only the recurrence must take its tokens in turn.
 //
-// A window's rows may be rejected, and a state cannot be turned back. So a window leaves the state as it was at its
+// A step's rows may be rejected, and a state cannot be turned back. So a step leaves the state as it was at its
 // start, and writes what each row would add to a journal. The next step replays the rows that were accepted.
 #pragma once
 #include "common.cuh"
@@ -12,7 +12,7 @@ template <int KEY_HEADS_, int VALUE_HEADS_, int SIZE_, int TAPS_, int SILU_GATE_
 struct DeltaNet {
     static constexpr int KEY_HEADS = KEY_HEADS_, VALUE_HEADS = VALUE_HEADS_, SIZE = SIZE_;
     static constexpr int TAPS = TAPS_, SILU_GATE = SILU_GATE_;
-    static constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, RING = TAPS - 1 + GR_WINDOW_ROWS;
+    static constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, RING = TAPS - 1 + GR_DECODE_ROWS;
     static constexpr int THREADS = SIZE * SIZE / 32;  // of a head: each has 16 keys of 2 value columns
     static constexpr int LANES = SIZE / 16;           // that share those columns
     static constexpr int EACH = SIZE / 32;            // values of a lane, where a warp holds a head's vector
@@ -33,7 +33,7 @@ struct DeltaNetWeights {
 
 struct DeltaNetState {
     float4 *memory;  // (VALUE_HEADS, 8, THREADS) quads, in the threads' own order
-    float *journal;  // (VALUE_HEADS, GR_WINDOW_ROWS, ENTRY)
+    float *journal;  // (VALUE_HEADS, GR_DECODE_ROWS, ENTRY)
     float *history;  // (RING, CHANNELS): the convolution's latest inputs, by position
 };
 
@@ -54,7 +54,7 @@ struct Memory {
         }
 #pragma unroll 2
         for (int row = 0; row < place.replay; row++) {
-            const float *entry = state.journal + (head * GR_WINDOW_ROWS + row) * D::ENTRY;
+            const float *entry = state.journal + (head * GR_DECODE_ROWS + row) * D::ENTRY;
             float4 key[4];
             load_vector(entry, key);
             GR_UNROLL for (int c = 0; c < 2; c++) learn(c, entry[2 * D::SIZE], key, entry[D::SIZE + column() + c]);
@@ -123,7 +123,7 @@ GR_FN void convolve_head(const float *qkv, const float *conv, float *history, bo
     GR_UNROLL for (int j = 0; j < D::EACH; j++) out[32 * j + lane] = values[j] * scale;
 }
 
-// Keeps a batch's last rows for the next step's convolution. All threads of the grid share the work.
+// Keeps a chunk's last rows for the next step's convolution. All threads of the grid share the work.
 template <class D>
 GR_FN void keep_history(const float *qkv, float *history, int start, int rows) {
     constexpr int QUADS = D::CHANNELS / 4;
@@ -149,10 +149,10 @@ GR_FN float head_scale(const float *outputs, float epsilon) {
     return inverse_rms(fold<32>(squares), D::SIZE, epsilon);
 }
 
-// A head's small arrays, which the other layers have pushed out of L2 since the last window.
+// A head's small arrays, which the other layers have pushed out of L2 since the last step.
 template <class D>
 GR_FN void prefetch_head(const DeltaNetWeights &weights, const DeltaNetState &state, int head) {
-    int me = threadIdx.x, first = D::first_channel(me % 3, head), journal = GR_WINDOW_ROWS * D::ENTRY;
+    int me = threadIdx.x, first = D::first_channel(me % 3, head), journal = GR_DECODE_ROWS * D::ENTRY;
     if (me < 3) prefetch(weights.conv + first * D::TAPS, D::SIZE * D::TAPS * 4);
     if (me == 3) prefetch(weights.norm, D::SIZE * 4), prefetch(state.journal + head * journal, journal * 4);
     if (me == 4) prefetch(weights.time_bias + head, 4), prefetch(weights.decay_rate + head, 4);
@@ -165,9 +165,9 @@ __global__ void __launch_bounds__(D::THREADS, 1)
     delta_net(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state, const Place *given, int rows,
               float epsilon, Activation out) {
     constexpr int SIZE = D::SIZE, WARPS = D::THREADS / 32;
-    __shared__ float4 mixed[GR_WINDOW_ROWS][3][SIZE / 4];
-    __shared__ float outputs[GR_WINDOW_ROWS][SIZE], gates[GR_WINDOW_ROWS][SIZE];
-    __shared__ float2 rates[GR_WINDOW_ROWS];
+    __shared__ float4 mixed[GR_DECODE_ROWS][3][SIZE / 4];
+    __shared__ float outputs[GR_DECODE_ROWS][SIZE], gates[GR_DECODE_ROWS][SIZE];
+    __shared__ float2 rates[GR_DECODE_ROWS];
     int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     prefetch_head<D>(weights, state, head);
     Place place = *given;
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(D::THREADS, 1)
 
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
-        float changes[2], results[2], *entry = state.journal + (head * GR_WINDOW_ROWS + row) * D::ENTRY;
+        float changes[2], results[2], *entry = state.journal + (head * GR_DECODE_ROWS + row) * D::ENTRY;
         const float *keys = (const float *)mixed[row][KEY], *values = (const float *)mixed[row][VALUE];
         memory.advance((const float *)mixed[row][QUERY], keys, values + memory.column(), rates[row], changes, results);
         if (threadIdx.x < SIZE) entry[threadIdx.x] = keys[threadIdx.x], entry[2 * SIZE] = rates[row].x;
@@ -220,7 +220,7 @@ constexpr int HEAD_WARPS = 8, RECUR_COLUMNS = 32, RECUR_TILE = 16;
 // A warp a head of q, k or v. Grid: (enough for those, rows).
 template <class D>
 __global__ void __launch_bounds__(32 * HEAD_WARPS)
-    convolve_batch(const float *qkv, const float *conv, float *history, const Place *place, float *mixed) {
+    convolve_prefill(const float *qkv, const float *conv, float *history, const Place *place, float *mixed) {
     int first = (blockIdx.x * HEAD_WARPS + threadIdx.x / 32) * D::SIZE;
     float *out = mixed + (int64_t)blockIdx.y * D::CHANNELS + first;
     if (first < D::CHANNELS) convolve_head<D>(qkv, conv, history, false, place->position, blockIdx.y, first, out);
@@ -229,8 +229,9 @@ __global__ void __launch_bounds__(32 * HEAD_WARPS)
 // A state's columns do not depend on each other, so a block takes only some. It fetches the next tile of tokens while
 // it works on one, and leaves its outputs in place of the values. Grid: (SIZE / RECUR_COLUMNS, VALUE_HEADS).
 template <class D>
-__global__ void __launch_bounds__(D::SIZE) recur_batch(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state,
-                                                       const Place *place, int rows, float *mixed) {
+__global__ void __launch_bounds__(D::SIZE)
+    recur_prefill(DeltaNetInputs in, DeltaNetWeights weights, DeltaNetState state,
+                  const Place *place, int rows, float *mixed) {
     constexpr int THREADS = D::SIZE, VECTOR = D::SIZE / 4, QUADS = 2 * VECTOR + RECUR_COLUMNS / 4;
     constexpr int LOADS = ceil_div(RECUR_TILE * QUADS, THREADS);
     __shared__ float4 tile[LOADS * THREADS];  // by token: q, k, and the block's part of v
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(D::SIZE) recur_batch(DeltaNetInputs in, DeltaN
 // A warp a value head. Grid: (enough for those, rows).
 template <class D>
 __global__ void __launch_bounds__(32 * HEAD_WARPS)
-    finish_batch(const float *mixed, const float *gate, const float *norm, float epsilon, Activation out) {
+    finish_prefill(const float *mixed, const float *gate, const float *norm, float epsilon, Activation out) {
     int head = blockIdx.x * HEAD_WARPS + threadIdx.x / 32;
     if (head >= D::VALUE_HEADS) return;
     int64_t row = blockIdx.y, start = (row * D::VALUE_HEADS + head) * D::SIZE;

@@ -1,31 +1,31 @@
-// A window's routing: sorts a layer's experts into hits, fetches and work for the CPU, and foresees the next layer's.
-// The rules, and the arrays of Orders, are those of experts/dispatch.py.
+// A decode step's routing: sorts a layer's experts into hits, fetches and CPU work, and predicts the next layer's.
+// The rules, and the arrays of Dispatch, are those of experts/dispatch.py.
 #pragma once
 #include "fetch.cuh"
 #include "routing.cuh"
 
 constexpr int DISPATCH_THREADS = 2 * ROUTE_THREADS;
 
-enum { RAN_HOME, RAN_TABLE, RAN_FETCH };
+enum { ON_CPU, IN_SLOT, FETCHED };
 enum { STAMP_ROUTED, STAMPS = 5 };
 
-struct Span {
+struct SlotRange {
     int start, count;
 };
 
-struct Terms {
+struct FetchRule {
     float share, balanced, carry, reuse;
 };
 
-struct Orders {
+struct Dispatch {
     int64_t *table;
-    const int64_t *sources;  // null if this window copies nothing
-    const int64_t *offers;
-    const Span (*spans)[2];  // by layer: the landing slots, and those for look-ahead
-    Terms *terms;
-    int *ran, *filled, *fetches;
+    const int64_t *sources;  // null if this step copies nothing
+    const int64_t *reserved;
+    const SlotRange (*slot_ranges)[2];  // by layer: the staging slots, and the prefetch slots
+    FetchRule *rule;
+    int *placement, *filled, *fetches;
     int64_t *timeline;
-    int *landed;  // fetches so far to this layer's landing slots
+    int *staged;  // fetches so far to this layer's staging slots
 };
 
 // The block puts `count` activations back in their plain order.
@@ -86,56 +86,57 @@ GR_FN Standing stand_in_line(int pair, int pairs, int missing, bool has_source) 
 // same with the next layer's router. `fetch` and `ahead` get the copies that this calls for.
 template <int EXPERTS, int USED, int HIDDEN>
 __global__ void __launch_bounds__(DISPATCH_THREADS)
-    dispatch_experts(const float *logits, const float *next_logits, int rows, int layer, Routing routing, Orders orders,
-                     CopyList *fetch, CopyList *ahead, Activation x, Doorbell *doorbell, gr_mailbox *mailbox) {
-    int foresees = threadIdx.x / ROUTE_THREADS, row = threadIdx.x % ROUTE_THREADS / 32, lane = threadIdx.x % 32;
-    bool has_row = row < rows && (!foresees || next_logits);
+    dispatch_experts(const float *logits, const float *next_logits, int rows, int layer, Routing routing,
+                     Dispatch dispatch, CopyList *fetch, CopyList *ahead, Activation x, Doorbell *doorbell,
+                     gr_mailbox *mailbox) {
+    int predicts = threadIdx.x / ROUTE_THREADS, row = threadIdx.x % ROUTE_THREADS / 32, lane = threadIdx.x % 32;
+    bool has_row = row < rows && (!predicts || next_logits);
     int pair = has_row && lane < USED ? row * USED + lane : -1;
-    if (has_row && row == 0 && lane < 2 && (lane == 0 || orders.sources)) {
-        prefetch((lane ? orders.sources : orders.table) + (layer + foresees) * EXPERTS, EXPERTS * 8);
+    if (has_row && row == 0 && lane < 2 && (lane == 0 || dispatch.sources)) {
+        prefetch((lane ? dispatch.sources : dispatch.table) + (layer + predicts) * EXPERTS, EXPERTS * 8);
     }
     await_inputs();
     // All is read before the first barrier, since one thread writes some of it after.
     Doorbell bell = *doorbell;
-    Terms terms = orders.sources ? *orders.terms : Terms{};
-    Span span = orders.sources && has_row ? orders.spans[layer + foresees][foresees] : Span{};
-    int landed = orders.sources ? *orders.landed : 0;
+    FetchRule rule = dispatch.sources ? *dispatch.rule : FetchRule{};
+    SlotRange range = dispatch.sources && has_row ? dispatch.slot_ranges[layer + predicts][predicts] : SlotRange{};
+    int staged = dispatch.sources ? *dispatch.staged : 0;
 
-    Choice choice = has_row ? choose_experts<EXPERTS, USED>(foresees ? next_logits : logits, row) : Choice{};
-    int number = (layer + foresees) * EXPERTS + choice.expert, ran = RAN_TABLE;
-    int64_t slot = pair >= 0 ? orders.table[number] : 0;
+    Choice choice = has_row ? choose_experts<EXPERTS, USED>(predicts ? next_logits : logits, row) : Choice{};
+    int number = (layer + predicts) * EXPERTS + choice.expert, placement = IN_SLOT;
+    int64_t slot = pair >= 0 ? dispatch.table[number] : 0;
     bool misses = pair >= 0 && slot == 0;
 
-    if (orders.sources) {
-        int64_t home = pair >= 0 ? orders.sources[number] : 0;
-        Standing standing = stand_in_line(pair, rows * USED, misses ? choice.expert : -1, home != 0);
-        float due = terms.balanced != 0.0f ? terms.share * (float)(standing.distinct + 1)
-                                           : terms.share * (float)standing.distinct + terms.carry;
-        int room = foresees || terms.reuse != 0.0f ? span.count : max(span.count - landed, 0);
-        int count = min(standing.with_source, foresees ? room : min((int)due, room));
-        CopyList *list = foresees ? ahead : fetch;
-        if (misses && home != 0 && standing.rank < count) {
-            int offer = span.start + (foresees ? standing.rank : (landed + standing.rank) % span.count);
-            slot = orders.offers[offer], ran = RAN_FETCH;
+    if (dispatch.sources) {
+        int64_t host = pair >= 0 ? dispatch.sources[number] : 0;
+        Standing standing = stand_in_line(pair, rows * USED, misses ? choice.expert : -1, host != 0);
+        float due = rule.balanced != 0.0f ? rule.share * (float)(standing.distinct + 1)
+                                           : rule.share * (float)standing.distinct + rule.carry;
+        int room = predicts || rule.reuse != 0.0f ? range.count : max(range.count - staged, 0);
+        int count = min(standing.with_source, predicts ? room : min((int)due, room));
+        CopyList *list = predicts ? ahead : fetch;
+        if (misses && host != 0 && standing.rank < count) {
+            int index = range.start + (predicts ? standing.rank : (staged + standing.rank) % range.count);
+            slot = dispatch.reserved[index], placement = FETCHED;
             if (standing.is_first) {
-                list->copies[standing.rank] = {(uint4 *)slot, (const uint4 *)home};
-                orders.filled[offer] = number;
-                if (foresees) orders.table[number] = slot;
+                list->copies[standing.rank] = {(uint4 *)slot, (const uint4 *)host};
+                dispatch.filled[index] = number;
+                if (predicts) dispatch.table[number] = slot;
             }
         }
         if (pair == 0) list->count = count;
         if (threadIdx.x == 0) {
-            *orders.landed = landed + count, orders.fetches[layer] = count;
-            orders.terms->carry = due - (float)(int)due;
+            *dispatch.staged = staged + count, dispatch.fetches[layer] = count;
+            dispatch.rule->carry = due - (float)(int)due;
         }
     }
 
-    bool is_routed = pair >= 0 && !foresees;
+    bool is_routed = pair >= 0 && !predicts;
     if (is_routed) {
         routing.experts[pair] = choice.expert, routing.weights[pair] = choice.weight, routing.slots[pair] = slot;
-        orders.ran[layer * GR_WINDOW_ROWS * USED + pair] = slot ? ran : RAN_HOME;
+        dispatch.placement[layer * GR_DECODE_ROWS * USED + pair] = slot ? placement : ON_CPU;
     }
-    if (threadIdx.x == 0) orders.timeline[layer * STAMPS + STAMP_ROUTED] = nanoseconds();
+    if (threadIdx.x == 0) dispatch.timeline[layer * STAMPS + STAMP_ROUTED] = nanoseconds();
     if (!__syncthreads_or(is_routed && slot == 0) || bell.stalled) return;
     if (is_routed) mailbox->experts[pair] = slot ? -1 : choice.expert;
     ring_for_pool<HIDDEN>(x, layer, rows, bell.rung + 1, doorbell, mailbox);

@@ -1,4 +1,4 @@
-// Packed rows of weights times a window's activations: steps 1 to 3 of arithmetic.h, for any number of lanes.
+// Packed rows of weights times decode activations: steps 1 to 3 of arithmetic.h, for any number of lanes.
 #pragma once
 #include "common.cuh"
 
@@ -29,7 +29,7 @@ struct InputUnit {
         else low = x.codes.low[unit], high = x.codes.high[unit], scale = ((const uint2 *)x.scales)[unit];
     }
 
-    // `sum` plus the term. An expert must be EXACT; a matrix that only ever runs on the card may fuse its operations.
+    // `sum` plus the term. An expert must be EXACT; a matrix that only ever runs on the GPU may fuse its operations.
     template <bool EXACT>
     GR_FN float added_to(float sum, const WeightUnit<TYPE> &weights) const {
         uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};

@@ -15,7 +15,7 @@ __global__ void stage_halves(const uint16_t *halves, int64_t count, Activation o
     if (index < count) store_activation(out, index, gr_half(halves[index]));
 }
 
-// Adds `bias` to each row of a batch's product. A thread a value.
+// Adds `bias` to each row of a prefill chunk's product. A thread a value.
 __global__ void add_bias(float *values, const float *bias, int width, int64_t count) {
     int64_t index = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (index < count) values[index] += bias[index % width];

@@ -1,14 +1,14 @@
-// Copies of experts that a window makes itself, from page-locked RAM, and the pacing behind --link-limit.
+// Copies of experts that a decode step makes itself, from pinned RAM, and the pacing behind --link-limit.
 #pragma once
 #include "common.cuh"
 
-constexpr int MAX_PAIRS = GR_WINDOW_ROWS * GR_MAX_USED, FETCH_THREADS = 512, FETCH_DEPTH = 4;
+constexpr int MAX_PAIRS = GR_DECODE_ROWS * GR_MAX_USED, FETCH_THREADS = 512, FETCH_DEPTH = 4;
 
 struct CopyList {
     int64_t count;
     struct {
         uint4 *slot;
-        const uint4 *home;
+        const uint4 *host;
     } copies[MAX_PAIRS];
 };
 
@@ -17,7 +17,7 @@ struct LinkClock {
     int64_t stream_through;  // when the copy stream's last booking ends
 };
 
-// A slower link, acted out: every copy books its time on its direction's clock.
+// A slower PCIe link, acted out: every copy books its time on its direction's clock.
 struct Link {
     LinkClock *clock;  // null at full speed
     int64_t picoseconds_a_byte;
@@ -48,7 +48,7 @@ __global__ void pace_link(Link link, int64_t bytes, int follows) {
     if (bytes) link.clock->stream_through = link.book(bytes, start);
 }
 
-// A few blocks are enough to fill the link, and leave the card to the kernels that run beside a look-ahead.
+// A few blocks are enough to fill PCIe, and leave the GPU to the kernels that run beside a prefetch.
 // `stamps` gets the times of the beginning and of the end.
 __global__ void __launch_bounds__(FETCH_THREADS, 2)
     fetch_experts(const CopyList *list, int quads, Link link, int64_t *stamps) {
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(FETCH_THREADS, 2)
         uint4 loaded[FETCH_DEPTH];
         GR_UNROLL for (int i = 0; i < FETCH_DEPTH; i++) {
             int at = first + i * stride;
-            if (at < total) loaded[i] = __ldcv(list->copies[at / quads].home + at % quads);
+            if (at < total) loaded[i] = __ldcv(list->copies[at / quads].host + at % quads);
         }
         GR_UNROLL for (int i = 0; i < FETCH_DEPTH; i++) {
             int at = first + i * stride;

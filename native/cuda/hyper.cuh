@@ -1,4 +1,4 @@
-// A window's hyper-connection, in two kernels: down to the low rank, and up again to the block's input.
+// A decode step's hyper-connection, in two kernels: down to the low rank, and up again to the block's input.
 //
 // The down matrix is linear, so it can take each stream before its rms is known, and the first kernel needs no other.
 #pragma once
@@ -32,7 +32,7 @@ GR_FN void load_run(const uint8_t *row, int run, float (&values)[GR_RUN]) {
     }
 }
 
-// A thread keeps its eight columns of the block's rows, times the norm's weights, in registers for all the window's
+// A thread keeps its eight columns of the block's rows, times the norm's weights, in registers for all the step's
 // rows. Every block does the write for itself, and the first stores it; `streams` is not the array that it reads.
 // Grid: (the blocks of the down matrix and then of the inject matrix, STREAMS).
 template <class M, int ROWS>

@@ -1,4 +1,4 @@
-// The instructions that have no name in CUDA C without its headers, or that differ between generations of card.
+// The instructions that have no name in CUDA C without its headers, or that differ between generations of GPU.
 #pragma once
 #include "../quant/portable.h"
 
@@ -17,7 +17,7 @@ GR_FN int64_t nanoseconds() {
     return now;
 }
 
-// Every kernel of a graph calls this in every block. From sm_90 on, a kernel starts as soon as the one before it has
+// Every kernel of a CUDA graph calls this in every block. From sm_90 on, a kernel starts as soon as the one before has
 // got here, and waits here for it to end. Until then it may only touch weights, its own state, and what was
 // complete before that kernel began.
 GR_FN void await_inputs() {

@@ -1,4 +1,4 @@
-// Where attention's keys and values are kept, and in what form.
+// The KV cache: where its records are, and in what form.
 //
 // A token has one record: its keys and then its values, (2, KV_HEADS, SIZE). They are halves, or with INT8 codes, which
 // are followed by a half scale for every 32.
@@ -19,13 +19,13 @@ struct Heads {
     static constexpr int RAW_KEYS = BLOCK_TOKENS + RING_ROWS;
 };
 
-// If STREAMED, every record is at `home` in RAM, and `records` has copies of some blocks. A block has one spot there.
+// If STREAMED, every record is at `host` in RAM, and `records` has copies of some blocks. A block has one spot there.
 struct KvCache {
     uint8_t *records;
     int64_t tokens;        // in `records`: the context, a ring that holds the window and a step, or whole blocks
     uint16_t *block_keys;  // (context / BLOCK_TOKENS, INDEX_SIZE) halves
     float *raw_keys;       // (RAW_KEYS, INDEX_SIZE): the latest tokens' index keys, by position
-    uint8_t *home;
+    uint8_t *host;
     int *tags;    // by spot: the block that it holds, or -1
     int *claims;  // by spot: the serial of the last step that wanted it
 };
@@ -37,7 +37,7 @@ template <class H>
 GR_FN uint8_t *record_of(const KvCache &cache, uint32_t position) {
     if constexpr (H::STREAMED) {
         int block = position / H::BLOCK_TOKENS, spot = spot_of<H>(cache, block);
-        if (cache.tags[spot] != block) return cache.home + (int64_t)position * H::RECORD_BYTES;
+        if (cache.tags[spot] != block) return cache.host + (int64_t)position * H::RECORD_BYTES;
         position = spot * H::BLOCK_TOKENS + position % H::BLOCK_TOKENS;
     }
     if constexpr (H::WINDOW > 0) position %= (uint32_t)cache.tokens;
@@ -48,7 +48,7 @@ template <class H>
 GR_FN uint8_t *record_to_write(const KvCache &cache, uint32_t position) {
     if constexpr (H::STREAMED) {
         cache.tags[spot_of<H>(cache, position / H::BLOCK_TOKENS)] = -1;  // a copy would be out of date
-        return cache.home + (int64_t)position * H::RECORD_BYTES;
+        return cache.host + (int64_t)position * H::RECORD_BYTES;
     } else {
         return record_of<H>(cache, position);
     }

@@ -28,11 +28,11 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // Adds the gated value and its dilated convolution to the streams. A thread takes one channel through every row.
-//   history: (RING, STREAMS * HIDDEN) earlier inputs by position, so that a window's rejected rows do no harm
+//   history: (RING, STREAMS * HIDDEN) earlier inputs by position, so that a step's rejected rows do no harm
 template <int HIDDEN, int STREAMS, int TAPS, int DILATION>
 __global__ void add_ngram(const float *inputs, const float *value, const float *gates, const float *conv,
                           float *history, const Place *place, int rows, float *streams) {
-    constexpr int CHANNELS = STREAMS * HIDDEN, SPAN = (TAPS - 1) * DILATION, RING = SPAN + GR_WINDOW_ROWS, TILE = 8;
+    constexpr int CHANNELS = STREAMS * HIDDEN, SPAN = (TAPS - 1) * DILATION, RING = SPAN + GR_DECODE_ROWS, TILE = 8;
     await_inputs();
     int channel = blockIdx.x * blockDim.x + threadIdx.x, start = place->position;
     if (channel >= CHANNELS) return;

@@ -1,4 +1,4 @@
-// A window's dense matrices: several that share an input, of any types, in one launch.
+// A decode step's dense matrices: several that share an input, of any types, in one launch.
 #pragma once
 #include "dot.cuh"
 

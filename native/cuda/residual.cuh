@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-// A batch's hyper-connection after its up matrix: the mean of the gated streams. A thread an output.
+// A prefill chunk's hyper-connection after its up matrix: the mean of the gated streams. A thread an output.
 template <int HIDDEN, int STREAMS>
 __global__ void average_streams(const float *logits, const uint16_t *normalized, int64_t count, Activation out) {
     int64_t index = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;

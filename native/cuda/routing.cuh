@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int ROUTE_THREADS = 32 * GR_WINDOW_ROWS;
+constexpr int ROUTE_THREADS = 32 * GR_DECODE_ROWS;
 
 // Windows resets the driver when a kernel runs for 2 s.
 constexpr int64_t POOL_TIMEOUT_NS = 1500000000;
@@ -10,14 +10,14 @@ constexpr int64_t POOL_TIMEOUT_NS = 1500000000;
 // The GPU's own side of the doorbell, in VRAM.
 struct Doorbell {
     uint32_t rung;     // the number of the last request
-    uint32_t stalled;  // a wait ran out. Nothing more is asked of the pool, and the host discards the window.
+    uint32_t stalled;  // a wait ran out. Nothing more is asked of the pool, and the host discards the step.
 };
 
 // By pair = row * USED + choice.
 struct Routing {
     int *experts;
     float *weights;
-    int64_t *slots;  // 0 where the CPU has the expert; null in a batch
+    int64_t *slots;  // 0 where the CPU has the expert; null in prefill
 };
 
 struct Choice {
@@ -49,7 +49,7 @@ GR_FN Choice choose_experts(const float *logits, int64_t row) {
     return {chosen, share / fold<32>(share)};
 }
 
-// Routing outside the tier: for a batch, and for a draft layer, whose experts lie in a row from `first_slot` on.
+// Routing outside the tier: for prefill, and for an MTP layer, whose experts lie in a row from `first_slot` on.
 // A warp a row.
 template <int EXPERTS, int USED>
 __global__ void __launch_bounds__(ROUTE_THREADS)
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(ROUTE_THREADS)
     if (routing.slots) routing.slots[pair] = first_slot + choice.expert * slot_bytes;
 }
 
-// The clock is read before the flag: a shared card may stop this kernel for seconds, through no fault of the pool.
+// The clock is read before the flag: a shared GPU may stop this kernel for seconds, through no fault of the pool.
 GR_FN void wait_for_pool(Doorbell *doorbell, const gr_mailbox *mailbox) {
     Doorbell now = *doorbell;
     if (now.stalled) return;

@@ -1,23 +1,23 @@
-// Draws each row's next token by the rules of generation/sampling.py, so that the logits need not cross the link.
+// Samples each row's next token by the rules of generation/sampling.py, so that the logits need not cross PCIe.
 //
-// The vocabulary is cut into at most DRAW_THREADS stretches. If k of them have a logit of at least some floor, none of
+// The vocabulary has at most SAMPLE_THREADS stretches. If k of them have a logit of at least some floor, none of
 // the k highest logits is below it, and few others are above. A large top_k takes a radix select instead.
 #pragma once
 #include "common.cuh"
 
-constexpr int SURVEY_THREADS = 256, DRAW_THREADS = 1024;
+constexpr int SURVEY_THREADS = 256, SAMPLE_THREADS = 1024;
 constexpr float MASKED = -3.4028235e38f;  // the logit of a token that a grammar forbids, or past the vocabulary's end
 
-struct Draws {
+struct Sampling {
     float temperature, top_k, top_p, min_p;  // greedy is a temperature of 0 with a top_k of 1
     float repetition_penalty, presence_penalty, frequency_penalty;
-    float uniforms[GR_WINDOW_ROWS];
-    float drafts[GR_WINDOW_ROWS - 1];  // the tokens of the rows after the first, or -1
+    float uniforms[GR_DECODE_ROWS];
+    float drafts[GR_DECODE_ROWS - 1];  // the tokens of the rows after the first, or -1
 };
 
-struct Drawn {
+struct Sampled {
     int token;          // -1 if a logit is not finite, or too many are equal: the host then decides
-    float probability;  // of the likeliest token, at a temperature of 1. Only from draw_tokens
+    float probability;  // of the likeliest token, at a temperature of 1. Only from sample_top_k
 };
 
 // The head's output stays as it is: each kernel applies the penalties and the masks to what it loads.
@@ -25,7 +25,7 @@ struct Logits {
     const float *raw;       // (rows, VOCAB)
     const int *counts;      // (VOCAB): 0 for an unseen token, else 1 + its times in the reply. Null without penalties
     const uint32_t *masks;  // (rows, a bit a token), or null
-    const Draws *draws;
+    const Sampling *sampling;
 
     // Of every STRIDE-th token from the `first`. Returns 0, or NaN if one is not finite, masked or not.
     template <int VOCAB, int STRIDE, int EACH>
@@ -36,7 +36,7 @@ struct Logits {
             int seen[EACH];
             GR_UNROLL for (int i = 0; i < EACH; i++) seen[i] = counts[token(i)];
             for (int earlier = 0; earlier < row; earlier++) {
-                int draft = draws->drafts[earlier];
+                int draft = sampling->drafts[earlier];
                 GR_UNROLL for (int i = 0; i < EACH; i++) seen[i] = token(i) == draft ? max(seen[i], 1) + 1 : seen[i];
             }
             GR_UNROLL for (int i = 0; i < EACH; i++) {
@@ -53,14 +53,14 @@ struct Logits {
     }
 
     GR_FN float penalised(float logit, int times) const {
-        logit = logit < 0.0f ? logit * draws->repetition_penalty : logit / draws->repetition_penalty;
-        return logit - times * draws->frequency_penalty - (times ? draws->presence_penalty : 0.0f);
+        logit = logit < 0.0f ? logit * sampling->repetition_penalty : logit / sampling->repetition_penalty;
+        return logit - times * sampling->frequency_penalty - (times ? sampling->presence_penalty : 0.0f);
     }
 };
 
 template <int VOCAB>
 struct Stretches {
-    static constexpr int EACH = ceil_div(VOCAB, 32 * DRAW_THREADS), COUNT = ceil_div(VOCAB, 32 * EACH);
+    static constexpr int EACH = ceil_div(VOCAB, 32 * SAMPLE_THREADS), COUNT = ceil_div(VOCAB, 32 * EACH);
 
     // A warp loads one.
     static GR_FN float load(const Logits &logits, int row, int stretch, float (&values)[EACH]) {
@@ -70,9 +70,9 @@ struct Stretches {
 
     // That of the stretch with this thread's number, and the rank of the row's highest logit. A block calls it, once.
     static GR_FN float2 survey(const float2 *surveys, int row, uint32_t &best) {
-        __shared__ uint32_t of_warp[DRAW_THREADS / 32];
+        __shared__ uint32_t of_warp[SAMPLE_THREADS / 32];
         int me = threadIdx.x;
-        float2 mine = me < COUNT ? surveys[row * DRAW_THREADS + me] : float2{MASKED, 0.0f};
+        float2 mine = me < COUNT ? surveys[row * SAMPLE_THREADS + me] : float2{MASKED, 0.0f};
         best = warp_max(rank_of(mine.x));
         if (me % 32 == 0) of_warp[me / 32] = best;
         __syncthreads();
@@ -81,8 +81,8 @@ struct Stretches {
     }
 };
 
-// surveys (rows, DRAW_THREADS): a stretch's highest logit, and the sum of exp(logit - highest) or NaN if one is not
-// finite. A warp a stretch. Grid: (DRAW_THREADS / warps, rows).
+// surveys (rows, SAMPLE_THREADS): a stretch's highest logit, and the sum of exp(logit - highest) or NaN if one is not
+// finite. A warp a stretch. Grid: (SAMPLE_THREADS / warps, rows).
 template <int VOCAB>
 __global__ void __launch_bounds__(SURVEY_THREADS) survey_logits(Logits logits, float2 *surveys) {
     using S = Stretches<VOCAB>;
@@ -95,36 +95,37 @@ __global__ void __launch_bounds__(SURVEY_THREADS) survey_logits(Logits logits, f
     float highest = of_rank(warp_max(rank));
     GR_UNROLL for (int i = 0; i < S::EACH; i++) sum += expf(values[i] - highest);
     sum = fold<32>(sum);
-    if (threadIdx.x % 32 == 0) surveys[blockIdx.y * DRAW_THREADS + stretch] = {highest, sum};
+    if (threadIdx.x % 32 == 0) surveys[blockIdx.y * SAMPLE_THREADS + stretch] = {highest, sum};
 }
 
 // `weights` fall from 1. Top-p and min-p each keep a leading part of them, and the uniform number picks from that.
-GR_FN int draw_among(const float *weights, int count, const Draws &draws, float uniform) {
+GR_FN int sample_among(const float *weights, int count, const Sampling &sampling, float uniform) {
     float total = 0.0f, kept_total = 0.0f;
     for (int i = 0; i < count; i++) total += weights[i];
     int kept = 0, chosen = 0;
     do kept_total += weights[kept++];
-    while (kept < count && weights[kept] >= draws.min_p && (draws.top_p >= 1.0f || kept_total < draws.top_p * total));
+    while (kept < count && weights[kept] >= sampling.min_p &&
+           (sampling.top_p >= 1.0f || kept_total < sampling.top_p * total));
     for (float sum = weights[0]; chosen + 1 < kept && sum <= uniform * kept_total;) sum += weights[++chosen];
     return chosen;
 }
 
-// For a top_k well below DRAW_THREADS. A block a row.
+// For a top_k well below SAMPLE_THREADS. A block a row.
 template <int VOCAB>
-__global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(Logits logits, const float2 *surveys, Drawn *drawn) {
+__global__ void __launch_bounds__(SAMPLE_THREADS) sample_top_k(Logits logits, const float2 *surveys, Sampled *sampled) {
     using S = Stretches<VOCAB>;
-    __shared__ int stretches[DRAW_THREADS], tokens[DRAW_THREADS], counts[2];
-    __shared__ float values[DRAW_THREADS], weights[DRAW_THREADS];
+    __shared__ int stretches[SAMPLE_THREADS], tokens[SAMPLE_THREADS], counts[2];
+    __shared__ float values[SAMPLE_THREADS], weights[SAMPLE_THREADS];
     int row = blockIdx.x, me = threadIdx.x;
     if (me < 2) counts[me] = 0;
     await_inputs();
-    const Draws &draws = *logits.draws;
-    int top_k = draws.top_k;
+    const Sampling &sampling = *logits.sampling;
+    int top_k = sampling.top_k;
     uint32_t best;
     float2 survey = S::survey(surveys, row, best);
     uint32_t rank = rank_of(survey.x);
     bool is_finite = !__syncthreads_or(survey.y != survey.y);
-    float total = block_sum<DRAW_THREADS>(survey.y * expf(survey.x - of_rank(best)));
+    float total = block_sum<SAMPLE_THREADS>(survey.y * expf(survey.x - of_rank(best)));
 
     uint32_t floor = top_k == 1 ? best : 0;
     for (uint32_t bit = 1u << 31; bit && top_k > 1; bit >>= 1) {
@@ -133,18 +134,18 @@ __global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(Logits logits, const
     floor = max(floor, rank_of(MASKED) + 1);
     if (rank >= floor) stretches[atomicAdd(&counts[0], 1)] = me;
     __syncthreads();
-    for (int at = me / 32; at < counts[0]; at += DRAW_THREADS / 32) {
+    for (int at = me / 32; at < counts[0]; at += SAMPLE_THREADS / 32) {
         float loaded[S::EACH];
         S::load(logits, row, stretches[at], loaded);
         GR_UNROLL for (int i = 0; i < S::EACH; i++) {
-            int found = rank_of(loaded[i]) >= floor ? atomicAdd(&counts[1], 1) : DRAW_THREADS;
-            if (found < DRAW_THREADS) tokens[found] = S::token(stretches[at], i), values[found] = loaded[i];
+            int found = rank_of(loaded[i]) >= floor ? atomicAdd(&counts[1], 1) : SAMPLE_THREADS;
+            if (found < SAMPLE_THREADS) tokens[found] = S::token(stretches[at], i), values[found] = loaded[i];
         }
     }
     __syncthreads();
     int count = counts[1];
-    if (!is_finite || count == 0 || count > DRAW_THREADS) {
-        if (me == 0) drawn[row] = {-1, 0.0f};
+    if (!is_finite || count == 0 || count > SAMPLE_THREADS) {
+        if (me == 0) sampled[row] = {-1, 0.0f};
         return;
     }
 
@@ -156,12 +157,12 @@ __global__ void __launch_bounds__(DRAW_THREADS) draw_tokens(Logits logits, const
     }
     if (me < count) {
         in_order[ahead] = tokens[me];
-        weights[ahead] = expf((values[me] - of_rank(best)) * (1.0f / draws.temperature));
+        weights[ahead] = expf((values[me] - of_rank(best)) * (1.0f / sampling.temperature));
     }
     count = __syncthreads_count(me < count && higher < top_k);
     if (me > 0) return;
-    int chosen = draws.temperature > 0.0f ? draw_among(weights, count, draws, draws.uniforms[row]) : 0;
-    drawn[row] = {in_order[chosen], 1.0f / total};
+    int chosen = sampling.temperature > 0.0f ? sample_among(weights, count, sampling, sampling.uniforms[row]) : 0;
+    sampled[row] = {in_order[chosen], 1.0f / total};
 }
 
 // The radix select. A token's depth is how far its logit lies below the highest, over the temperature, in fixed point.
@@ -193,7 +194,7 @@ struct PrefixSum {
 };
 
 GR_FN PrefixSum prefix_sum(uint64_t value) {
-    __shared__ uint64_t of_warp[DRAW_THREADS / 32];
+    __shared__ uint64_t of_warp[SAMPLE_THREADS / 32];
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     auto through_lane = [&](uint64_t sum) {
         GR_UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -219,12 +220,14 @@ struct alignas(16) Bin {
 // The vocabulary in at most 32 segments, each with its tokens grouped into bins.
 template <int VOCAB>
 struct Segments {
-    static constexpr int EACH = Stretches<VOCAB>::EACH, SIZE = EACH * DRAW_THREADS, COUNT = ceil_div(VOCAB, SIZE);
-    static_assert(SIZE <= 1 << OFFSET_BITS && DRAW_THREADS == 1 << RADIX_BITS);
-    Bin *bins;          // (rows, 32, DRAW_THREADS)
+    static constexpr int EACH = Stretches<VOCAB>::EACH, SIZE = EACH * SAMPLE_THREADS, COUNT = ceil_div(VOCAB, SIZE);
+    static_assert(SIZE <= 1 << OFFSET_BITS && SAMPLE_THREADS == 1 << RADIX_BITS);
+    Bin *bins;          // (rows, 32, SAMPLE_THREADS)
     uint32_t *entries;  // (rows, VOCAB): the rest of a depth, and the token's offset in its segment
 
-    GR_FN Bin &bin(int row, int segment, int digit) const { return bins[(row * 32 + segment) * DRAW_THREADS + digit]; }
+    GR_FN Bin &bin(int row, int segment, int digit) const {
+        return bins[(row * 32 + segment) * SAMPLE_THREADS + digit];
+    }
 
     // Calls `visit(key)` for this thread's share of the tokens with this first digit. A warp takes a segment.
     template <class Visit>
@@ -247,15 +250,16 @@ struct Segments {
 
 // Grid: (segments, rows).
 template <int VOCAB>
-__global__ void __launch_bounds__(DRAW_THREADS) bin_logits(Logits logits, const float2 *surveys, Segments<VOCAB> out) {
+__global__ void __launch_bounds__(SAMPLE_THREADS)
+    bin_logits(Logits logits, const float2 *surveys, Segments<VOCAB> out) {
     using S = Segments<VOCAB>;
-    __shared__ uint2 weights[DRAW_THREADS];
-    __shared__ int counts[DRAW_THREADS];
+    __shared__ uint2 weights[SAMPLE_THREADS];
+    __shared__ int counts[SAMPLE_THREADS];
     int segment = blockIdx.x, row = blockIdx.y, me = threadIdx.x, places[S::EACH];
     weights[me] = {0, 0}, counts[me] = 0;
     await_inputs();
-    float values[S::EACH], inverse = 1.0f / logits.draws->temperature;
-    logits.load<VOCAB, DRAW_THREADS>(row, segment * S::SIZE + me, values);
+    float values[S::EACH], inverse = 1.0f / logits.sampling->temperature;
+    logits.load<VOCAB, SAMPLE_THREADS>(row, segment * S::SIZE + me, values);
     uint32_t best, depths[S::EACH];
     Stretches<VOCAB>::survey(surveys, row, best);  // also the barrier after the zeros
     GR_UNROLL for (int i = 0; i < S::EACH; i++) {
@@ -273,7 +277,7 @@ __global__ void __launch_bounds__(DRAW_THREADS) bin_logits(Logits logits, const 
     GR_UNROLL for (int i = 0; i < S::EACH; i++) {
         if (depths[i] == DEPTHS) continue;
         int place = counts[depths[i] >> (DEPTH_BITS - RADIX_BITS)] + places[i];
-        out.entries[row * VOCAB + segment * S::SIZE + place] = depths[i] << OFFSET_BITS | (i * DRAW_THREADS + me);
+        out.entries[row * VOCAB + segment * S::SIZE + place] = depths[i] << OFFSET_BITS | (i * SAMPLE_THREADS + me);
     }
 }
 
@@ -285,7 +289,7 @@ struct Selected {
 // total. `mine` is that sum over the tokens whose first digit is this thread's number.
 template <int VOCAB>
 GR_FN Selected radix_select(const Segments<VOCAB> &segments, int row, bool weighs, uint64_t mine, uint64_t target) {
-    __shared__ uint2 histogram[DRAW_THREADS];
+    __shared__ uint2 histogram[SAMPLE_THREADS];
     __shared__ uint64_t found_digit, found_before, found_through;
     uint64_t leading = 0, passed = 0;
     for (int shift = BIN_SHIFT;; shift -= RADIX_BITS) {
@@ -299,7 +303,7 @@ GR_FN Selected radix_select(const Segments<VOCAB> &segments, int row, bool weigh
         if (shift == 0) return {leading, found_through};
         segments.visit_bin(row, leading >> BIN_SHIFT, [&](uint64_t key) {
             uint64_t digit = (key ^ leading) >> (shift - RADIX_BITS);
-            if (digit < DRAW_THREADS) add_in_halves(histogram[digit], weighs ? weight_at(key >> TOKEN_BITS) : 1);
+            if (digit < SAMPLE_THREADS) add_in_halves(histogram[digit], weighs ? weight_at(key >> TOKEN_BITS) : 1);
         });
         __syncthreads();
         mine = from_halves(histogram[threadIdx.x]);
@@ -309,21 +313,21 @@ GR_FN Selected radix_select(const Segments<VOCAB> &segments, int row, bool weigh
 // For any top_k, where 0 is off, and a temperature above 0. Each filter keeps a leading part of the order, so it is
 // enough to know the weight of that part. A block a row.
 template <int VOCAB>
-__global__ void __launch_bounds__(DRAW_THREADS, 1)
-    draw_from_bins(const Draws *given, const float2 *surveys, Segments<VOCAB> segments, Drawn *drawn) {
+__global__ void __launch_bounds__(SAMPLE_THREADS, 1)
+    sample_from_bins(const Sampling *given, const float2 *surveys, Segments<VOCAB> segments, Sampled *sampled) {
     int row = blockIdx.x, me = threadIdx.x;
     await_inputs();
-    const Draws &draws = *given;
-    uint64_t weight = 0, count = 0, top_k = (uint32_t)draws.top_k;
+    const Sampling &sampling = *given;
+    uint64_t weight = 0, count = 0, top_k = (uint32_t)sampling.top_k;
 #pragma unroll 8  // all at once would spill registers
     for (int segment = 0; segment < Segments<VOCAB>::COUNT; segment++) {
         Bin bin = segments.bin(row, segment, me);
         weight += bin.weight, count += bin.count;
     }
-    float sum = me < Stretches<VOCAB>::COUNT ? surveys[row * DRAW_THREADS + me].y : 0.0f;
+    float sum = me < Stretches<VOCAB>::COUNT ? surveys[row * SAMPLE_THREADS + me].y : 0.0f;
     uint64_t kept = prefix_sum(weight).total;
     if (__syncthreads_or(sum != sum) || kept == 0) {
-        if (me == 0) drawn[row].token = -1;
+        if (me == 0) sampled[row].token = -1;
         return;
     }
 
@@ -338,12 +342,12 @@ __global__ void __launch_bounds__(DRAW_THREADS, 1)
     if (top_k && top_k < prefix_sum(count).total) {  // any that equal the k-th stay in
         kept = weight_down_to(radix_select(segments, row, false, count, top_k - 1).key >> TOKEN_BITS);
     }
-    if (draws.top_p < 1.0f) {
-        uint64_t wanted = share_of(kept, draws.top_p);
+    if (sampling.top_p < 1.0f) {
+        uint64_t wanted = share_of(kept, sampling.top_p);
         kept = radix_select(segments, row, true, weight, wanted ? wanted - 1 : 0).through;
     }
-    if (draws.min_p > 0.0f) kept = min(kept, weight_down_to(min(to_depth(-logf(draws.min_p)), DEPTHS - 1)));
-    uint64_t target = min(share_of(kept, draws.uniforms[row]), kept - 1);  // as a float, the number may be 1
+    if (sampling.min_p > 0.0f) kept = min(kept, weight_down_to(min(to_depth(-logf(sampling.min_p)), DEPTHS - 1)));
+    uint64_t target = min(share_of(kept, sampling.uniforms[row]), kept - 1);  // as a float, the number may be 1
     int token = radix_select(segments, row, true, weight, target).key % (1 << TOKEN_BITS);
-    if (me == 0) drawn[row].token = token;
+    if (me == 0) sampled[row].token = token;
 }

@@ -46,7 +46,7 @@ GR_FN uint32_t gr_nibble_levels(int type, int quarter) {
 
 GR_FN void gr_unpack_levels(int type, const uint8_t *at, gr_group *group) {
     gr_unpack_nibbles(at, group);
-#ifdef __CUDACC__  // a card has no table in its registers, but picks bytes in one instruction
+#ifdef __CUDACC__  // a GPU has no table in its registers, but picks bytes in one instruction
     GR_UNROLL for (int i = 0; i < 8; i++) {
         uint32_t packed = gr_pick_bytes(group->codes[i] | group->codes[i] >> 4, 0, 0x20);
         uint32_t lower = gr_pick_bytes(gr_nibble_levels(type, 0), gr_nibble_levels(type, 1), packed & 0x7777);

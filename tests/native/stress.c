@@ -30,7 +30,7 @@ static void ring(gr_mailbox *mailbox, gr_pool *judge, const gr_experts *layer, f
     atomic_fetch_add((_Atomic uint32_t *)&mailbox->bell, 1);
 }
 
-static void serve_a_window(gr_pool *pool, gr_pool *judge, const gr_experts *layer) {
+static void serve_a_step(gr_pool *pool, gr_pool *judge, const gr_experts *layer) {
     gr_mailbox *mailbox = calloc(1, gr_mailbox_bytes(HIDDEN, USED));
     gr_mailbox_arrays arrays = gr_mailbox_arrays_of(mailbox, HIDDEN);
     gr_service *service = gr_service_open(pool, layer, 1, USED, mailbox);
@@ -54,19 +54,19 @@ static void serve_a_window(gr_pool *pool, gr_pool *judge, const gr_experts *laye
 
 int main(void) {
     static float weights[EXPERTS * 3][HIDDEN * WIDTH];
-    int64_t homes[EXPERTS * 3];
+    int64_t host_copies[EXPERTS * 3];
     for (int i = 0; i < EXPERTS * 3; i++) {
         randomize(weights[i], HIDDEN * WIDTH);
-        homes[i] = (intptr_t)weights[i];
+        host_copies[i] = (intptr_t)weights[i];
     }
-    gr_experts layer = {.homes = homes, .types = {GR_F32}, .count = EXPERTS, .hidden = HIDDEN, .width = WIDTH};
+    gr_experts layer = {.host_copies = host_copies, .types = {GR_F32}, .count = EXPERTS, .hidden = HIDDEN, .width = WIDTH};
     layer.file_start = (intptr_t)weights, layer.file_end = (intptr_t)(weights + 6);  // for the read-ahead's state
     gr_pool *judge = gr_pool_open(1, GR_SCALAR, 60);
     for (int workers = 1; workers <= 8; workers *= 2) {
         gr_pool *pool = gr_pool_open(workers, GR_SCALAR, 60);
         REQUIRE(judge && pool);
         for (int round = 0; round < ROUNDS; round++) {
-            serve_a_window(pool, judge, &layer);
+            serve_a_step(pool, judge, &layer);
             for (int nap = rand() % 6; nap > 0; nap--) gr_nap();  // about when the threads go to sleep
         }
         REQUIRE(gr_pool_close(pool) == GR_OK);

@@ -59,7 +59,7 @@ def kernels(tmp_path_factory):
     parts = ", ".join(f"Part<{kind}, 64, 16>" for kind in ids)
     of_types = {Kernel("project", f"project<2560, {rows}, {parts}>") for rows in (1, 8)}
     pairs = zip(ids[::2], ids[1::2], strict=True)
-    of_types |= {Kernel("experts_batch", f"expand_batch<{gate}, {up}, 2560, 640, 10>") for gate, up in pairs}
+    of_types |= {Kernel("experts_prefill", f"expand_prefill<{gate}, {up}, 2560, 640, 10>") for gate, up in pairs}
     of_types |= {Kernel("requantize", f"requantize_q2_0<{TYPES[name].id}>") for name in ("Q4_K", "Q8_0")}
     launched = launched_by(model, kv="int8", kv_resident=64)
     rare = {Kernel("fetch", "pace_link"), Kernel("elementwise", "add_bias")}
@@ -83,7 +83,7 @@ def test_every_kernel_compiles(kernels, architecture):
 @pytest.mark.parametrize(
     ("family", "files"),
     [
-        ("gpt-oss", ("attention", "heads", "project", "experts_window", "experts_batch")),
+        ("gpt-oss", ("attention", "heads", "project", "experts_decode", "experts_prefill")),
         ("qwen35moe", ("delta_net",)),
     ],
 )

@@ -55,7 +55,7 @@ def in_a_window(gpu, experts, index, x):
         "Expert<0, 0, 0, 0>",
     )
     expand, contract = (
-        Kernel("experts_window", template(f"{step}_experts", *sizes)) for step in ("expand", "contract")
+        Kernel("experts_decode", template(f"{step}_experts", *sizes)) for step in ("expand", "contract")
     )
     run(
         gpu,
@@ -77,15 +77,15 @@ def in_a_window(gpu, experts, index, x):
     return out.cpu().numpy()
 
 
-def in_a_batch(gpu, experts, x):
+def in_prefill(gpu, experts, x):
     (rows, hidden), width = x.shape, experts.width
     slot, layout = in_a_slot(gpu, experts, 0)
     work = tuple(torch.tensor(values, device=gpu.device) for values in ([0, slot], [0, rows], range(rows)[::-1]))
     given = torch.from_numpy(x).to(gpu.device).half()
     expanded, out = given.new_zeros(rows, width), torch.full(x.shape, torch.nan, device=gpu.device)
     kind = experts.gate.type.id
-    expand = Kernel("experts_batch", template("expand_batch", kind, kind, hidden, width, 1))
-    contract = Kernel("experts_batch", template("contract_batch", kind, hidden, width))
+    expand = Kernel("experts_prefill", template("expand_prefill", kind, kind, hidden, width, 1))
+    contract = Kernel("experts_prefill", template("contract_prefill", kind, hidden, width))
     run(
         gpu,
         Launch(expand, (ceil_div(width, 64), 1, 2), 256, work, layout.offsets[1], given, expanded, NO_BIASES[1]),
@@ -126,5 +126,5 @@ def test_a_batch_through_an_expert_matches_float64(new_gpu, kind):
     gate, up, down = (dequantize(m.data, kind).reshape(size, size).astype(np.float64) for m in experts.matrices)
     truth = (x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
     with closing(new_gpu()) as gpu, gpu.working():
-        out = in_a_batch(gpu, experts, x)
+        out = in_prefill(gpu, experts, x)
     assert (np.linalg.norm(out - truth, axis=1) / np.linalg.norm(truth, axis=1)).max() < 2e-3

@@ -20,7 +20,7 @@ from greenroom.settings import Settings
 Integers = NDArray[np.int64]
 
 _MOST_PAIRS = 2048  # of a layer
-_SCATTER, _THREADS = Kernel("experts_batch", "scatter_outputs"), 256
+_SCATTER, _THREADS = Kernel("experts_prefill", "scatter_outputs"), 256
 
 
 class CpuShare:

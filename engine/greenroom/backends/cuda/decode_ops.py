@@ -216,12 +216,12 @@ class DecodeOps(CudaOps):
         expanded = self.activation("expanded", jobs * width)
         biases = (experts, self.weights.biases(block.experts))
         name, grid = template("expand_experts", *sizes), (width // GROUP, jobs, self.rows)
-        self.run("experts_window", name, grid, EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)
+        self.run("experts_decode", name, grid, EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)
         outputs = self.buffer("expert outputs", used * hidden)
         shared_output = self.buffer("shared output", hidden) if shared else None
         name, grid = template("contract_experts", *sizes), (ceil_div(hidden, CONTRACT_OUTPUTS), jobs, self.rows)
         arguments = (slots, down_offset, down, expanded, outputs, shared_output, *biases)
-        self.run("experts_window", name, grid, CONTRACT_THREADS, *arguments)
+        self.run("experts_decode", name, grid, CONTRACT_THREADS, *arguments)
         return outputs, shared_output
 
 

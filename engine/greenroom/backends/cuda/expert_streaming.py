@@ -29,7 +29,7 @@ _NOTED_ROWS = 2048  # what came before a span's last rows has faded from the cac
 class Wave(NamedTuple):
     """Experts that the kernels launched next will find in place."""
 
-    jobs: int  # the address of experts_batch.cuh's ExpertJob for each
+    jobs: int  # the address of experts_prefill.cuh's ExpertJob for each
     experts: int  # how many
     tensor_core_pairs: int  # at most. They are those of the experts with more than EXACT_ROWS
 

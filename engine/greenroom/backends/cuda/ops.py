@@ -30,7 +30,7 @@ from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 ELEMENTWISE_THREADS = 256
-EXPAND_THREADS, CONTRACT_THREADS, CONTRACT_OUTPUTS = 512, 256, 64  # of a block in experts_window.cuh
+EXPAND_THREADS, CONTRACT_THREADS, CONTRACT_OUTPUTS = 512, 256, 64  # of a block in experts_decode.cuh
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
 _TILE_LINES = MAX_HEADS_PER_KV_HEAD  # of attention: one for each query head, of one row or of several
@@ -205,7 +205,7 @@ class CudaOps(ABC):
         width, first = self.model.streams * self.model.hidden, max(self.rows - MAX_STEP_ROWS, 0)
         grid = (ceil_div(width, ELEMENTWISE_THREADS), self.rows - first)
         arguments = (states.values, self._step_place, first, *self.state.running[self.model.mtp])
-        self.run("draft", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
+        self.run("mtp", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
 
     def join(self, draft: MtpLayer, states: Activation | None) -> None:
         hidden, streams, threads = self.model.hidden, self.model.streams, _threads_for(self.model.hidden)
@@ -213,7 +213,7 @@ class CudaOps(ABC):
         inputs = (self._embeddings(), states.values if states else None, *self.state.running[draft], self._step_place)
         norms = (self.weights.floats(draft.embedding_norm), self.weights.floats(draft.state_norm), self.model.epsilon)
         name = template("join_states", hidden, streams, threads)
-        self.run("draft", name, (streams, self.rows), threads, *inputs, *norms, joined)
+        self.run("mtp", name, (streams, self.rows), threads, *inputs, *norms, joined)
         self.residual, self.place = Residual(self.project_streams(joined, draft.join)), self._draft_place
 
     def route(self, block: Moe, logits: Activation, routing: Argument, first_slot: int = 0) -> None:
@@ -282,7 +282,7 @@ class CudaOps(ABC):
 
 
 def expert_template(expert: FeedForward | None) -> str:
-    """As experts_window.cuh's Expert."""
+    """As experts_decode.cuh's Expert."""
     if not expert:
         return template("Expert", 0, 0, 0, 0)
     types = (matrix.type.id for matrix in expert.matrices)

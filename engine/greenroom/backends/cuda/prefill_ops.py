@@ -79,14 +79,14 @@ class PrefillOps(CudaOps):
         (conv, *_, norm), (*_, history), threads = weights, state, 32 * _HEAD_WARPS
         mixed, out = self.buffer("convolved", block.qkv.rows), self.activation("mixed", block.output.columns)
         name, grid = (
-            template("convolve_batch", sizes),
+            template("convolve_prefill", sizes),
             (ceil_div(block.qkv.rows, block.head_size * _HEAD_WARPS), self.rows),
         )
         self.run("delta_net", name, grid, threads, qkv.values, conv, history, self.place, mixed)
-        name, grid = template("recur_batch", sizes), (block.head_size // _RECUR_COLUMNS, block.value_heads)
+        name, grid = template("recur_prefill", sizes), (block.head_size // _RECUR_COLUMNS, block.value_heads)
         inputs = (qkv.values, gate.values, alpha.values, beta.values)
         self.run("delta_net", name, grid, block.head_size, inputs, weights, state, self.place, self.rows, mixed)
-        name, grid = template("finish_batch", sizes), (ceil_div(block.value_heads, _HEAD_WARPS), self.rows)
+        name, grid = template("finish_prefill", sizes), (ceil_div(block.value_heads, _HEAD_WARPS), self.rows)
         self.run("delta_net", name, grid, threads, mixed, gate.values, norm, self.model.epsilon, out)
         return out
 
@@ -155,12 +155,12 @@ class PrefillOps(CudaOps):
         gate, up, down = (matrix.type.id for matrix in experts.matrices)
         _, up_offset, down_offset = ExpertLayout.of(experts).offsets
         biases, biased = self.weights.biases(experts), bool(experts.gate.bias)
-        name = template("expand_batch", gate, up, hidden, experts.width, block.used, biased, experts.clamped)
+        name = template("expand_prefill", gate, up, hidden, experts.width, block.used, biased, experts.clamped)
         grid = (ceil_div(experts.width, _EXPAND_OUTPUTS), *jobs)
-        self.run("experts_batch", name, grid, _THREADS, work, up_offset, x, expanded, biases)
-        name = template("contract_batch", down, hidden, experts.width, biased)
+        self.run("experts_prefill", name, grid, _THREADS, work, up_offset, x, expanded, biases)
+        name = template("contract_prefill", down, hidden, experts.width, biased)
         grid = (ceil_div(hidden, _CONTRACT_OUTPUTS), *jobs)
-        self.run("experts_batch", name, grid, _THREADS, work, down_offset, expanded, outputs, biases)
+        self.run("experts_prefill", name, grid, _THREADS, work, down_offset, expanded, outputs, biases)
 
     def _run_exactly(
         self, block: Moe, wave: Wave, work: Argument, x: Activation, expanded: Activation, outputs: Argument
@@ -168,9 +168,9 @@ class PrefillOps(CudaOps):
         hidden, expert, biases = self.model.hidden, expert_template(block.experts), self.weights.biases(block.experts)
         _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
         name, grid = template("expand_exact", expert, hidden, block.used), (block.experts.width // GROUP, wave.experts)
-        self.run("experts_batch", name, grid, EXPAND_THREADS, work, up_offset, x, expanded, biases)
+        self.run("experts_prefill", name, grid, EXPAND_THREADS, work, up_offset, x, expanded, biases)
         name, grid = template("contract_exact", expert, hidden), (ceil_div(hidden, CONTRACT_OUTPUTS), wave.experts)
-        self.run("experts_batch", name, grid, CONTRACT_THREADS, work, down_offset, expanded, outputs, biases)
+        self.run("experts_prefill", name, grid, CONTRACT_THREADS, work, down_offset, expanded, outputs, biases)
 
     def _exact_forms(self, count: int, *readers: Tensor) -> Activation:
         """Buffers for `count` values, in the forms that these matrices read in a window."""

@@ -108,10 +108,10 @@ class GpuSampler:
         grid = (32 * _DRAW_THREADS // _SURVEY_THREADS, rows)
         survey = launch("survey_logits", grid, _SURVEY_THREADS, logits, surveys)
         if not binned:
-            return [survey, launch("draw_tokens", (rows,), _DRAW_THREADS, logits, surveys, drawn)]
+            return [survey, launch("sample_top_k", (rows,), _DRAW_THREADS, logits, surveys, drawn)]
         grid = (ceil_div(vocab, ceil_div(vocab, _SEGMENTS * _DRAW_THREADS) * _DRAW_THREADS), rows)
         binning = launch("bin_logits", grid, _DRAW_THREADS, logits, surveys, segments)
-        return [survey, binning, launch("draw_from_bins", (rows,), _DRAW_THREADS, rule, surveys, segments, drawn)]
+        return [survey, binning, launch("sample_from_bins", (rows,), _DRAW_THREADS, rule, surveys, segments, drawn)]
 
     def _count(self, penalties: Penalties) -> list[tuple[int, int, int]]:
         """Brings the host's counts up to date. Returns the copies that do the same for the card's."""

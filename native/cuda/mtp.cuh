@@ -1,5 +1,5 @@
-// The draft layer's input. The model's last states are kept in a ring by position, so that a draft can start from any
-// row of a window.
+// The MTP layer's input. The model's last states are kept in a ring by position, so that a draft can start from any
+// row of a step.
 #pragma once
 #include "common.cuh"
 

@@ -1,4 +1,4 @@
-// A window's cached experts and its shared expert, in exactly the arithmetic of arithmetic.h: a half-warp is 16 lanes.
+// A decode step's cached experts and shared expert, in exactly the arithmetic of arithmetic.h: a half-warp is 16 lanes.
 // The grids are (blocks of outputs, jobs, rows); a row's jobs are its USED experts, and then the shared one.
 // `slots` and `experts` are the Routing's.
 #pragma once

@@ -1,13 +1,13 @@
-// A batch's routed experts, straight from their packed weights.
+// A prefill chunk's routed experts, straight from their packed weights.
 //
-// One with at most EXACT_ROWS of the batch's rows has the arithmetic of a window, which the CPU has too. The others run
+// One with at most EXACT_ROWS of the chunk's rows has the arithmetic of decode, which the CPU has too. The others run
 // on tensor cores: weight rows are a tile's 16 rows and tokens its 8 columns. An output is summed in one fixed order.
 // So its bits never depend on where the expert is held, or on which side computes it.
 #pragma once
-#include "experts_window.cuh"
+#include "experts_decode.cuh"
 #include "fetch.cuh"
 
-constexpr int BATCH_THREADS = 256, BATCH_TOKENS = 96, BATCH_COLUMNS = 4 * GR_GROUP;
+constexpr int TILE_THREADS = 256, TILE_TOKENS = 96, TILE_COLUMNS = 4 * GR_GROUP;
 constexpr int EXACT_ROWS = 8;  // as in footprint.py
 
 struct ExpertJob {
@@ -15,7 +15,7 @@ struct ExpertJob {
     const uint8_t *slot;
 };
 
-// The batch's (row, choice) pairs, sorted by expert. A launch's grid is (blocks of outputs, jobs, any).
+// The chunk's (row, choice) pairs, sorted by expert. A launch's grid is (blocks of outputs, jobs, any).
 struct ExpertWork {
     const ExpertJob *jobs;
     const int64_t *starts;  // by expert, and one more: where its pairs start in `pairs`
@@ -43,24 +43,24 @@ GR_FN void load_group_as_halves(const uint8_t *row, int group, uint32_t (&halves
 template <int UPPER, int LOWER, int COLUMNS, int PAIRS_A_ROW, class Store>
 GR_FN void multiply_expert(const ExpertWork &work, const uint8_t *upper, const uint8_t *lower, const uint4 *x,
                            Store store) {
-    constexpr int QUADS = BATCH_COLUMNS / 8;
-    __shared__ uint4 inputs[BATCH_TOKENS][QUADS + 4];  // quad i of group t at 4i + t; the padding spreads the banks
-    __shared__ int pairs[BATCH_TOKENS];
+    constexpr int QUADS = TILE_COLUMNS / 8;
+    __shared__ uint4 inputs[TILE_TOKENS][QUADS + 4];  // quad i of group t at 4i + t; the padding spreads the banks
+    __shared__ int pairs[TILE_TOKENS];
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, expert = work.expert();
     int end = work.starts[expert + 1];
     if (work.exact_rows()) return;
-    for (int first = work.starts[expert] + blockIdx.z * BATCH_TOKENS; first < end; first += gridDim.z * BATCH_TOKENS) {
-        int tokens = min(BATCH_TOKENS, end - first);
+    for (int first = work.starts[expert] + blockIdx.z * TILE_TOKENS; first < end; first += gridDim.z * TILE_TOKENS) {
+        int tokens = min(TILE_TOKENS, end - first);
         __syncthreads();
-        if (threadIdx.x < BATCH_TOKENS) pairs[threadIdx.x] = work.pairs[first + min((int)threadIdx.x, tokens - 1)];
+        if (threadIdx.x < TILE_TOKENS) pairs[threadIdx.x] = work.pairs[first + min((int)threadIdx.x, tokens - 1)];
         __syncthreads();
-        float sums[BATCH_TOKENS / 8][4] = {};
-        for (int column = 0; column < COLUMNS; column += BATCH_COLUMNS) {
-            constexpr int LOADS = BATCH_TOKENS * QUADS / BATCH_THREADS;
+        float sums[TILE_TOKENS / 8][4] = {};
+        for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
+            constexpr int LOADS = TILE_TOKENS * QUADS / TILE_THREADS;
             int quad = threadIdx.x % QUADS;
             uint4 loaded[LOADS];
             GR_UNROLL for (int i = 0; i < LOADS; i++) {
-                int token = (i * BATCH_THREADS + threadIdx.x) / QUADS;
+                int token = (i * TILE_THREADS + threadIdx.x) / QUADS;
                 bool live = token < tokens && column + 8 * quad < COLUMNS;
                 int64_t row = pairs[token] / PAIRS_A_ROW;
                 loaded[i] = live ? __ldg(x + (row * COLUMNS + column) / 8 + quad) : uint4{};
@@ -70,10 +70,10 @@ GR_FN void multiply_expert(const ExpertWork &work, const uint8_t *upper, const u
             load_group_as_halves<LOWER, COLUMNS>(lower, column / GR_GROUP + t, below);
             __syncthreads();
             GR_UNROLL for (int i = 0; i < LOADS; i++) {
-                inputs[(i * BATCH_THREADS + threadIdx.x) / QUADS][quad % 4 * 4 + quad / 4] = loaded[i];
+                inputs[(i * TILE_THREADS + threadIdx.x) / QUADS][quad % 4 * 4 + quad / 4] = loaded[i];
             }
             __syncthreads();
-            GR_UNROLL for (int tile = 0; tile < BATCH_TOKENS / 8; tile++) {
+            GR_UNROLL for (int tile = 0; tile < TILE_TOKENS / 8; tile++) {
                 if (8 * tile >= tokens) break;
                 GR_UNROLL for (int i = 0; i < 4; i++) {
                     uint4 in = inputs[8 * tile + g][4 * i + t];
@@ -83,7 +83,7 @@ GR_FN void multiply_expert(const ExpertWork &work, const uint8_t *upper, const u
                 }
             }
         }
-        GR_UNROLL for (int i = 0; i < BATCH_TOKENS / 4; i++) {
+        GR_UNROLL for (int i = 0; i < TILE_TOKENS / 4; i++) {
             int token = i / 2 * 8 + 2 * t + i % 2;
             if (token < tokens) store((int64_t)pairs[token], sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
         }
@@ -92,10 +92,10 @@ GR_FN void multiply_expert(const ExpertWork &work, const uint8_t *upper, const u
 
 // hidden (pairs, WIDTH) = swiglu(gate x, up x). A block makes 64 channels.
 template <int GATE, int UP, int HIDDEN, int WIDTH, int USED, int BIASED = 0, int CLAMPED = 0>
-__global__ void __launch_bounds__(BATCH_THREADS, 2)
-    expand_batch(ExpertWork work, int up_offset, const uint4 *x, uint16_t *hidden, ExpertBiases biases) {
+__global__ void __launch_bounds__(TILE_THREADS, 2)
+    expand_prefill(ExpertWork work, int up_offset, const uint4 *x, uint16_t *hidden, ExpertBiases biases) {
     const uint8_t *slot = work.slot();
-    int channel = (blockIdx.x * BATCH_THREADS + threadIdx.x) / 4, row = min(channel, WIDTH - 1);
+    int channel = (blockIdx.x * TILE_THREADS + threadIdx.x) / 4, row = min(channel, WIDTH - 1);
     const uint8_t *gate = slot + row * gr_row_bytes(GATE, HIDDEN),
                   *up = slot + up_offset + row * gr_row_bytes(UP, HIDDEN);
     multiply_expert<GATE, UP, HIDDEN, USED>(work, gate, up, x, [&](int64_t pair, float gated, float linear) {
@@ -110,10 +110,10 @@ __global__ void __launch_bounds__(BATCH_THREADS, 2)
 
 // outputs (pairs, HIDDEN) = down hidden. A block makes 128 channels.
 template <int DOWN, int HIDDEN, int WIDTH, int BIASED = 0>
-__global__ void __launch_bounds__(BATCH_THREADS, 2)
-    contract_batch(ExpertWork work, int down_offset, const uint4 *hidden, float2 *outputs, ExpertBiases biases) {
+__global__ void __launch_bounds__(TILE_THREADS, 2)
+    contract_prefill(ExpertWork work, int down_offset, const uint4 *hidden, float2 *outputs, ExpertBiases biases) {
     const uint8_t *slot = work.slot();
-    int channel = (blockIdx.x * BATCH_THREADS + threadIdx.x) / 4 * 2;
+    int channel = (blockIdx.x * TILE_THREADS + threadIdx.x) / 4 * 2;
     const uint8_t *even = slot + down_offset + min(channel, HIDDEN - 2) * gr_row_bytes(DOWN, WIDTH);
     const uint8_t *odd = even + gr_row_bytes(DOWN, WIDTH);
     multiply_expert<DOWN, DOWN, WIDTH, 1>(work, even, odd, hidden, [&](int64_t pair, float first, float second) {
