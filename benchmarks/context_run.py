@@ -33,7 +33,7 @@ def by_length(engine, lengths=LENGTHS):
             "prompt_s": round(length / engine.prompt_tok_s, 2),
             "prompt_tok_s": round(engine.prompt_tok_s),
             "decode_tok_s": round(engine.decode_tok_s, 1),
-            "batch_buffers_mib": (torch.cuda.max_memory_allocated() - held) >> 20,
+            "prefill_buffers_mib": (torch.cuda.max_memory_allocated() - held) >> 20,
             "counted_right": last.id == walk(1, length + REPLY - 1)[0],
             "logits": hashlib.sha256(last.logits).hexdigest()[:16],
         }

@@ -66,7 +66,7 @@ def median_request(service, mailbox, order, experts, rows, seconds):
 
 
 def report(options):
-    memory = np.ones(options.mib * 2**20 + 4096, np.uint8)  # numpy asks for huge pages, as pinned homes do
+    memory = np.ones(options.mib * 2**20 + 4096, np.uint8)  # numpy asks for huge pages, as pinned host copies do
     memory = memory[-memory.ctypes.data % 4096 :][: options.mib * 2**20]
     mailbox = Mailbox(HIDDEN, USED)
     print(f"{'type':15}{'isa':8}threads  RAM GB/s" + "".join(f"{f'{count} experts':>16}" for count in options.experts))

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Hold the stand-in's draft layer to the real one's published figures, at 3 drafts and a floor of 0.5. Exits 1 if off.
+"""Hold the stand-in's MTP layer to the real one's published figures, at 3 drafts and a floor of 0.5. Exits 1 if off.
 
-A ratio compares the distinct experts that a window's first 2, 3 or 4 rows miss, rejected rows included, with those that
-its first row misses. The windows that had no rejected row are also shown alone: they are the walk's own routing.
+A ratio compares the distinct experts that a step's first 2, 3 or 4 rows miss, rejected rows included, with those that
+its first row misses. The steps that had no rejected row are also shown alone: they are the walk's own routing.
 """
 
 import argparse
@@ -19,25 +19,28 @@ from greenroom.models import load_model
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
 
-TOKENS_A_WINDOW, RATIOS, TOLERANCE = (2.4, 3.2), {2: 1.75, 3: 2.4, 4: 3.05}, 0.08
-PROMPT, WARM_UP_WINDOWS = 64, 40
+TOKENS_A_STEP, RATIOS, TOLERANCE = (2.4, 3.2), {2: 1.75, 3: 2.4, 4: 3.05}, 0.08
+PROMPT, WARM_UP_STEPS = 64, 40
 
 
-def windows(engine, first, count):
-    """Each window's number of tokens, and the distinct misses of its first row, its first two rows, and so on."""
-    orders, seen, lookups = engine._backend._tier.dispatch, [], None
+def steps(engine, first, count):
+    """Each step's number of tokens, and the distinct misses of its first row, its first two rows, and so on."""
+    dispatch, seen, lookups = engine._backend._tier.dispatch, [], None
     reply = engine.generate(range(first, first + PROMPT), count, GREEDY)
     for expected, token in enumerate(reply, first + PROMPT):
         if token.id != expected:
             sys.exit(f"The model said {token.id} for {expected}.")
         if lookups != (lookups := engine.counters.expert_lookups):
-            experts = orders.routing + np.arange(len(orders.routing))[:, None, None] * engine.model.experts_per_layer
+            experts = (
+                dispatch.routing + np.arange(len(dispatch.routing))[:, None, None] * engine.model.experts_per_layer
+            )
             missed = [
-                experts[:, :rows][orders.placement[:, :rows] != Placement.SLOT] for rows in range(1, orders.rows + 1)
+                experts[:, :rows][dispatch.placement[:, :rows] != Placement.SLOT]
+                for rows in range(1, dispatch.rows + 1)
             ]
             seen.append([0, [len(np.unique(some)) for some in missed]])
         seen[-1][0] += 1
-    return seen[WARM_UP_WINDOWS:-1]
+    return seen[WARM_UP_STEPS:-1]
 
 
 def ratio(seen, rows):
@@ -67,13 +70,11 @@ def main():
         spec_min_p=0.5,
     )
     with Engine(file, settings) as engine:
-        seen = windows(engine, args.first, args.tokens)
+        seen = steps(engine, args.first, args.tokens)
     tokens, rows, one = np.mean([(tokens, len(misses), misses[0]) for tokens, misses in seen], 0)
-    low, high = TOKENS_A_WINDOW
-    print(
-        f"{len(seen)} windows of {rows:.2f} rows; the first misses {one / len(model.layers) / model.experts_used:.0%}"
-    )
-    print(f"tokens a window: {tokens:.2f} (published: {low} to {high})")
+    low, high = TOKENS_A_STEP
+    print(f"{len(seen)} steps of {rows:.2f} rows; the first misses {one / len(model.layers) / model.experts_used:.0%}")
+    print(f"tokens a step: {tokens:.2f} (published: {low} to {high})")
     all_right = [(tokens, misses) for tokens, misses in seen if tokens == len(misses)]
     for rows, published in RATIOS.items():
         print(f"{rows} rows: {ratio(seen, rows):.2f} (published: {published}; all right: {ratio(all_right, rows):.2f})")

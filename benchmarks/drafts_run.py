@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""What drafts gain in the standard run. The stand-in's draft layers, and so their acceptance, are constructed.
+"""What drafts gain in the standard run. The stand-in's MTP layers, and so their acceptance, are constructed.
 
-Engines with no draft layer and with each of those given take turns at the same prompts. `--spec` is the governor's.
+Engines with no MTP layer and with each of those given take turns at the same prompts. `--spec` is the governor's.
 """
 
 import argparse

@@ -39,7 +39,7 @@ def load(file, slots, **overrides):
 
 @contextmanager
 def side_by_side():
-    """Pinned homes never change, so every engine can use the first one's. They share their threads too, since two
+    """Pinned host copies never change, so every engine can use the first one's. They share their threads too, since two
     pools can differ by 15% in speed. None starts from another's profile."""
     shared, gpu = [], CudaGpu()
 

@@ -15,7 +15,7 @@ from freetoken.llm import LLM
 from freetoken.message import DetokenizeMsg
 from freetoken.scheduler import scheduler
 
-from benchmarks.peer_vram import Vram
+from benchmarks.vram_meter import Vram
 
 PROMPT, GENERATE, CONTEXT, THREADS = 4096, 256, 32768, 6
 

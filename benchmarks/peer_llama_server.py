@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from statistics import median
 
-from benchmarks.peer_vram import Vram
+from benchmarks.vram_meter import Vram
 
 PROMPT, GENERATE, WARM_UP, STRETCHES = 4096, 256, 28000, (1000, 9000, 14000)
 EXPERT_BYTES, START_LIMIT_S = 1_382_400, 150

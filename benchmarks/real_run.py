@@ -83,7 +83,7 @@ def main() -> None:
     print(f"Mean KL to the reference backend: {kl:.5f}; the bar is {ACCURACY_BAR}")
 
     checks = {
-        "batched_read": len(prompt) > quarter.short_read,
+        "prefilled": len(prompt) > quarter.short_read,
         "quotes_the_rule": ANSWER in text,
         **{name: counters[name] > 0 for name in MUST_HAPPEN},
         "same_logits": logits.tobytes() == all_cached.tobytes(),

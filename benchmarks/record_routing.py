@@ -12,27 +12,26 @@ from unittest.mock import patch
 import numpy as np
 
 from greenroom.backends import open_backend
-from greenroom.experts.tier import ExpertTier
 from greenroom.generation.inputs import embed
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
 
-BATCH = 200
+CHUNK = 200
 
 
 def record(model: Model, tokens: range, threads: int) -> np.ndarray:
     """(tokens, layers, used): the experts of each token, numbered within their layer."""
-    batches = []
-    settings = Settings(device="cpu", max_context=len(tokens), prefill=BATCH, pool_workers=threads)
+    chunks = []
+    settings = Settings(device="cpu", max_context=len(tokens), prefill=CHUNK, pool_workers=threads)
     with (
-        patch.object(ExpertTier, "note_prompt", lambda _, routed: batches.append(routed.astype(np.uint16))),
+        patch("greenroom.backends.cpu.backend.note_routing", lambda _, routed: chunks.append(routed.astype(np.uint16))),
         closing(open_backend(model, settings)) as backend,
     ):
-        for start in range(0, len(tokens), BATCH):
-            backend.prefill(embed(model, tokens, start, min(start + BATCH, len(tokens))))
-    return np.concatenate(batches, axis=1).transpose(1, 0, 2)
+        for start in range(0, len(tokens), CHUNK):
+            backend.prefill(embed(model, tokens, start, min(start + CHUNK, len(tokens))))
+    return np.concatenate(chunks, axis=1).transpose(1, 0, 2)
 
 
 def main() -> None:

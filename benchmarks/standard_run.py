@@ -12,10 +12,9 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from timeline import time_by_kernel
-
 from benchmarks.engines import load
-from benchmarks.peer_vram import Vram
+from benchmarks.timeline import time_by_kernel
+from benchmarks.vram_meter import Vram
 from greenroom.cli import bench
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
@@ -68,8 +67,8 @@ def idle_core_share() -> float:
 
 
 class RamWatch(threading.Thread):
-    """The peak of the process's anonymous pages, locked or not. The fall in the system's available RAM also counts
-    the driver's own locked buffers."""
+    """The peak of the process's anonymous pages, pinned or not. The fall in the system's available RAM also counts
+    the driver's own pinned buffers."""
 
     def __enter__(self):
         self.peak, self.stop = 0, threading.Event()

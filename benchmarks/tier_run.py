@@ -73,7 +73,7 @@ def take_turns(file, names, link_limit, turns, seed):
         seconds, digests = dict.fromkeys(names, 0.0), {name: hashlib.sha256() for name in names}
         for _ in range(turns):
             for name in order.sample(names, len(names)):
-                next(replies[name])  # wakes the pool, and lands the copies that had all the other turns to finish in
+                next(replies[name])  # wakes the pool, and completes the copies that the other turns left time for
                 start = time.perf_counter()
                 last = [next(replies[name]) for _ in range(TURN)][-1]
                 seconds[name] += time.perf_counter() - start

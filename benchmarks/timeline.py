@@ -1,4 +1,4 @@
-"""Where the card's time goes. Kernels overlap, so each is charged from the end of the one before it to its own end."""
+"""Where the GPU's time goes. Kernels overlap, so each is charged from the end of the one before it to its own end."""
 
 import re
 from collections import Counter

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check the planner against a card: for each --vram-limit, the peak that NVML sees through a prompt that fills the
+"""Check the planner against a GPU: for each --vram-limit, the peak that NVML sees through a prompt that fills the
 context, and the decode rate beside the expected one. Prints a JSON line a limit."""
 
 import argparse
@@ -22,16 +22,16 @@ from greenroom.weights.gguf import GgufFile
 WALK, LAST, GENERATE, GIB = range(1000, 33768), 21000, 384, 2**30  # the stand-in counts along its walk
 
 
-def lowest_free(card, stop, seen):
+def lowest_free(gpu, stop, seen):
     while not stop.wait(0.02):
-        seen.append(pynvml.nvmlDeviceGetMemoryInfo(card).free)
+        seen.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).free)
 
 
-def measure(file, hardware, limit, draft, card, free_before):
+def measure(file, hardware, limit, draft, gpu, free_before):
     model = load_model(file, GgufFile(draft) if draft else None)
     chosen = plan(hardware, model, {"vram_limit": limit})
     settings, stop, seen = chosen.settings, threading.Event(), []
-    watch = threading.Thread(target=lowest_free, args=(card, stop, seen), daemon=True)
+    watch = threading.Thread(target=lowest_free, args=(gpu, stop, seen), daemon=True)
     watch.start()
     with Engine(file, settings) as engine:
         prompt = [WALK[(WALK.index(LAST) - back) % len(WALK)] for back in range(settings.max_context - GENERATE)]
@@ -63,16 +63,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("limits", nargs="+", type=float, help="GiB")
-    parser.add_argument("--draft", type=Path, help="a draft layer for the planner to take or leave")
+    parser.add_argument("--draft", type=Path, help="an MTP layer for the planner to take or leave")
     args = parser.parse_args()
     file, hardware = GgufFile(args.model), probe(measure=True)
     print(json.dumps(hardware.to_json()), flush=True)
     pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    free_before = pynvml.nvmlDeviceGetMemoryInfo(card).free
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    free_before = pynvml.nvmlDeviceGetMemoryInfo(gpu).free
     with side_by_side():
         for limit in args.limits:
-            print(json.dumps(measure(file, hardware, limit, args.draft, card, free_before)), flush=True)
+            print(json.dumps(measure(file, hardware, limit, args.draft, gpu, free_before)), flush=True)
             forget()
 
 

@@ -25,12 +25,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # The test models are too small for torch's threads to help, and on a busy PC their spinning costs minutes.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    config.addinivalue_line("markers", "gpu: needs an NVIDIA card and a CUDA build of torch")
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU and a CUDA build of torch")
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """0 runs the tests in this process. With a card they must take turns, since each plan fills its free VRAM."""
+    """0 runs the tests in this process. With a GPU they must take turns, since each plan fills its free VRAM."""
     pc = probe()
     processes = min(MOST_PROCESSES, pc.physical_cores, pc.ram_free_bytes // PROCESS_BYTES)
     return processes if processes > 1 and not pc.usable_gpu else 0
@@ -50,7 +50,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs an NVIDIA card and a CUDA build of torch")
+            pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,1 +1,1 @@
-"""A data-centre card that acts like a gaming PC. Nothing about the card itself is changed."""
+"""A data-centre GPU that acts like a gaming PC. Nothing about the GPU itself is changed."""

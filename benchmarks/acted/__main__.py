@@ -1,4 +1,4 @@
-"""Time Greenroom, with the planner's own plan, on a data-centre card that acts like each of four gaming PCs.
+"""Time Greenroom, with the planner's own plan, on a data-centre GPU that acts like each of four gaming PCs.
 
     python -m benchmarks.acted standin.gguf --draft draft.gguf
 
@@ -24,7 +24,7 @@ from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
 
 from .backend import ActedEngine
-from .card import Card
+from .gpu import Partition
 from .pcs import GIB, PCS
 
 WARM_UP, STARTS = 28000, (1000, 9000, 14000, 19000, 23000)
@@ -61,11 +61,11 @@ def digest(engine):
     return hashed.hexdigest()[:16]
 
 
-def time_plan(card, file, changes, args):
+def time_plan(partition, file, changes, args):
     def say(what, **figures):
         print(json.dumps({"pc": args.pcs[0], "with": changes, "what": what, **figures}), flush=True)
 
-    pc, began = card.pc, time.perf_counter()
+    pc, began = partition.pc, time.perf_counter()
     overrides = {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s, "prompt_cache": 0}
     overrides |= {name: json.loads(value) for name, value in (item.split("=") for item in changes.split(",") if item)}
     model = load_model(file, GgufFile(args.draft) if args.draft else None)
@@ -73,7 +73,7 @@ def time_plan(card, file, changes, args):
     if not chosen.fits:
         return say("plan", problem=chosen.problem)
     settings = chosen.settings
-    with ActedEngine(file, settings, card) as engine:
+    with ActedEngine(file, settings, partition) as engine:
         shown = (
             "expert_cache",
             "ram_mode",
@@ -95,7 +95,7 @@ def time_plan(card, file, changes, args):
                 round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, SHORT_PROMPT)),
             )
             say("decode", **figures, each=[run["decode_tok_s"] for run in runs], expected=expected)
-        vram = {"held_gib": round(card.held_vram() / GIB, 2), "planned_gib": round(chosen.vram_bytes / GIB, 2)}
+        vram = {"held_gib": partition.vram.held_gib(), "planned_gib": round(chosen.vram_bytes / GIB, 2)}
         governor = {name: round(value, 2) for name, value in engine.backend.describe()["tier"]["governor"].items()}
         say("state", load_s=load_s, slots=engine.report()["cache_slots"], **vram, **governor)
         for prompt in pc.prompts if args.prompts is None else args.prompts:
@@ -125,7 +125,7 @@ def time_plan(card, file, changes, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--draft", type=Path, help="the draft layer that is at hand. The planner decides on its use")
+    parser.add_argument("--draft", type=Path, help="the MTP layer that is at hand. The planner decides on its use")
     parser.add_argument("--pcs", nargs="+", choices=PCS, default=list(PCS))
     parser.add_argument("--with", dest="changes", nargs="+", default=[""], metavar="NAME=JSON,...", help="a run each")
     parser.add_argument("--replies", type=int, choices=range(len(STARTS) + 1), default=3)
@@ -138,10 +138,13 @@ def main():
     if len(args.pcs) > 1:
         runs = [subprocess.run([sys.executable, "-m", __package__, *sys.argv[1:], "--pcs", pc]) for pc in args.pcs]
         sys.exit(max(abs(run.returncode) for run in runs))
-    card, file = Card(PCS[args.pcs[0]]), GgufFile(args.model)
-    print(json.dumps({"multiprocessors": card.context.multiprocessors, "read_gb_s": round(card.read_gb_s)}), flush=True)
+    partition, file = Partition(PCS[args.pcs[0]]), GgufFile(args.model)
+    print(
+        json.dumps({"multiprocessors": partition.context.multiprocessors, "read_gb_s": round(partition.read_gb_s)}),
+        flush=True,
+    )
     for changes in args.changes:
-        time_plan(card, file, changes, args)
+        time_plan(partition, file, changes, args)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ from greenroom.backends.cuda.prefill_ops import PrefillOps
 from greenroom.experts.layout import ExpertLayout
 from greenroom.generation.engine import Engine
 
-from .card import ActedGpu
+from .gpu import ActedGpu
 
 DELAYS = str(Path(__file__).with_name("delays"))
-VRAM_REACHED, TENSOR_CORES_REACHED = 0.9, 0.85  # of a card's rated figures
-STATE_BYTES = 6e6  # a layer's recurrent state, or the keys and values that it attends to
+VRAM_REACHED, TENSOR_CORES_REACHED = 0.9, 0.85  # of a GPU's rated figures
+STATE_BYTES = 6e6  # a layer's recurrent state, or the KV cache that it attends to
 
 
 class Pace:
@@ -112,7 +112,7 @@ class ActedPrefillOps(Owing, PrefillOps):
 
 
 class ActedCpuShare(CpuShare):
-    """The link is busy all the while, so the CPU has only what that leaves of the RAM's bandwidth."""
+    """PCIe is busy all the while, so the CPU has only what that leaves of the RAM's bandwidth."""
 
     def __init__(self, model, settings, pool, gpu):
         super().__init__(model, settings, pool, gpu)
@@ -131,9 +131,9 @@ class ActedBackend(CudaBackend):
 
 
 class ActedEngine(Engine):
-    def __init__(self, file, settings, card):
-        self.gpu = ActedGpu(card)
-        self.gpu.pace = Pace(card.pc, card.read_gb_s, self.gpu)
+    def __init__(self, file, settings, partition):
+        self.gpu = ActedGpu(partition)
+        self.gpu.pace = Pace(partition.pc, partition.read_gb_s, self.gpu)
         super().__init__(file, settings)
 
     def open_backend(self, progress):

@@ -10,10 +10,10 @@ struct Marks {
 };
 
 struct Links {
-    Link to_card, back;
+    Link to_gpu, back;
 
     // What has crossed so far, in either direction. All of it is read from RAM, or written there.
-    GR_FN int64_t bytes(int64_t now) const { return through(to_card, now) + through(back, now); }
+    GR_FN int64_t bytes(int64_t now) const { return through(to_gpu, now) + through(back, now); }
     static GR_FN int64_t through(const Link &link, int64_t now) {
         const volatile LinkClock *clock = link.clock;
         return clock->booked_bytes - max((int64_t)clock->free_at - now, (int64_t)0) * 1000 / link.picoseconds_a_byte;
@@ -37,7 +37,7 @@ struct Rates {
     int64_t extra_vram_fs, ram_fs;  // femtoseconds a byte
 };
 
-// Comes between a window's experts and their sum. It takes the extra time that slower VRAM needs for the distinct
+// Comes between a step's experts and their sum. It takes the extra time that slower VRAM needs for the distinct
 // experts there, and holds the pool's answer back until the PC's RAM could have served both the pool and the link.
 // The pool is told of that delay, so that the governor sees what it would on the PC.
 __global__ void pace_experts(const int *experts, const int64_t *slots, int pairs, int64_t expert_bytes, int64_t ns,
@@ -64,9 +64,9 @@ __global__ void pace_experts(const int *experts, const int64_t *slots, int pairs
         now = nanoseconds();
         needed = (in_ram + links.bytes(now) - marks->link_bytes) * rates.ram_fs / 1000000;
     } while (now - marks->began < min(needed, POOL_TIMEOUT_NS));
-    int64_t beside_link = 1000000000000 / (1000000000000 / rates.ram_fs - 1000000000 / links.to_card.picoseconds_a_byte);
+    int64_t beside_link = 1000000000000 / (1000000000000 / rates.ram_fs - 1000000000 / links.to_gpu.picoseconds_a_byte);
     needed = min(needed, in_ram * beside_link / 1000000);
     marks->pool_busy_ns = max(busy, marks->pool_busy_ns + needed);
     *(volatile int64_t *)&mailbox->busy_ns = marks->pool_busy_ns;
-    wait_until(now + returned * links.to_card.picoseconds_a_byte / 1000 - LAUNCH_NS);
+    wait_until(now + returned * links.to_gpu.picoseconds_a_byte / 1000 - LAUNCH_NS);
 }

@@ -9,7 +9,7 @@ GIB = 2**30
 
 class Pc(NamedTuple):
     title: str
-    multiprocessors: int  # the card's own, scaled by its clock over the H100's, in steps of 8. 0 is the whole card
+    multiprocessors: int  # the GPU's own, scaled by its clock over the H100's, in steps of 8. 0 is the whole GPU
     vram_gb_s: int
     tensor_tflops: float  # f16 with f32 sums
     capability: str

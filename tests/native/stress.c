@@ -59,7 +59,8 @@ int main(void) {
         randomize(weights[i], HIDDEN * WIDTH);
         host_copies[i] = (intptr_t)weights[i];
     }
-    gr_experts layer = {.host_copies = host_copies, .types = {GR_F32}, .count = EXPERTS, .hidden = HIDDEN, .width = WIDTH};
+    gr_experts layer = {.host_copies = host_copies, .types = {GR_F32}, .count = EXPERTS, .hidden = HIDDEN,
+                        .width = WIDTH};
     layer.file_start = (intptr_t)weights, layer.file_end = (intptr_t)(weights + 6);  // for the read-ahead's state
     gr_pool *judge = gr_pool_open(1, GR_SCALAR, 60);
     for (int workers = 1; workers <= 8; workers *= 2) {

@@ -14,7 +14,7 @@ from greenroom.experts.cpu_experts import ExpertService
 from greenroom.models.blocks import FeedForward
 from greenroom.weights import paging
 from greenroom.weights.types import TYPES, Tensor
-from tests.support.mailbox import Mailbox, homes_of, model_of, random_experts
+from tests.support.mailbox import Mailbox, host_addresses_of, model_of, random_experts
 
 HIDDEN, EXPERTS = 1024, 8
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="needs control of the page cache")
@@ -69,12 +69,12 @@ def serve(stack, host_copies):
 
 @linux_only
 def test_only_experts_that_come_from_the_disk_are_read_ahead(in_ram, on_disk):
-    expected, asked = serve(on_disk, homes_of([in_ram]))
+    expected, asked = serve(on_disk, host_addresses_of([in_ram]))
     assert asked == 0
-    outputs, asked = serve(on_disk, homes_of([on_disk]))
+    outputs, asked = serve(on_disk, host_addresses_of([on_disk]))
     assert outputs == expected
     assert asked >= sum(matrix.matrix_bytes for matrix in on_disk.matrices)
-    assert serve(on_disk, homes_of([on_disk])) == (expected, 0)
+    assert serve(on_disk, host_addresses_of([on_disk])) == (expected, 0)
 
 
 @linux_only

@@ -4,7 +4,7 @@ import pytest
 from greenroom import native
 from greenroom.errors import EngineFault
 from greenroom.experts.cpu_experts import ExpertService
-from tests.support.mailbox import Mailbox, compute_expert, homes_of, model_of, random_experts
+from tests.support.mailbox import Mailbox, compute_expert, host_addresses_of, model_of, random_experts
 
 HIDDEN, USED, EXPERTS = 256, 4, 6
 
@@ -18,7 +18,7 @@ def stacks():
 
 def serving(pool, stacks):
     model, mailbox = model_of(stacks, USED), Mailbox(stacks[0].gate.columns, USED)
-    service = ExpertService(pool, model, homes_of(stacks), mailbox.address)
+    service = ExpertService(pool, model, host_addresses_of(stacks), mailbox.address)
     pool.before_closing(lambda: mailbox)  # keeps its memory for as long as the service
     return service, mailbox
 

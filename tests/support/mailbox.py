@@ -17,7 +17,7 @@ from tests.support.blocks import random_blocks
 
 
 def compute_expert(pool, experts, index, x):
-    """Expert `index` of each row of `x`, (rows, hidden), with the bits that a window gives it."""
+    """Expert `index` of each row of `x`, (rows, hidden), with the bits that a step gives it."""
     x, host_copies = np.ascontiguousarray(x, np.float32), addresses_in_file(experts)
     assert x.shape[1:] == (experts.gate.columns,) and 0 <= index < len(host_copies)
     chosen, out = np.full(len(x), index, np.int32), np.empty_like(x)
@@ -45,7 +45,7 @@ def model_of(stacks, used):
     return SimpleNamespace(layers=layers, experts_used=used, experts_per_layer=stacks[0].gate.shape[0])
 
 
-def homes_of(stacks):
+def host_addresses_of(stacks):
     """The (layers, experts, 3) addresses of the experts where they lie."""
     return np.array([addresses_in_file(stack) for stack in stacks])
 

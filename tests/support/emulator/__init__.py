@@ -1,4 +1,4 @@
-"""A stand-in for the card that runs the real kernel sources on the CPU, so that CI tests the whole CUDA backend.
+"""A stand-in for the GPU that runs the real kernel sources on the CPU, so that CI tests the whole CUDA backend.
 
 It knows nothing of speed, of races between blocks or streams, or of the few lines of PTX in intrinsics.cuh.
 """
@@ -38,7 +38,7 @@ def is_available():
 
 
 class Workshop:
-    """Builds kernels into shared libraries, once for all the emulated cards of a test run."""
+    """Builds kernels into shared libraries, once for all the emulated GPUs of a test run."""
 
     def __init__(self, folder):
         self.folder, self.functions = folder, {}
@@ -94,7 +94,7 @@ class EmulatedGpu(SpoilingSlots):
         return store.ctypes.data
 
     def load(self, kernels, progress):
-        """A graph's kernels are built when it first runs, as most tests run few."""
+        """A CUDA graph's kernels are built when it first runs, as most tests run few."""
 
     def launch(self, launch):
         self.workshop.build([launch.kernel])

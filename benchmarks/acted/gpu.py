@@ -1,27 +1,22 @@
-"""Part of the card's multiprocessors, and only the PC's share of its VRAM."""
+"""Part of the GPU's multiprocessors, and only the PC's share of its VRAM."""
 
 import time
 
-import pynvml
 import torch
 from cuda.bindings import driver
 
+from benchmarks.vram_meter import Vram
 from greenroom.backends.cuda.driver import Context, CudaGpu
 from greenroom.backends.cuda.status import checked
 
 from .pcs import GIB
 
 
-def used_vram():
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
-
-
-class Card:
-    """One to a process, made before CUDA starts. The calling thread works in its context from then on."""
+class Partition:
+    """A green context. Make one to a process, before CUDA starts: the calling thread works in it from then on."""
 
     def __init__(self, pc):
-        pynvml.nvmlInit()
-        self.pc, self._used_before = pc, used_vram()
+        self.pc, self.vram = pc, Vram()
         torch.zeros(1, device="cuda")
         device = checked(driver.cuDeviceGet(0))
         handle, stream = checked(driver.cuDevicePrimaryCtxRetain(device)), torch.cuda.default_stream()
@@ -31,21 +26,17 @@ class Card:
         self.context = Context(handle, stream, count, float(pc.capability) >= 9)
         self.read_gb_s = _read_gb_s()
 
-    def held_vram(self):
-        """By this process, its context included."""
-        return used_vram() - self._used_before
-
 
 class ActedGpu(CudaGpu):
-    def __init__(self, card):
-        self.card = card
-        super().__init__(card.pc.link_gb_s)
+    def __init__(self, partition):
+        self.partition = partition
+        super().__init__(partition.pc.link_gb_s)
 
     def open_context(self):
-        return self.card.context
+        return self.partition.context
 
     def spare_vram(self):
-        return int(self.card.pc.free_gib * GIB) - self.card.held_vram()
+        return int(self.partition.pc.free_gib * GIB) - self.partition.vram.held_bytes()
 
 
 def _green_context(device, count):
@@ -62,7 +53,7 @@ def _green_context(device, count):
 
 
 def _read_gb_s():
-    """Timed inside a graph, which also shows that graphs keep to the green context."""
+    """Timed inside a CUDA graph, which also shows that one keeps to the green context."""
     values, graph = torch.randn(2**28, device="cuda"), torch.cuda.CUDAGraph()
     values.sum()
     with torch.cuda.graph(graph):
