@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks import replay
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, can_fetch, host_copy_bytes, most_foresight_slots
-from greenroom.experts.policy import Demand
+from greenroom.experts.policy import DecayedLfu
 from greenroom.hardware.description import Gpu, Hardware, Holder, load_hardware
 from greenroom.models.blocks import Attention, FeedForward, Layer, Model, Moe, RmsNorm, Rope
 from greenroom.planner.cost_model import expected_hit_rate, expected_prompt_tok_s
@@ -31,7 +31,7 @@ GIB = 1 << 30
 
 
 def header_only(layers, experts, expert_types=("Q2_0",), context=262_144):
-    """A parts list with no weights behind it. At 48 layers of 512, its experts are Flash-Next's."""
+    """A model description without weights. At 48 layers of 512, its experts are Flash-Next's."""
 
     def tensor(kind, *shape):
         return Tensor("", TYPES[kind], shape, np.empty(0, np.uint8))
@@ -50,11 +50,11 @@ def header_only(layers, experts, expert_types=("Q2_0",), context=262_144):
 LARGE = header_only(48, 512)
 MIXED = header_only(7, 64, ("Q2_0", "Q8_0", "Q4_0"))
 SMALL = header_only(2, 16, context=1000)
-H200_CARD = Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800, compute_capability="9.0")
-H200 = Hardware("linux", (H200_CARD,), 128 * GIB, 120 * GIB, 60, 16, 16)
+H200_GPU = Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800, compute_capability="9.0")
+H200 = Hardware("linux", (H200_GPU,), 128 * GIB, 120 * GIB, 60, 16, 16)
 A_FIFTH = {"expert_cache": 4900, "pool_workers": 6}
 SWAPS_ALONE = {"pcie_frac": 0, "foresight_slots": 0}
-SLOW_LINK = {"link_limit": 6, "adapt_swaps": 20}
+SLOW_PCIE = {"link_limit": 6, "adapt_swaps": 20}
 
 
 def machine(name):
@@ -71,7 +71,7 @@ def vram_used(model, chosen):
     return sum(fixed.values()) + (cache + buffers if chosen.expert_cache == model.expert_count else max(cache, buffers))
 
 
-def homes(model, chosen):
+def host_bytes(model, chosen):
     return host_copy_bytes(model, chosen, lent_bytes(model, chosen))
 
 
@@ -98,15 +98,15 @@ def test_the_cache_fills_vram_up_to_the_reserve(name, reserve_gib, ram_mode, wor
 
 
 @pytest.mark.parametrize("overrides", [{}, {"ram_mode": "resident"}, {"ram_mode": "pinned"}])
-def test_a_plan_stays_well_under_the_28_gib_that_windows_locks_of_64(overrides):
+def test_a_plan_stays_well_under_the_28_gib_that_windows_pins_of_64(overrides):
     planned = plan(machine("5070-12gb"), LARGE, overrides)
     chosen = planned.settings
-    assert planned.fits and homes(LARGE, chosen) > chosen.lock_limit * GIB
+    assert planned.fits and host_bytes(LARGE, chosen) > chosen.lock_limit * GIB
     assert 24 * GIB < chosen.lock_limit * GIB + pinned_ram_bytes(LARGE, chosen) < 26 * GIB
     assert plan(replace(machine("5070-12gb"), os="linux"), LARGE, overrides).settings.lock_limit is None
 
 
-def test_a_card_that_holds_every_expert_needs_no_copy_in_ram():
+def test_a_gpu_that_holds_every_expert_needs_no_copy_in_ram():
     planned = plan(machine("4090-48gb"), LARGE, {})
     chosen = planned.settings
     assert (chosen.expert_cache, chosen.ram_mode, chosen.max_context, chosen.prefill) == (24_576, "mmap", 65_536, 4096)
@@ -124,7 +124,7 @@ def test_a_cache_of_every_expert_lends_nothing_and_one_too_small_lends_what_it_h
     assert parts == [buffers, 0, buffers - cache_bytes(LARGE, 100)]
 
 
-def test_the_span_is_halved_to_keep_the_experts_page_locked():
+def test_the_span_is_halved_to_keep_the_experts_pinned():
     overrides = A_FIFTH | {"max_context": 32_768, "prefill": 1024, "prompt_cache": 0}
     roomy = plan(H200, LARGE, overrides | {"ram_mode": "resident"})
     tight = replace(H200, ram_free_bytes=roomy.ram_bytes + 2 * GIB - 1)
@@ -134,7 +134,7 @@ def test_the_span_is_halved_to_keep_the_experts_page_locked():
     assert roomy.ram_parts["prompt_buffers"] > 16_384 * LARGE.hidden * 4
 
 
-def test_a_tight_card_gets_a_chunk_that_leaves_room_for_a_span():
+def test_a_tight_gpu_gets_a_chunk_that_leaves_room_for_a_span():
     def chosen(room_gib):
         bare = plan(H200, LARGE, {"max_context": 16_384, "expert_cache": 0})
         limit = (bare.vram_bytes - bare.vram_parts["prompt_buffers"]) / GIB + room_gib
@@ -144,7 +144,7 @@ def test_a_tight_card_gets_a_chunk_that_leaves_room_for_a_span():
     assert tight.prefill < roomy.prefill == 4096 and longest_prefill(LARGE, tight).span >= 4096
 
 
-def test_a_slow_link_gets_a_longer_lag():
+def test_slow_pcie_gets_a_longer_lag():
     chosen = plan(machine("2060s-8gb-pcie3x8"), LARGE, {}).settings
     assert chosen.adapt_lag == "nowait" or chosen.adapt_lag >= 3
     fast = plan(machine("5070-12gb"), LARGE, {}).settings
@@ -152,7 +152,7 @@ def test_a_slow_link_gets_a_longer_lag():
     assert all(getattr(fast, name) == getattr(Settings(), name) for name in names)
 
 
-def test_resident_homes_take_the_ram_of_the_uncached_and_the_lent_experts_and_little_more():
+def test_resident_host_copies_take_the_ram_of_the_uncached_and_the_lent_experts_and_little_more():
     planned = plan(replace(H200, ram_free_bytes=34 * GIB), LARGE, A_FIFTH)
     assert (planned.fits, planned.settings.ram_mode, planned.disk_bytes) == (True, "resident", 0)
     outside = cache_bytes(LARGE, 24_576 - 4900) + lent_bytes(LARGE, planned.settings)
@@ -175,7 +175,7 @@ def test_resident_homes_take_the_ram_of_the_uncached_and_the_lent_experts_and_li
         ({}, 0, 0),
     ],
 )
-def test_the_share_and_foresight_are_governed_where_they_can_pay(overrides, share, slots):
+def test_the_pcie_share_and_foresight_are_governed_where_they_can_pay(overrides, share, slots):
     planned = plan(H200, LARGE, overrides)
     chosen = planned.settings
     assert (planned.fits, chosen.pcie_frac, chosen.foresight_slots) == (True, share, slots)
@@ -184,7 +184,7 @@ def test_the_share_and_foresight_are_governed_where_they_can_pay(overrides, shar
 
 @pytest.mark.parametrize("limit", [0.05, 0.5, 3, 6, 8])
 @pytest.mark.parametrize("overrides", [{}, {"adapt_every": 16}, {"device": "cpu"}])
-def test_a_round_of_swaps_lands_with_time_to_spare_on_a_slow_link(limit, overrides):
+def test_a_round_of_swaps_lands_with_time_to_spare_on_slow_pcie(limit, overrides):
     planned = plan(H200, LARGE, A_FIFTH | overrides | {"link_limit": limit})
     chosen = planned.settings
     copying_s = cache_bytes(LARGE, chosen.adapt_swaps) / (limit * 1e9)
@@ -193,15 +193,15 @@ def test_a_round_of_swaps_lands_with_time_to_spare_on_a_slow_link(limit, overrid
     assert 0.2 * round_s < copying_s <= (0.5 if chosen.ram_mode == "mmap" else 0.8) * round_s
 
 
-def test_a_slow_card_is_paced_like_a_limited_link():
+def test_slow_pcie_is_planned_like_a_given_limit():
     slow = plan(with_gpu(H200, pcie_gb_s=6), LARGE, A_FIFTH | {"link_limit": 100}).settings
     assert replace(slow, link_limit=6) == plan(H200, LARGE, A_FIFTH | {"link_limit": 6}).settings
 
 
-def test_swaps_get_less_of_the_link_beside_foresight_and_out_of_a_mapped_file():
+def test_swaps_get_less_of_pcie_beside_foresight_and_out_of_a_mapped_file():
     assert plan(H200, LARGE, A_FIFTH).settings.adapt_swaps == Settings.adapt_swaps
     overrides = SWAPS_ALONE, {"pcie_frac": 0}, {"ram_mode": "mmap"}
-    alone, beside, paged = (plan(H200, LARGE, A_FIFTH | wish).settings.adapt_swaps for wish in overrides)
+    alone, beside, paged = (plan(H200, LARGE, A_FIFTH | override).settings.adapt_swaps for override in overrides)
     assert alone > beside > paged > 0
 
 
@@ -212,14 +212,14 @@ def test_swaps_get_less_of_the_link_beside_foresight_and_out_of_a_mapped_file():
         (A_FIFTH, 178),
         (A_FIFTH | {"foresight_slots": 0}, 159),
         (A_FIFTH | SWAPS_ALONE, 122),
-        (A_FIFTH | SLOW_LINK, 104),
+        (A_FIFTH | SLOW_PCIE, 104),
     ],
 )
 def test_the_estimate_is_near_what_an_h200_measured(overrides, measured):
     assert plan(H200, LARGE, overrides).expected_decode_tok_s == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.parametrize(("overrides", "measured"), [(SWAPS_ALONE, 90 / 122), (SLOW_LINK, 68 / 104)])
+@pytest.mark.parametrize(("overrides", "measured"), [(SWAPS_ALONE, 90 / 122), (SLOW_PCIE, 68 / 104)])
 def test_a_lag_of_1_is_expected_to_cost_what_it_did_on_an_h200(overrides, measured):
     late, waiting = (
         plan(H200, LARGE, A_FIFTH | overrides | lag).expected_decode_tok_s for lag in ({}, {"adapt_lag": 1})
@@ -227,7 +227,7 @@ def test_a_lag_of_1_is_expected_to_cost_what_it_did_on_an_h200(overrides, measur
     assert waiting / late == pytest.approx(measured, rel=0.1)
 
 
-def test_the_link_speeds_up_a_weak_pool_and_a_slow_link_that_takes_every_miss_does_not():
+def test_pcie_speeds_up_a_weak_pool_and_slow_pcie_that_takes_every_miss_does_not():
     def speed(**overrides):
         return plan(H200, LARGE, {"expert_cache": 4900, "pool_workers": 2, **overrides}).expected_decode_tok_s
 
@@ -235,9 +235,9 @@ def test_the_link_speeds_up_a_weak_pool_and_a_slow_link_that_takes_every_miss_do
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize(("wish", "slots"), [({"foresight_slots": 4}, 20), ({"pcie_frac": 0.5}, 1)])
-def test_a_cache_too_small_for_a_wish_names_the_least_that_would_do(device, wish, slots):
-    overrides = wish | {"device": device}
+@pytest.mark.parametrize(("override", "slots"), [({"foresight_slots": 4}, 20), ({"pcie_frac": 0.5}, 1)])
+def test_a_cache_too_small_for_an_override_names_the_least_that_would_do(device, override, slots):
+    overrides = override | {"device": device}
     with pytest.raises(UserError, match=r"--expert-cache \d+ or more") as refused:
         plan(H200, MIXED, overrides | {"expert_cache": slots})
     least = int(re.search(r"(\d+) or more", str(refused.value))[1])
@@ -247,7 +247,7 @@ def test_a_cache_too_small_for_a_wish_names_the_least_that_would_do(device, wish
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_with_every_expert_cached_foresight_and_the_share_are_accepted_and_idle(device):
+def test_with_every_expert_cached_foresight_and_the_pcie_share_are_accepted_and_idle(device):
     planned = plan(H200, SMALL, {"device": device, "expert_cache": 32, "foresight_slots": 64, "pcie_frac": 1})
     assert (planned.fits, planned.settings.foresight_slots, planned.settings.pcie_frac) == (True, 64, 1)
     assert "every expert is cached" in planned.reasons["foresight_slots"]
@@ -271,7 +271,7 @@ def test_the_expected_hit_rate_is_near_that_of_the_real_policy_on_recorded_routi
     chosen, trace = plan(machine(name), LARGE, overrides).settings, replay.named_trace("stand-in")
     trace = replace(trace, experts=trace.experts[:400])
     slots, swaps = round(chosen.expert_cache * trace.scale), round(chosen.adapt_swaps * trace.scale)
-    demand = Demand(trace.layers, trace.per_layer, chosen.adapt_decay)
+    demand = DecayedLfu(trace.layers, trace.per_layer, chosen.adapt_decay)
     hits, _ = replay.replay_policy(trace, demand, slots, swaps, chosen.adapt_lag)
     replayed = replace(chosen, adapt_swaps=round(swaps / trace.scale))  # the trace has fewer layers, and whole swaps
     assert expected_hit_rate(LARGE, replayed) == pytest.approx(hits[replay.COUNTED].mean(), abs=0.04)
@@ -285,7 +285,7 @@ def prompt_speed(hardware, tokens, **overrides):
     return expected_prompt_tok_s(hardware, LARGE, planned.settings, 0, tokens)
 
 
-def test_on_a_slow_link_a_span_speeds_up_a_long_prompt_and_the_cpu_a_short_one():
+def test_on_slow_pcie_a_span_speeds_up_a_long_prompt_and_the_cpu_a_short_one():
     slow = with_gpu(machine("4090-48gb"), pcie_gb_s=6)
     by_link = 2048 * 6e9 / cache_bytes(LARGE, LARGE.expert_count - 3000)
     assert prompt_speed(slow, 16_384, prefill_span=2048) < by_link < prompt_speed(slow, 16_384) / 4
@@ -294,7 +294,7 @@ def test_on_a_slow_link_a_span_speeds_up_a_long_prompt_and_the_cpu_a_short_one()
     assert prompt_speed(slow, 16_384) == pytest.approx(prompt_speed(slow, 16_384, pool_workers=1), rel=0.05)
 
 
-def test_on_a_fast_link_a_long_prompt_is_bound_by_the_card():
+def test_on_fast_pcie_a_long_prompt_is_bound_by_the_gpu():
     def speed(**changes):
         return prompt_speed(with_gpu(machine("5070-12gb"), **changes), 30_000)
 
@@ -326,22 +326,22 @@ def test_a_cache_that_cannot_fit_names_the_most_slots_that_would(name):
     assert not plan(hardware, LARGE, {"expert_cache": slots + 1}).fits
 
 
-def test_a_full_card_is_passed_over_only_when_nothing_asked_for_it():
+def test_a_full_gpu_is_passed_over_only_when_nothing_asked_for_it():
     busy = with_gpu(machine("5070-12gb"), vram_free_bytes=3 * GIB)
     automatic = plan(busy, LARGE, {"device": "auto"})
     assert (automatic.fits, automatic.settings.device) == (True, "cpu")
     assert "RTX 5070 is not used" in automatic.reasons["device"]
-    for wish in {"device": "cuda"}, {"expert_cache": 10}, {"vram_limit": 2}, {"ram_mode": "pinned"}:
-        assert re.search(r"GiB more than .*--device cpu", plan(busy, LARGE, wish).problem)
+    for override in {"device": "cuda"}, {"expert_cache": 10}, {"vram_limit": 2}, {"ram_mode": "pinned"}:
+        assert re.search(r"GiB more than .*--device cpu", plan(busy, LARGE, override).problem)
 
 
-def test_a_context_too_long_for_the_card_is_refused_and_not_moved_to_the_cpu():
-    hardware, wish = machine("2060s-8gb-pcie3x8"), {"max_context": 262_144}
-    assert "lower --max-context" in plan(hardware, LARGE, wish).problem
-    assert plan(with_gpu(hardware, vram_free_bytes=3 * GIB), LARGE, wish).settings.device == "cpu"
+def test_a_context_too_long_for_the_gpu_is_refused_and_not_moved_to_the_cpu():
+    hardware, override = machine("2060s-8gb-pcie3x8"), {"max_context": 262_144}
+    assert "lower --max-context" in plan(hardware, LARGE, override).problem
+    assert plan(with_gpu(hardware, vram_free_bytes=3 * GIB), LARGE, override).settings.device == "cpu"
 
 
-def test_what_holds_the_card_is_named():
+def test_what_holds_the_gpu_is_named():
     holders = Holder("game.exe", 7 * GIB), Holder("dwm.exe"), Holder("a"), Holder("b")
     shared = with_gpu(machine("5070-12gb"), holders=holders)
     assert "game.exe (7.0 GiB), dwm.exe, a and 1 more" in plan(shared, LARGE, {}).reasons["device"]
@@ -365,7 +365,7 @@ def test_the_vram_limit_that_is_said_to_fit_is_the_least_that_does():
     assert not plan(H200, LARGE, {"vram_limit": least - 0.1}).fits
 
 
-def test_windows_commit_limit_counts_vram_and_locked_experts_but_not_the_file():
+def test_windows_commit_limit_counts_vram_and_pinned_experts_but_not_the_file():
     def planned(commit_gib, **overrides):
         return plan(replace(machine("5070-12gb"), commit_free_bytes=commit_gib * GIB), LARGE, overrides)
 
@@ -409,7 +409,7 @@ def test_the_chunk_and_the_context_give_way_to_caching_every_expert_and_to_stayi
         ("no-gpu-16gb", "resident", "--ram-mode mmap"),
     ],
 )
-def test_homes_that_ram_cannot_hold_do_not_fit(name, mode, remedy):
+def test_host_copies_that_ram_cannot_hold_do_not_fit(name, mode, remedy):
     assert remedy in plan(machine(name), LARGE, {"ram_mode": mode}).problem
 
 
@@ -435,11 +435,11 @@ def test_the_reference_backend_is_planned_on_the_cpu_without_a_cache():
         ("5070-12gb", {"pool_workers": 0}, "--pool-workers"),
         ("5070-12gb", {"expert_cache": 2.5}, "whole number"),
         ("5070-12gb", {"cache": 1}, "no setting"),
-        ("no-gpu-16gb", {"device": "cuda"}, "needs a usable NVIDIA card"),
+        ("no-gpu-16gb", {"device": "cuda"}, "needs a usable NVIDIA GPU"),
         ("no-gpu-16gb", {"foresight_slots": 1}, "give --expert-cache"),
     ],
 )
-def test_impossible_wishes_are_refused(name, overrides, words):
+def test_impossible_overrides_are_refused(name, overrides, words):
     with pytest.raises(UserError, match=words):
         plan(replace(machine(name), cpu_isas=("scalar", "avx2")), SMALL, overrides)
 
@@ -452,8 +452,8 @@ def pcs(draw):
         total = draw(st.sampled_from(usual) | st.sampled_from(usual) | st.integers(2, 256)) * GIB
         return total, total * (100 - draw(st.integers(0, 25) | st.integers(0, 25) | st.integers(0, 100))) // 100
 
-    link = draw(st.sampled_from([3, 6.2, 8, 12.5, 25, 50]))
-    gpus = (Gpu("card", *memory(8, 12, 16, 24, 48), link, draw(st.booleans()), has_vram_budget=draw(st.booleans())),)
+    pcie = draw(st.sampled_from([3, 6.2, 8, 12.5, 25, 50]))
+    gpus = (Gpu("GPU", *memory(8, 12, 16, 24, 48), pcie, draw(st.booleans()), has_vram_budget=draw(st.booleans())),)
     gpus *= draw(st.sampled_from([1, 1, 2, 0]))
     cores, system = draw(st.integers(1, 300)), draw(st.sampled_from(["windows", "linux"]))
     hardware = Hardware(system, gpus, *memory(48, 32, 64, 16), 40, cores, cores)
@@ -462,7 +462,7 @@ def pcs(draw):
 
 
 @st.composite
-def wishful(draw):
+def plan_inputs(draw):
     hardware, model = draw(pcs()), draw(st.sampled_from([LARGE, MIXED, SMALL]))
     optional = {
         "device": st.sampled_from(["cpu", "cuda"] if hardware.gpus else ["cpu"]),
@@ -494,7 +494,7 @@ def vram_to_spare(gpu):
 def assert_within_free_memory(hardware, model, planned):
     """What the engine would allocate comes from the settings, and not from the plan's own sums."""
     chosen, on_gpu = planned.settings, planned.settings.device == "cuda"
-    vram, allocated = vram_used(model, chosen) * on_gpu, homes(model, chosen) + int(chosen.prompt_cache * GIB)
+    vram, allocated = vram_used(model, chosen) * on_gpu, host_bytes(model, chosen) + int(chosen.prompt_cache * GIB)
     if on_gpu:
         allocated += pinned_ram_bytes(model, chosen)
         assert vram <= min(vram_to_spare(hardware.gpus[0]), (chosen.vram_limit or 1000) * GIB)
@@ -510,7 +510,7 @@ def assert_within_free_memory(hardware, model, planned):
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(pcs())
-def test_no_plan_exceeds_free_memory_and_a_card_with_room_is_filled(hardware):
+def test_no_plan_exceeds_free_memory_and_a_gpu_with_room_is_filled(hardware):
     planned = plan(hardware, LARGE, {})
     chosen, gpu = planned.settings, hardware.usable_gpu
     commit = inf if hardware.commit_free_bytes is None else hardware.commit_free_bytes
@@ -521,20 +521,20 @@ def test_no_plan_exceeds_free_memory_and_a_card_with_room_is_filled(hardware):
     if not planned.fits:
         return
     assert_within_free_memory(hardware, LARGE, planned)
-    locked = homes(LARGE, chosen) if chosen.lock_limit is None else chosen.lock_limit * GIB
-    assert hardware.os == "linux" or locked <= hardware.ram_total_bytes * 0.4
+    pinned = host_bytes(LARGE, chosen) if chosen.lock_limit is None else chosen.lock_limit * GIB
+    assert hardware.os == "linux" or pinned <= hardware.ram_total_bytes * 0.4
     if chosen.device == "cuda" and (gpu.pcie_gb_s <= 8 or chosen.expert_cache == LARGE.expert_count):
         assert (chosen.foresight_slots, chosen.pcie_frac) == (0, 0) and chosen.adapt_lag >= 2
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(wishful())
-def test_no_plan_bends_a_wish_or_exceeds_free_memory_for_it(situation):
+@given(plan_inputs())
+def test_no_plan_bends_an_override_or_exceeds_free_memory_for_it(situation):
     hardware, model, overrides = situation
     try:
         planned = plan(hardware, model, overrides)
-    except UserError as refusal:  # the one wish here that a PC may be unable to meet
-        assert overrides.get("pcie_frac") and "needs page-locked experts" in str(refusal)
+    except UserError as refusal:  # the one override here that a PC may be unable to meet
+        assert overrides.get("pcie_frac") and "needs experts in pinned memory" in str(refusal)
         return
     chosen = planned.settings
     assert overrides.items() <= asdict(chosen).items()
@@ -548,14 +548,14 @@ def test_no_plan_bends_a_wish_or_exceeds_free_memory_for_it(situation):
     assert_within_free_memory(hardware, model, planned)
 
 
-def test_a_share_that_cannot_be_fetched_is_refused():
+def test_a_pcie_share_that_cannot_be_fetched_is_refused():
     hardware, overrides = machine("5070-12gb"), {"ram_mode": "mmap", "foresight_slots": 1}
     assert plan(hardware, LARGE, overrides).settings.foresight_ahead == "off"
-    with pytest.raises(UserError, match="needs page-locked experts"):
+    with pytest.raises(UserError, match="needs experts in pinned memory"):
         plan(hardware, LARGE, overrides | {"pcie_frac": 0.5})
 
 
-def test_governed_foresight_takes_no_swaps_from_a_slow_link():
+def test_governed_foresight_takes_no_swaps_from_slow_pcie():
     hardware, slots = machine("2060s-8gb-pcie3x8"), {"expert_cache": 300}
     overrides = [{}, {"foresight_slots": 1}, {"foresight_slots": 1, "foresight_budget": 8}]
     without, governed, forced = (plan(hardware, LARGE, slots | each).settings.adapt_swaps for each in overrides)

@@ -106,9 +106,9 @@ def test_an_outline_has_the_bytes_of_its_file(entry):
 @pytest.mark.parametrize("limit", [2.5, 2.8, 3.2, 4])  # at 3 GiB, one slot decides whether every expert fits
 def test_the_starters_outline_is_planned_like_its_file(granite, limit):
     hardware = machine("2060s-8gb-pcie3x8")
-    sketched, real = (plan(hardware, model, {"vram_limit": limit}) for model in (outline(STARTER), load(granite)))
-    assert replace(sketched.settings, expert_cache=0) == replace(real.settings, expert_cache=0)
-    assert sketched.vram_parts == pytest.approx(real.vram_parts, rel=0.02)
+    outlined, real = (plan(hardware, model, {"vram_limit": limit}) for model in (outline(STARTER), load(granite)))
+    assert replace(outlined.settings, expert_cache=0) == replace(real.settings, expert_cache=0)
+    assert outlined.vram_parts == pytest.approx(real.vram_parts, rel=0.02)
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published list of Flash-Next's tensors")

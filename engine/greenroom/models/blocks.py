@@ -1,4 +1,4 @@
-"""The parts that every family is built from. They name weights and sizes; backends supply the arithmetic."""
+"""The blocks of a model description. They hold weights and sizes; the backends supply the arithmetic."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -18,14 +18,14 @@ KV_TILE = 16
 
 @dataclass(frozen=True, eq=False)
 class RmsNorm:
-    """Reads a single residual stream: `rms(R) * weight`."""
+    """A block's input norm where there is one residual stream R: `rms(R) * weight`."""
 
     weight: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class HyperMixer:
-    """Reads several residual streams as one, and says how much of the block's output each stream gets back."""
+    """Hyper-connections: mixes several residual streams into a block's input, and weighs its output for each."""
 
     norm: Tensor  # (streams * hidden,)
     down: Tensor  # (rank, streams * hidden)
@@ -38,12 +38,12 @@ Reader = RmsNorm | HyperMixer
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair i of a head's first `dims` values turns by `position * base ** (-2 * i / dims) * paces[i]`."""
+    """Pair i of a head's first `dims` values rotates by `position * base ** (-2 * i / dims) * paces[i]`."""
 
     dims: int
     base: float
     adjacent: bool  # pair i is (2i, 2i + 1) rather than (i, i + dims / 2)
-    paces: tuple[float, ...] | float = 1.0  # one number stands for every pair
+    paces: tuple[float, ...] | float = 1.0  # YaRN's frequency scales; one number applies to every pair
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +78,19 @@ class Attention:
     window: int = 0  # if not 0, a query sees only this many tokens, itself included. Never with an indexer
     sinks: Tensor | None = None  # (heads,): one more score in each softmax, which is not scaled and has no value
 
+    @property
+    def projections(self) -> tuple[Tensor, ...]:
+        """The matrices that multiply the block's input."""
+        return self.query, self.key, self.value, *((self.indexer.query, self.indexer.key) if self.indexer else ())
+
+    def attended_tokens(self, tokens: int) -> int:
+        """How many of a context's `tokens` one query attends to."""
+        most = self.indexer.kept_blocks * self.indexer.block_tokens if self.indexer else self.window
+        return min(tokens, most or tokens)
+
     def cached_tokens(self, context: int, prefill: int) -> int:
-        """How many tokens' keys and values are kept. With a window they form a ring of whole tiles, which must also
-        hold a step, since a step stores all its rows before any of them attends."""
+        """The tokens in this block's KV cache. With a sliding window that is a ring of whole tiles, which must also
+        hold a step or a prefill chunk, since all of its rows are stored before any of them attends."""
         if not self.window:
             return context
         return -(-min(context, self.window + max(prefill, MAX_STEP_ROWS)) // KV_TILE) * KV_TILE
@@ -103,6 +113,16 @@ class DeltaNet:
     value_heads: int
     head_size: int
     silu_gate: bool = False  # the output gate's function, instead of the sigmoid
+
+    @property
+    def projections(self) -> tuple[Tensor, ...]:
+        """The matrices that multiply the block's input."""
+        return self.qkv, self.gate, self.alpha, self.beta
+
+    @property
+    def state_values(self) -> int:
+        """The size of the recurrent state: a square matrix for each value head."""
+        return self.value_heads * self.head_size**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +203,7 @@ class MtpLayer:
     embedding_norm: Tensor  # (hidden,)
     state_norm: Tensor  # (streams * hidden,)
     join: Tensor  # (hidden, 2 * hidden)
-    layer: Layer  # always attention. Its experts are outside the tier: a card holds them all
+    layer: Layer  # always attention. Its experts are outside the expert tier: on a GPU, all are in VRAM
     head_reader: Reader
     path: Path  # of the file that holds it
 
@@ -199,7 +219,7 @@ class MtpLayer:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A model's parts list, made from its header alone."""
+    """The model description, made from the GGUF header alone. The forward pass and the planner both follow it."""
 
     name: str
     architecture: str
@@ -214,7 +234,7 @@ class Model:
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
     mtp: MtpLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
-    file: GgufFile | None = None  # None for the outline of a model that is not on disk
+    file: GgufFile | None = None
 
     @property
     def hidden(self) -> int:
@@ -238,8 +258,13 @@ class Model:
 
     @property
     def mixers(self) -> list[Attention | DeltaNet]:
-        """All that remember earlier tokens, the draft layer's included."""
+        """The blocks with a KV cache or a recurrent state, the MTP layer's included."""
         return [layer.mixer for layer in self.layers] + ([self.mtp.attention] if self.mtp else [])
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """The blocks with a KV cache, the MTP layer's included."""
+        return tuple(block for block in self.mixers if isinstance(block, Attention))
 
     @cached_property
     def ngram(self) -> Ngram | None:
@@ -247,12 +272,16 @@ class Model:
 
     @cached_property
     def expert_bias_bytes(self) -> int:
-        """They count as dense, so that slots and homes hold only matrices."""
+        """They count as dense, so that slots and host copies hold only matrices."""
         return sum(matrix.bias.nbytes for layer in self.layers for matrix in layer.moe.experts.matrices if matrix.bias)
 
     def dense_tensors(self) -> list[Tensor]:
         """What stays on the device: all but the routed experts' matrices and the tables that are read by the row."""
         return list(self._dense_tensors)
+
+    def body_tensors(self) -> list[Tensor]:
+        """The dense tensors but the head, which a prefill runs for its last token only."""
+        return [tensor for tensor in self._dense_tensors if tensor is not self.head]
 
     @cached_property
     def _dense_tensors(self) -> tuple[Tensor, ...]:

@@ -31,7 +31,7 @@ class Ops(Protocol[Rows]):
         """Norms, RoPE, selection, attention and gate. `index` is the indexer's query and key, or empty."""
 
     def store_kv(self, block: Attention, x: Rows) -> None:
-        """Leave in the KV cache what `attend` would, for tokens whose attention nobody needs."""
+        """Fill the KV cache as `attend` would, without computing the attention."""
 
     def mix_experts(self, block: Moe, x: Rows) -> Rows:
         """Route, and add the experts' weighed outputs in router order, the shared expert last."""
@@ -40,13 +40,13 @@ class Ops(Protocol[Rows]):
         """Add these tokens' n-gram embeddings to the streams."""
 
     def states(self, reader: Reader) -> Rows:
-        """What a draft layer takes from these tokens: several streams as they are, a single one through `reader`."""
+        """The hidden states for the MTP layer: several streams as they are, a single one through `reader`."""
 
     def keep(self, states: Rows) -> None:
         """Keep the states of the step's last `MAX_STEP_ROWS` tokens by position, for the `join` of a later pass."""
 
-    def join(self, draft: MtpLayer, states: Rows | None) -> None:
-        """Become the draft layer's pass, one position earlier: each token is joined with the state of the one before,
+    def join(self, mtp: MtpLayer, states: Rows | None) -> None:
+        """Become the MTP layer's pass, one position earlier: each token is joined with the state of the one before,
         from `states` or as it was kept. A step at position 0 has no earlier one, so its first token is left out."""
 
 
@@ -61,24 +61,24 @@ def run_head(model: Model, ops: Ops[Rows]) -> Rows:
     return ops.project(ops.read(model.head_reader), model.head)[0]
 
 
-def store_mtp_kv(model: Model, draft: MtpLayer, ops: Ops[Rows]) -> None:
-    """Ends a step, after its head if it has one: gives the draft layer its keys and values for these tokens."""
+def store_mtp_kv(model: Model, mtp: MtpLayer, ops: Ops[Rows]) -> None:
+    """Ends a step, after its head if it has one: fills the MTP layer's KV cache for these tokens."""
     states = ops.states(model.head_reader)
-    ops.join(draft, states)
+    ops.join(mtp, states)
     ops.keep(states)
-    ops.store_kv(draft.attention, ops.read(draft.layer.mixer_reader))
+    ops.store_kv(mtp.attention, ops.read(mtp.layer.mixer_reader))
 
 
-def run_mtp(model: Model, draft: MtpLayer, ops: Ops[Rows], head: Tensor | None = None) -> Rows:
-    """A pass of its own, over one token that the model has not seen: the logits of the token after it.
+def run_mtp(model: Model, mtp: MtpLayer, ops: Ops[Rows], head: Tensor | None = None) -> Rows:
+    """The MTP layer's pass over one token that the model has not run yet: the logits of the token after it.
 
     `head` may be the first rows of the model's.
     """
-    ops.join(draft, None)
-    run_mixer(draft.layer, ops)
-    run_moe(draft.layer, ops)
-    ops.keep(ops.states(draft.head_reader))  # stands in for the model's state, should another draft follow
-    return ops.project(ops.read(draft.head_reader), head or model.head)[0]
+    ops.join(mtp, None)
+    run_mixer(mtp.layer, ops)
+    run_moe(mtp.layer, ops)
+    ops.keep(ops.states(mtp.head_reader))  # replaces the model's hidden state for the next draft token
+    return ops.project(ops.read(mtp.head_reader), head or model.head)[0]
 
 
 def run_mixer(layer: Layer, ops: Ops[Rows]) -> None:
@@ -87,7 +87,7 @@ def run_mixer(layer: Layer, ops: Ops[Rows]) -> None:
         ops.add_ngram(layer.ngram)
     block, x = layer.mixer, ops.read(layer.mixer_reader)
     if isinstance(block, DeltaNet):
-        mixed = ops.delta_net(block, *ops.project(x, block.qkv, block.gate, block.alpha, block.beta))
+        mixed = ops.delta_net(block, *ops.project(x, *block.projections))
     else:
         mixed = run_attention(block, x, ops)
     ops.write(ops.project(mixed, block.output)[0])
@@ -99,6 +99,5 @@ def run_moe(layer: Layer, ops: Ops[Rows]) -> None:
 
 def run_attention(block: Attention, x: Rows, ops: Ops[Rows]) -> Rows:
     """Up to the output matrix."""
-    indexing = (block.indexer.query, block.indexer.key) if block.indexer else ()
-    query, key, value, *index = ops.project(x, block.query, block.key, block.value, *indexing)
+    query, key, value, *index = ops.project(x, *block.projections)
     return ops.attend(block, query, key, value, index)

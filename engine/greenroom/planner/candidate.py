@@ -1,4 +1,4 @@
-"""One plan, for a device, a context and a chunk that the planner wants tried."""
+"""One candidate plan: every other setting, for a given device, context length and prefill chunk."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -8,8 +8,8 @@ from greenroom.experts.layout import cache_bytes, can_fetch, host_copy_bytes, mo
 from greenroom.hardware.description import Hardware
 from greenroom.models.blocks import Model
 from greenroom.planner import memory, swap_rate
-from greenroom.planner.context_length import Shape
-from greenroom.planner.cost_model import expected_decode_tok_s, expected_prompt_tok_s, quick_window_s
+from greenroom.planner.context_length import Lengths
+from greenroom.planner.cost_model import expected_decode_tok_s, expected_prompt_tok_s, fast_step_s
 from greenroom.planner.cuda_memory import lent_bytes
 from greenroom.planner.kv_cache import follow_up_bytes, prompt_cache_gib
 from greenroom.planner.memory import amount
@@ -19,10 +19,10 @@ from greenroom.settings import SPECS, Settings
 
 FORESIGHT_SLOTS = 2
 FORESIGHT_SHARE = 0.05
-"""The most of the cache's slots that Foresight gets unasked."""
+"""The most of the cache's slots that Foresight gets by default."""
 
 PROMPT_TOKENS = 4096
-"""The length of the prompt whose speed a plan gives."""
+"""The length of the prompt whose prefill speed a plan gives."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Plan:
     vram_parts: dict[str, int]  # bytes by purpose
     ram_parts: dict[str, int]
     disk_bytes: int  # weights in use that have no room in RAM, and are read from the file again and again
-    expected_decode_tok_s: float  # with the draft layer's drafts, if it is used; 0 if it does not fit
+    expected_decode_tok_s: float  # with speculative decoding, if the MTP layer is used; 0 if it does not fit
     expected_prompt_tok_s: float  # over PROMPT_TOKENS, or the context if that is shorter
     problem: str | None  # why it does not fit, by how much, and what to do
 
@@ -59,7 +59,7 @@ def _within_limits(name: str, value: int) -> int:
 
 
 class Candidate:
-    """A plan in the making. Each choice sees the earlier ones, and none replaces a setting that was given."""
+    """A plan in the making. Each choice sees the earlier ones, and none replaces an override."""
 
     def __init__(self, hardware: Hardware, model: Model, given: Mapping[str, Any]) -> None:
         self.hardware = hardware
@@ -67,34 +67,34 @@ class Candidate:
         self.given = given
         self.settings = Settings(**given)
         self.reasons = {spec.name: "As given." if spec.name in given else "The default." for spec in SPECS}
-        self.expert_bytes = cache_bytes(model, model.expert_count)
+        self.expert_bytes = memory.expert_bytes(model)
         self.choose("cpu_isa", None, "The best instruction set that this CPU has.")
         self.choose("backend", "native", "The fast kernels.")
         for name in "cuda_graphs", "cuda_pdl":
-            self.choose(name, "on", "Faster on a card. Turn it off only if the driver misbehaves.")
-        self.choose("link_limit", None, "Copies run at the link's own speed.")
+            self.choose(name, "on", "Faster on a GPU. Turn it off only if the driver misbehaves.")
+        self.choose("link_limit", None, "Copies run at full PCIe speed.")
         self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
-        self.choose("short_read", Settings.short_read, "So few tokens are quicker in windows than in a batch.")
+        self.choose("short_read", Settings.short_read, "So few tokens are faster as decode steps than as a prefill.")
         self.choose("draft", str(model.mtp.path.absolute()) if model.mtp else None, "")
         if self.settings.backend == "reference":
-            self.choose("spec", 1, "The reference backend is for checking, so it does without drafts.")
+            self.choose("spec", 1, "The reference backend is for checking, so speculative decoding is off.")
         else:
-            self.choose("spec", None, "As many drafts as are measured to pay, and none where they do not.")
+            self.choose("spec", None, "As many draft tokens as are measured to speed up decoding.")
 
     def choose(self, name: str, value: Any, reason: str) -> None:
         if name not in self.given:
             self.settings = replace(self.settings, **{name: value})
             self.reasons[name] = reason
 
-    def choose_shape(self, shape: Shape, best: Shape) -> None:
-        """`best` is the most comfortable that the model and the wishes allow."""
-        context, prefill = shape
+    def choose_lengths(self, lengths: Lengths, best: Lengths) -> None:
+        """`best` are the longest that the model and the overrides allow."""
+        context, prefill = lengths
         tight = "More would take too much memory from the weights or the prompt cache."
         whole = "The model's own limit." if context == self.model.context else "Room for a long conversation."
-        batch = "Each weight is read once a chunk, so large chunks are faster."
+        large = "Each weight is read once a chunk, so large chunks are faster."
         small = "A larger chunk would take too much memory from the weights, or from a long prompt's span."
         self.choose("max_context", context, whole if context == best[0] else tight)
-        self.choose("prefill", prefill, batch if prefill == best[1] else small)
+        self.choose("prefill", prefill, large if prefill == best[1] else small)
 
     def on_cpu(self) -> Plan:
         self.choose("vram_limit", None, "No VRAM is used.")
@@ -104,13 +104,13 @@ class Candidate:
         self.choose_lock_limit()
         self.choose("pcie_frac", 0.0, "On the CPU, a fetch would only add a copy.")
         self.choose("foresight_slots", 0, "On the CPU, Foresight would only add copies.")
-        self.choose("kv_resident", None, "On the CPU, the whole context is in RAM.")
+        self.choose("kv_resident", None, "On the CPU, the whole KV cache is in RAM.")
         self.choose("prefill_span", Settings.prefill_span, "On the CPU no expert crosses PCIe, so this has no effect.")
         ram = memory.device_bytes(self.model, self.settings)
-        return self.finish({}, ram, memory.dense_bytes(self.model) + memory.draft_bytes(self.model, "cpu"))
+        return self.finish({}, ram, memory.dense_bytes(self.model) + memory.mtp_bytes(self.model, "cpu"))
 
     def on_gpu(self, resident_tokens: int | None = None) -> Plan:
-        self.choose("kv_resident", resident_tokens, "Attention reads few of the tokens, so the rest can wait in RAM.")
+        self.choose("kv_resident", resident_tokens, "Attention is sparse, so the rest of the KV cache can be in RAM.")
         self.choose("prefill_span", self.settings.prefill, "")  # it grows into the RAM that the weights leave
         gpu, count = self.hardware.gpus[0], self.model.expert_count
         budget = memory.device_budget(self.hardware, self.model, self.settings)
@@ -128,28 +128,28 @@ class Candidate:
         self.choose("expert_cache", slots, "Every expert fits in VRAM." if slots == count else filled)
 
         vram = memory.device_bytes(self.model, self.settings)
-        self.choose_homes(sum(vram.values()))
+        self.choose_ram_mode(sum(vram.values()))
         self.choose_span(sum(vram.values()))
         self.choose_lock_limit()
         return self.finish(vram, memory.fixed_ram_bytes(self.model, self.settings), 0)
 
-    def choose_homes(self, vram_bytes: int) -> None:
-        """The first RAM mode that fits, and the copies inside a window that it allows."""
+    def choose_ram_mode(self, vram_bytes: int) -> None:
+        """The first RAM mode that fits, and the fetching and prefetching that it allows."""
         if self.settings.expert_cache == self.model.expert_count:
             self.choose("ram_mode", "mmap", "Every expert is in VRAM, so none needs a copy in RAM.")
             for name, off in ("pcie_frac", 0.0), ("foresight_slots", 0):
                 self.choose(name, off, "Every expert is in VRAM, so there are no misses.")
             return
-        limits = self._home_limits(self.settings, vram_bytes)
-        lockable, passed_over = limits.pop("this system should lock"), ""
+        limits = self._host_copy_limits(self.settings, vram_bytes)
+        pinnable, passed_over = limits.pop("this system should pin"), ""
         for most, kind in (
-            (min(lockable, *limits.values()), "page-locked"),
-            (min(limits.values()), "partly page-locked"),
+            (min(pinnable, *limits.values()), "pinned"),
+            (min(limits.values()), "partly pinned"),
         ):
             for mode, which in ("pinned", "every expert"), ("resident", "the uncached experts"):
                 self.choose("ram_mode", mode, "")
                 self.choose_fetching()
-                size = self._home_bytes(self.settings)
+                size = self._host_copy_bytes(self.settings)
                 if size <= most:
                     self.choose("ram_mode", mode, f"A {kind} copy of {which} ({amount(size)}) fits{passed_over}.")
                     return
@@ -160,29 +160,29 @@ class Candidate:
         self.choose_fetching()
 
     def choose_lock_limit(self) -> None:
-        lockable = max(memory.lockable_bytes(self.hardware, self.model, self.settings), 0)
-        if self._home_bytes(self.settings) > lockable:
-            reason = "Past this, the system may refuse to lock more, and then to allocate VRAM too."
-            self.choose("lock_limit", lockable * 10 // memory.GIB / 10, reason)
+        pinnable = max(memory.pinnable_bytes(self.hardware, self.model, self.settings), 0)
+        if self._host_copy_bytes(self.settings) > pinnable:
+            reason = "Past this, the system may refuse to pin more, and then to allocate VRAM too."
+            self.choose("lock_limit", pinnable * 10 // memory.GIB / 10, reason)
         else:
-            self.choose("lock_limit", None, "This system can lock all that the plan copies.")
+            self.choose("lock_limit", None, "This system can pin every host copy.")
 
     def choose_span(self, vram_bytes: int) -> None:
         """The longest that takes no RAM from the experts or from a follow-up's checkpoints.
 
-        Its inputs wait in RAM, and in `resident` mode the experts whose slots it borrows need homes.
+        Its inputs wait in RAM, and in `resident` mode the experts whose slots it borrows need host copies.
         """
         checkpoints = 0 if "prompt_cache" in self.given else follow_up_bytes(self.model, self.settings)
 
         def limits_passed(settings: Settings) -> int:
-            spared, lockable, committed = self._home_limits(settings, vram_bytes).values()
-            homes = self._home_bytes(settings)
-            held = homes + self._mapped_bytes()
-            in_ram = sum(size > spared for size in (homes, held, held + checkpoints))
-            return in_ram + (homes > lockable) + (homes > committed) + (homes + checkpoints > committed)
+            spared, pinnable, committed = self._host_copy_limits(settings, vram_bytes).values()
+            copies = self._host_copy_bytes(settings)
+            held = copies + self._mapped_bytes()
+            in_ram = sum(size > spared for size in (copies, held, held + checkpoints))
+            return in_ram + (copies > pinnable) + (copies > committed) + (copies + checkpoints > committed)
 
         least, span = limits_passed(self.settings), Settings.prefill_span
-        if self._home_bytes(self.settings) > self._home_limits(self.settings, vram_bytes)["can be spared"]:
+        if self._host_copy_bytes(self.settings) > self._host_copy_limits(self.settings, vram_bytes)["can be spared"]:
             span = self.settings.prefill  # the refusal names the least that is lacking
         while span > self.settings.prefill and limits_passed(replace(self.settings, prefill_span=span)) > least:
             span //= 2
@@ -195,62 +195,62 @@ class Candidate:
         self.choose("prefill_span", max(span, self.settings.prefill), reason)
 
     def choose_fetching(self) -> None:
-        """The PCIe share and Foresight, on a card that does not hold every expert."""
+        """The PCIe share and Foresight, on a GPU that does not hold every expert."""
         slots, layers = self.settings.expert_cache, len(self.model.layers)
         if self.settings.ram_mode == "mmap":
             for name, off in ("pcie_frac", 0.0), ("foresight_slots", 0):
-                self.choose(name, off, "The card can only fetch experts that are page-locked.")
+                self.choose(name, off, "The GPU can only fetch experts from pinned memory.")
             return
         if swap_rate.is_slow(self.hardware, self.settings):
-            self.choose("pcie_frac", 0.0, f"At {self._link()}, fetches would only hold up the swaps.")
+            self.choose("pcie_frac", 0.0, f"At {self._pcie_speed()}, fetches would only hold up the swaps.")
         elif can_fetch(self.model, slots):
-            self.choose("pcie_frac", None, "Follows the measured rates, so that the link and the CPU end together.")
+            self.choose("pcie_frac", None, "Follows the measured rates, so that PCIe and the CPU finish together.")
         else:
-            self.choose("pcie_frac", 0.0, "The cache is too small to lend slots to fetched experts.")
+            self.choose("pcie_frac", 0.0, "The cache is too small to spare staging slots.")
         most = min(most_foresight_slots(self.model, slots), FORESIGHT_SHARE * slots / layers)
         if swap_rate.is_slow(self.hardware, self.settings):
-            self.choose("foresight_slots", 0, f"At {self._link()}, the link has no time for guesses.")
+            self.choose("foresight_slots", 0, f"At {self._pcie_speed()}, PCIe has no time for prefetching.")
         elif most < FORESIGHT_SLOTS:
             self.choose("foresight_slots", 0, "Its slots would take too much of this small cache.")
         else:
             share = FORESIGHT_SLOTS * layers / slots
             self.choose("foresight_slots", FORESIGHT_SLOTS, f"They take {share:.1%} of the cache.")
 
-    def choose_pace(self) -> None:
-        """No more swaps than the link carries in the quickest windows, so that hardly any window waits for them."""
+    def choose_swaps(self) -> None:
+        """No more swaps than PCIe carries in the fastest decode steps, so that hardly any step waits for them."""
         if not 0 < self.settings.expert_cache < self.model.expert_count:
             idle = "Every expert is cached" if self.settings.expert_cache else "There is no cache"
             for name in "adapt_every", "adapt_swaps", "adapt_decay", "adapt_lag":
                 self.choose(name, getattr(Settings, name), f"{idle}, so nothing is swapped.")
             return
         self.choose("adapt_every", Settings.adapt_every, "The cache follows the conversation most closely.")
-        self.choose("adapt_swaps", Settings.adapt_swaps, "The link keeps up with these, and more gain little.")
+        self.choose("adapt_swaps", Settings.adapt_swaps, "PCIe keeps up with these, and more gain little.")
         self.choose("adapt_decay", Settings.adapt_decay, "The cache follows about the last 20 tokens.")
-        self.choose("adapt_lag", Settings.adapt_lag, "Swaps land during the next window, so hardly any waits.")
-        window_s = quick_window_s(self.hardware, self.model, self.settings)
-        per_window = swap_rate.swaps_per_window(self.hardware, self.model, self.settings, window_s)
-        windows = swap_rate.windows_per_swap(per_window)
-        if windows > 1:
-            every = _within_limits("adapt_every", windows)
-            self.choose("adapt_every", every, f"At {self._link()}, one swap takes longer than a window can spare.")
-        if windows > 1 or swap_rate.is_slow(self.hardware, self.settings):
-            lag = _within_limits("adapt_lag", max(swap_rate.SLOW_LAG, windows + 1))
-            self.choose("adapt_lag", lag, f"At {self._link()}, swaps need longer to land.")
-        if (swaps := swap_rate.swaps_per_round(per_window, self.settings)) < Settings.adapt_swaps:
-            reason = f"What the link keeps up with, if a window takes only {window_s * 1e3:.1f} ms."
+        self.choose("adapt_lag", Settings.adapt_lag, "Swaps land during the next decode step, so hardly any waits.")
+        step_s = fast_step_s(self.hardware, self.model, self.settings)
+        per_step = swap_rate.swaps_per_step(self.hardware, self.model, self.settings, step_s)
+        steps = swap_rate.steps_per_swap(per_step)
+        if steps > 1:
+            every = _within_limits("adapt_every", steps)
+            self.choose("adapt_every", every, f"At {self._pcie_speed()}, a swap takes longer than a step can spare.")
+        if steps > 1 or swap_rate.is_slow(self.hardware, self.settings):
+            lag = _within_limits("adapt_lag", max(swap_rate.SLOW_LAG, steps + 1))
+            self.choose("adapt_lag", lag, f"At {self._pcie_speed()}, swaps need longer to land.")
+        if (swaps := swap_rate.swaps_per_round(per_step, self.settings)) < Settings.adapt_swaps:
+            reason = f"What PCIe keeps up with, if a decode step takes only {step_s * 1e3:.1f} ms."
             self.choose("adapt_swaps", swaps, reason)
 
     def finish(self, vram: dict[str, int], ram: dict[str, int], mapped_dense: int) -> Plan:
         """The file's pages get the RAM that is left, and what finds none there runs from disk."""
         hardware, model = self.hardware, self.model
-        ram["pinned_experts"] = self._home_bytes(self.settings)
+        ram["pinned_experts"] = self._host_copy_bytes(self.settings)
         problem = device_shortfall(hardware, model, self.settings, self.given)
         problem = problem or ram_shortfall(hardware, model, self.settings, sum(ram.values()), sum(vram.values()))
         if not problem:
             check_cache_holds(model, self.settings)
-        self.choose_pace()
+        self.choose_swaps()
         self._explain_copies()
-        self._explain_drafts()
+        self._explain_speculation()
         self._explain_kv(vram)
 
         mapped = mapped_dense + self._mapped_bytes()
@@ -271,22 +271,22 @@ class Candidate:
         allocatable = memory.allocatable_bytes(hardware, vram_bytes) + ram["mapped_file"]
         spare = max(0, min(memory.ram_budget(hardware), allocatable) - used)
         if self.settings.backend == "reference":
-            self.choose("prompt_cache", 0.0, "The reference backend reads every prompt from its start.")
+            self.choose("prompt_cache", 0.0, "The reference backend prefills every prompt in full.")
         else:
             self.choose("prompt_cache", *prompt_cache_gib(self.model, self.settings, spare))
         if "prompt_cache" not in self.given:
             ram["prompt_cache"] = int(self.settings.prompt_cache * memory.GIB)
             ram["runtime"] -= max(0, ram["prompt_cache"] - spare)  # the least size is within that part's allowance
 
-    def _home_limits(self, settings: Settings, vram_bytes: int) -> dict[str, int]:
+    def _host_copy_limits(self, settings: Settings, vram_bytes: int) -> dict[str, int]:
         hardware, fixed = self.hardware, sum(memory.fixed_ram_bytes(self.model, settings).values())
         return {
             "can be spared": memory.ram_budget(hardware) - fixed,
-            "this system should lock": memory.lockable_bytes(hardware, self.model, settings),
+            "this system should pin": memory.pinnable_bytes(hardware, self.model, settings),
             "Windows will commit without a larger page file": memory.allocatable_bytes(hardware, vram_bytes) - fixed,
         }
 
-    def _home_bytes(self, settings: Settings) -> int:
+    def _host_copy_bytes(self, settings: Settings) -> int:
         return host_copy_bytes(self.model, settings, lent_bytes(self.model, settings))
 
     def _mapped_bytes(self) -> int:
@@ -303,19 +303,21 @@ class Candidate:
         if resident and resident >= context:
             self.reasons["kv_resident"] = "As given, which holds the whole context."
 
-    def _explain_drafts(self) -> None:
+    def _explain_speculation(self) -> None:
         if self.settings.draft and self.settings.spec != 1:
-            self.choose("spec_min_p", Settings.spec_min_p, "No floor: the measured speed alone limits the drafts.")
+            self.choose(
+                "spec_min_p", Settings.spec_min_p, "No floor: the measured speed alone limits the draft tokens."
+            )
             return
-        self.choose("spec_min_p", Settings.spec_min_p, "No draft layer is at work, so this has no effect.")
+        self.choose("spec_min_p", Settings.spec_min_p, "No MTP layer is in use, so this has no effect.")
         if self.settings.draft:
-            self.reasons["draft"] = "As given, but drafting is off."
+            self.reasons["draft"] = "As given, but speculative decoding is off."
 
     def _cores(self) -> int:
         return _within_limits("pool_workers", self.hardware.performance_cores)
 
-    def _link(self) -> str:
-        return f"{swap_rate.link_gb_s(self.hardware, self.settings):g} GB/s"
+    def _pcie_speed(self) -> str:
+        return f"{swap_rate.pcie_gb_s(self.hardware, self.settings):g} GB/s"
 
     def _explain_copies(self) -> None:
         """Says where a given PCIe share or Foresight has nothing to do, and how a working Foresight is run."""
@@ -325,10 +327,12 @@ class Candidate:
                 self.reasons[name] = "As given, but every expert is cached."
         if self.settings.foresight_slots and not is_full:
             if self.settings.device == "cuda" and self.settings.ram_mode == "mmap":
-                self.choose("foresight_ahead", "off", "The card can only look ahead to experts that are page-locked.")
+                self.choose("foresight_ahead", "off", "The GPU can only prefetch experts from pinned memory.")
             else:
-                self.choose("foresight_ahead", "on", "The next layer's router names experts that recent misses do not.")
+                self.choose(
+                    "foresight_ahead", "on", "The next layer's router predicts experts that recent misses do not."
+                )
             self.choose("foresight_budget", None, "Backs off when the copies cost more than they save.")
         else:
             for name in "foresight_ahead", "foresight_budget":
-                self.choose(name, getattr(Settings, name), "Foresight is not at work, so this has no effect.")
+                self.choose(name, getattr(Settings, name), "Foresight is idle, so this has no effect.")

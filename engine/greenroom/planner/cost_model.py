@@ -1,4 +1,4 @@
-"""A rough cost model. A decode window reads its weights once, from wherever they are; a prefill also multiplies."""
+"""Estimates decode and prefill speed. A decode step is bound by memory bandwidth; a prefill also by arithmetic."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.models.blocks import Model
 from greenroom.planner import cuda_memory
-from greenroom.planner.memory import GIB, attended_bytes, dense_bytes
-from greenroom.planner.swap_rate import copy_gb_s, is_slow, link_gb_s, swap_seconds
+from greenroom.planner.memory import GIB, attended_bytes, dense_bytes, expert_bytes
+from greenroom.planner.swap_rate import copy_gb_s, is_slow, pcie_gb_s, swap_seconds
 from greenroom.settings import MAX_STEP_ROWS, Settings
 
 # The share of experts cached and the hit rate, as published for Qwen3.8-Flash-Next. The adaptive ones below an eighth
@@ -24,12 +24,12 @@ FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 # Decoding, fitted to the Flash-Next stand-in on an H200 and on the acted PCs.
 VRAM_EFFICIENCY = 0.9  # of the rated peak
 GPU_LAYER_SECONDS = 46e-6  # a layer's chain of small kernels
-EARLY_LAYER_SECONDS = 35e-6  # the same from compute capability 9 on, where each kernel starts before the last has ended
+PDL_LAYER_SECONDS = 35e-6  # the same with programmatic dependent launch, from compute capability 9 on
 ROW_LAYER_SECONDS = 10e-6  # what each further row adds to it
-GPU_WINDOW_SECONDS = 0.15e-3  # the host's work between two graphs
-TIER_SECONDS = 0.6e-3  # and the tier's, if every layer has misses
-MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and the pool's start
-FORESIGHT_SPARED = 0.2  # the share of one row's misses that the look-ahead copies while the link is idle
+GPU_STEP_SECONDS = 0.15e-3  # the host's work between two CUDA graphs
+TIER_SECONDS = 0.6e-3  # and the expert tier's, if every layer has misses
+MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
+FORESIGHT_SPARED = 0.2  # the share of one row's misses that Foresight prefetches while PCIe is idle
 WORKER_GB_S = 6.7  # packed weights that one thread multiplies
 
 # A prefill.
@@ -40,15 +40,15 @@ POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expe
 WORKER_GFLOPS = 75  # of one thread, on the CPU backend
 
 CODEBOOK_WORKER_GB_S = 4.3  # WORKER_GB_S for IQ1, IQ2 and IQ3, as measured with AVX2 on Zen 3
-WINDOWS_LAUNCH_SECONDS = 0.35e-3  # what others report for the launch of a graph there
+WINDOWS_LAUNCH_SECONDS = 0.35e-3  # what others report for the launch of a CUDA graph on Windows
 CPU_LAYER_SECONDS = 100e-6  # a layer's calls from Python
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 DISK_GB_S = 1.0  # an SSD, read through page faults
 
-# As published for Qwen3.8-Flash-Next: with three drafts a window makes 2.4 to 3.2 tokens, and windows of 1 to 4 rows
-# need these multiples of one row's experts, and miss as many times as much. The longer windows are extrapolated.
+# As published for Qwen3.8-Flash-Next: with three draft tokens a verify step yields 2.4 to 3.2 tokens, and steps of 1 to
+# 4 rows need these multiples of one row's experts and of its misses. Longer steps are extrapolated.
 ACCEPTANCE = 0.75
-MOST_DRAFTS = 3
+MAX_DRAFT_TOKENS = 3
 EXPERTS_BY_ROWS = 1, 1.75, 2.4, 3.05, 3.6, 4.1, 4.5, 4.9
 
 
@@ -67,11 +67,11 @@ def expected_hit_rate(model: Model, settings: Settings, rows: int = 1) -> float:
 
 
 def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int) -> float:
-    """With the best number of the draft layer's guesses in a window, which may be none.
+    """With the best number of MTP draft tokens a step, which may be 0.
 
     `disk_bytes` of the weights that the CPU computes with have no room in RAM.
     """
-    most = min(MOST_DRAFTS, (settings.spec or MAX_STEP_ROWS) - 1) if model.mtp else 0
+    most = min(MAX_DRAFT_TOKENS, (settings.spec or MAX_STEP_ROWS) - 1) if model.mtp else 0
     return max(
         sum(ACCEPTANCE**row for row in range(1 + drafts))
         / _step_s(hardware, model, settings, disk_bytes, 1 + drafts, drafts)
@@ -80,7 +80,7 @@ def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, 
 
 
 def expected_prompt_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, tokens: int) -> float:
-    """Over a prompt of `tokens`, or of the context if that is shorter. Its last tokens go through a decode window."""
+    """Over a prompt of `tokens`, or of the context if that is shorter. Its last tokens run as a decode step."""
     tokens = min(tokens, settings.max_context)
     stepped = tokens if tokens <= settings.short_read else min(MAX_STEP_ROWS, settings.short_read)
     seconds = sum(
@@ -92,10 +92,10 @@ def expected_prompt_tok_s(hardware: Hardware, model: Model, settings: Settings, 
     return tokens / seconds
 
 
-def quick_window_s(hardware: Hardware, model: Model, settings: Settings) -> float:
-    """An optimistic time for a window: half the expected misses, and nothing from disk."""
+def fast_step_s(hardware: Hardware, model: Model, settings: Settings) -> float:
+    """An optimistic time for a decode step: half the expected misses, and nothing from disk."""
     hits = (1 + hit_rate(model, settings.expert_cache)) / 2
-    return _window_s(hardware, model, replace(settings, foresight_slots=0), hits)
+    return _compute_s(hardware, model, replace(settings, foresight_slots=0), hits)
 
 
 def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
@@ -105,7 +105,7 @@ def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: flo
         rate, experts = ram_rate, routed / ram_rate
     else:
         rate = _vram_gb_s(hardware.gpus[0]) * 1e9
-        experts = max(routed * hits / rate, routed * (1 - hits) / ram_rate)  # side by side
+        experts = max(routed * hits / rate, routed * (1 - hits) / ram_rate)  # in parallel
     dense = dense_bytes(model) - model.expert_bias_bytes
     return {"dense": dense / rate, "context": attended_bytes(model, settings, tokens) / rate, "experts": experts}
 
@@ -124,30 +124,30 @@ def _split(tokens: int, most: int) -> list[tuple[int, int]]:
 
 
 def _step_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, rows: int, drafts: int = 0) -> float:
-    """A window, with its waits for the disk and for swaps."""
-    all_experts, experts = cache_bytes(model, model.expert_count), EXPERTS_BY_ROWS[rows - 1]
+    """A decode step, with its waits for the disk and for swaps."""
+    all_experts, experts = expert_bytes(model), EXPERTS_BY_ROWS[rows - 1]
     # VRAM and RAM keep the experts most in demand, and the dense weights before any expert.
     in_memory = int(model.expert_count * max(0, 1 - disk_bytes / all_experts))
     from_disk = _routed_bytes(model) * experts * (1 - hit_rate(model, in_memory)) + max(0, disk_bytes - all_experts)
     hits = expected_hit_rate(model, settings, rows)
-    window_s = _window_s(hardware, model, settings, hits, rows, drafts) + from_disk / (DISK_GB_S * 1e9)
-    return window_s + _swap_wait_s(hardware, model, settings, min(hits, 1 - hits) * experts, window_s)
+    step_s = _compute_s(hardware, model, settings, hits, rows, drafts) + from_disk / (DISK_GB_S * 1e9)
+    return step_s + _swap_wait_s(hardware, model, settings, min(hits, 1 - hits) * experts, step_s)
 
 
-def _swap_wait_s(hardware: Hardware, model: Model, settings: Settings, wanted: float, window_s: float) -> float:
-    """A window's part of the time by which a round's copies are late. At a lag of 1 that is all of their time.
+def _swap_wait_s(hardware: Hardware, model: Model, settings: Settings, wanted: float, step_s: float) -> float:
+    """How long a step waits for swaps that have not landed. At a lag of 1 that is their whole copy time.
 
-    A window asks for `wanted` swaps for each of one row's lookups.
+    A step asks for `wanted` swaps for each of one row's lookups.
     """
     if settings.adapt_lag == "nowait":
         return 0
     swaps = min(settings.adapt_swaps, wanted * _lookups(model) * settings.adapt_every)
-    hidden_s = min(settings.adapt_lag - 1, settings.adapt_every) * window_s
+    hidden_s = min(settings.adapt_lag - 1, settings.adapt_every) * step_s
     return max(0, swaps * swap_seconds(hardware, model, settings) - hidden_s) / settings.adapt_every
 
 
 def _routed_bytes(model: Model) -> float:
-    return cache_bytes(model, model.expert_count) * model.experts_used / model.experts_per_layer
+    return expert_bytes(model) * model.experts_used / model.experts_per_layer
 
 
 def _worker_gb_s(model: Model) -> float:
@@ -162,13 +162,13 @@ def _pool_gb_s(hardware: Hardware, model: Model, settings: Settings, rows: float
     return min(hardware.ram_gb_s, threads * _worker_gb_s(model) / (1 + POOL_ROW_COST * (rows - 1)))
 
 
-def _window_s(
+def _compute_s(
     hardware: Hardware, model: Model, settings: Settings, hits: float, rows: int = 1, drafts: int = 0
 ) -> float:
-    """The draft layer has guessed `drafts` of its `rows`."""
+    """A decode step without those waits. `drafts` of its `rows` come from the MTP layer."""
     dense, layers = dense_bytes(model) - model.expert_bias_bytes, len(model.layers)
     routed, lookups = (size * EXPERTS_BY_ROWS[rows - 1] for size in (_routed_bytes(model), model.experts_used))
-    # Each draft is a pass of its own, through one layer and the head.
+    # Each draft token is a pass of its own, through one layer and the head.
     scored = min(model.vocab, cuda_memory.MTP_VOCAB) if settings.device == "cuda" else model.vocab
     dense += drafts * ((dense - model.head.nbytes) // layers + scored * model.head.row_bytes)
     pool_gb_s = _pool_gb_s(hardware, model, settings, rows if settings.device == "cpu" else 1)
@@ -181,28 +181,29 @@ def _window_s(
     prefetches = settings.foresight_slots and settings.foresight_ahead == "on" and not is_slow(hardware, settings)
     spared = FORESIGHT_SPARED * _routed_bytes(model) if prefetches else 0
     missed_s = (routed - spared) * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
-    experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # side by side
-    host_s = GPU_WINDOW_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
+    experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # in parallel
+    host_s = GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
     tier_s = TIER_SECONDS * layers_with_misses / layers
     generation = (hardware.gpus[0].compute_capability or "").partition(".")[0]
-    layer_s = EARLY_LAYER_SECONDS if generation.isdecimal() and float(generation) >= 9 else GPU_LAYER_SECONDS
+    layer_s = PDL_LAYER_SECONDS if generation.isdecimal() and float(generation) >= 9 else GPU_LAYER_SECONDS
     kernels_s = (layers + drafts) * layer_s + layers * (rows - 1) * ROW_LAYER_SECONDS
     return dense / gpu_rate + experts + kernels_s + (1 + drafts) * host_s + tier_s
 
 
 def _miss_gb_s(hardware: Hardware, settings: Settings, pool_gb_s: float) -> float:
-    """The link and the pool work side by side on their shares of the misses, and both read the same RAM."""
+    """PCIe and the CPU threads serve their shares of the misses in parallel, and both read the same RAM."""
     if settings.ram_mode == "mmap":
         return pool_gb_s
-    link = link_gb_s(hardware, settings)
-    share = link / (link + pool_gb_s) if settings.pcie_frac is None else settings.pcie_frac
-    return min(hardware.ram_gb_s, 1 / max(share / link, (1 - share) / pool_gb_s))
+    pcie = pcie_gb_s(hardware, settings)
+    share = pcie / (pcie + pool_gb_s) if settings.pcie_frac is None else settings.pcie_frac
+    return min(hardware.ram_gb_s, 1 / max(share / pcie, (1 - share) / pool_gb_s))
 
 
 def _values(model: Model) -> tuple[int, int]:
     """The weights that a prompt's token is multiplied by: dense ones, and its experts'."""
-    dense = sum(tensor.rows * tensor.columns for tensor in model.dense_tensors() if tensor is not model.head)
-    return dense, sum(3 * layer.moe.used * layer.moe.experts.width * model.hidden for layer in model.layers)
+    dense = sum(tensor.rows * tensor.columns for tensor in model.body_tensors())
+    expert = sum(matrix.rows * matrix.columns for layer in model.layers for matrix in layer.moe.experts.matrices)
+    return dense, expert * model.experts_used
 
 
 def _share_over(model: Model, tokens: int, rows: int) -> float:
@@ -214,7 +215,7 @@ def _share_over(model: Model, tokens: int, rows: int) -> float:
 def _cpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, tokens: int) -> float:
     threads, flops = min(settings.pool_workers, hardware.physical_cores), 2 * sum(_values(model))
     gb_s = REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
-    dense, experts, seconds = dense_bytes(model), cache_bytes(model, model.expert_count), 0.0
+    dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
     for chunk, count in _split(tokens, settings.prefill):
         asked = _share_over(model, chunk, 0)
         read_s = ((dense + asked * experts) / gb_s + asked * disk_bytes / DISK_GB_S) / 1e9
@@ -223,20 +224,20 @@ def _cpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_by
 
 
 def _gpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, tokens: int) -> float:
-    experts, cached = cache_bytes(model, model.expert_count), cache_bytes(model, settings.expert_cache)
+    experts, cached = expert_bytes(model), cache_bytes(model, settings.expert_cache)
     room = 0 if cached == experts else cached
     taken = cuda_memory.prefill_memory(model, settings, tokens, room)
     uncached = experts - cached + min(room, taken.nbytes)
-    link, disk_s = min(copy_gb_s(hardware, model, settings), hardware.ram_gb_s), disk_bytes / (DISK_GB_S * 1e9)
+    pcie, disk_s = min(copy_gb_s(hardware, model, settings), hardware.ram_gb_s), disk_bytes / (DISK_GB_S * 1e9)
     if cuda_memory.is_short(model, settings, tokens):
-        # The pool takes experts with few rows until it ends with the link. Both wait for each layer's routing.
+        # The CPU takes experts with few rows, so that it finishes with the copies. Both wait for each layer's routing.
         mixers_s, experts_s = _kernels_s(hardware.gpus[0], model, settings, tokens)
         asked, many = _share_over(model, tokens, 0), _share_over(model, tokens, cuda_memory.EXACT_ROWS)
         rows = sum(_share_over(model, tokens, few) - many for few in range(cuda_memory.EXACT_ROWS)) / (asked - many)
-        both = min(hardware.ram_gb_s, link + _pool_gb_s(hardware, model, settings, rows))
-        return mixers_s + max(experts_s, uncached * max(asked / both, many / link) / 1e9) + asked * disk_s
+        both = min(hardware.ram_gb_s, pcie + _pool_gb_s(hardware, model, settings, rows))
+        return mixers_s + max(experts_s, uncached * max(asked / both, many / pcie) / 1e9) + asked * disk_s
 
-    copies_s, seconds = uncached / (link * 1e9) + disk_s, 0.0
+    copies_s, seconds = uncached / (pcie * 1e9) + disk_s, 0.0
     layers_held = taken.expert_slots / max(1, model.experts_per_layer * uncached / experts)
     for span, count in _split(tokens, taken.span):
         mixers_s, experts_s = _kernels_s(hardware.gpus[0], model, settings, span)
@@ -248,12 +249,12 @@ def _gpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_by
 
 
 def _kernels_s(gpu: Gpu, model: Model, settings: Settings, tokens: int) -> tuple[float, float]:
-    """A card's time for all but the routed experts, and for those. Each chunk unpacks the dense weights to f16."""
+    """The GPU's time for all but the routed experts, and for those. Each chunk unpacks the dense weights to f16."""
     gb_s, layers, (dense, routed) = _vram_gb_s(gpu), len(model.layers), _values(model)
     flops = TENSOR_EFFICIENCY * (gpu.tensor_tflops or gb_s / 10) * 1e12  # both fallbacks are typical of GeForce cards
     other_s = OTHER_KERNEL_SECONDS * layers * model.hidden / (gpu.multiprocessors or min(132, gb_s / 10))
     rate, chunks = VRAM_EFFICIENCY * gb_s * 1e9, _split(tokens, settings.prefill)
     chunk_s = (dense_bytes(model) + 2 * dense) / rate + layers * CHUNK_LAYER_SECONDS
-    read = cache_bytes(model, model.expert_count) * sum(count * _share_over(model, size, 0) for size, count in chunks)
+    read = expert_bytes(model) * sum(count * _share_over(model, size, 0) for size, count in chunks)
     mixers_s = tokens * (2 * dense / flops + other_s) + chunk_s * sum(count for _, count in chunks)
     return mixers_s, tokens * 2 * routed / flops + read / rate

@@ -1,4 +1,4 @@
-"""How much memory the CUDA backend takes apart from its expert cache. Imports no torch: the planner reads it."""
+"""The CUDA backend's memory apart from the expert cache. The planner and the backend both size it from here."""
 
 from dataclasses import replace
 from math import lcm
@@ -10,8 +10,8 @@ from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
 from greenroom.weights.types import TYPES
 
 RUNTIME_BYTES = 1184 * 2**20
-"""The CUDA context, cuBLAS and its workspace, the kernels, the graphs and the windows' buffers. On an H200 this leaves
-0.3 GiB to spare."""
+"""The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. On an H200 this
+leaves 0.3 GiB to spare."""
 
 ELASTIC_RESERVE_BYTES = 384 * 2**20
 """What the engine leaves free where it can read the VRAM budget, and so shrinks its cache when others need more."""
@@ -20,20 +20,20 @@ STAGING_EXPERTS = 16
 """The fewest slots that a prefill streams uncached experts through."""
 
 SCORE_BYTES = 64 * 2**20
-"""The most that a batch's indexer scores take at once."""
+"""The most that a prefill chunk's indexer scores take at once."""
 
 EXACT_ROWS = 8
 """An expert with at most this many of a chunk's rows is computed as in a decode step, so the CPU may take it."""
 
 SHORT_CHUNK_PAIRS = 48
-"""A lone chunk with up to this many (row, choice) pairs for each expert waits for its routing, streams only what it
-asks for, and shares that with the CPU. Anything longer asks for nearly all experts, and copies them ahead."""
+"""A one-chunk prefill with up to this many (row, choice) pairs for each expert waits for its routing, and shares the
+routed experts between PCIe and the CPU. A longer one routes to nearly all experts, so they are copied ahead."""
 
 MTP_EXPERT_BYTES = 900 * 2**20
-"""A draft layer's experts that take more are requantised to Q2_0. A draft is verified, so this changes no reply."""
+"""Larger MTP experts are requantised to Q2_0. Draft tokens are verified, so this changes no reply."""
 
 MTP_VOCAB = 98_304
-"""While a reply keeps to the first tokens of the vocabulary, a draft layer's head scores only this many."""
+"""While a reply uses only low token ids, the MTP layer's head scores only this many of the vocabulary."""
 
 
 class PrefillMemory(NamedTuple):
@@ -44,23 +44,22 @@ class PrefillMemory(NamedTuple):
 
 def fixed_vram_bytes(model: Model, settings: Settings) -> dict[str, int]:
     """All but the cache and a prefill's buffers, for which see `unlent_prefill_bytes`."""
-    attention = [block for block in model.mixers if isinstance(block, Attention)]
     parts = {
         "dense_weights": sum(tensor.nbytes + 512 for tensor in model.dense_tensors()),
-        "kv_cache": sum(_kv_bytes(block, settings) for block in attention),
+        "kv_cache": sum(_kv_bytes(block, settings) for block in model.attentions),
         "recurrent_state": sum(map(sum, recurrent_state_sizes(model).values())),
         "prompt_buffers": least_prefill_bytes(model, settings),
         "runtime": RUNTIME_BYTES + MAX_STEP_ROWS * model.vocab * 4,
     }
-    if draft := model.mtp:
-        experts = ExpertLayout.of(mtp_experts(draft)).nbytes * draft.layer.moe.router.rows
-        parts["draft_layer"] = experts + sum(tensor.nbytes + 512 for tensor in draft.dense_tensors())
+    if mtp := model.mtp:
+        experts = ExpertLayout.of(mtp_experts(mtp)).nbytes * mtp.layer.moe.router.rows
+        parts["draft_layer"] = experts + sum(tensor.nbytes + 512 for tensor in mtp.dense_tensors())
     return parts
 
 
-def mtp_experts(draft: MtpLayer) -> FeedForward:
-    """As the card holds them. Only their types and shapes count."""
-    experts, small = draft.layer.moe.experts, TYPES["Q2_0"]
+def mtp_experts(mtp: MtpLayer) -> FeedForward:
+    """As they are in VRAM. Only their types and shapes are valid."""
+    experts, small = mtp.layer.moe.experts, TYPES["Q2_0"]
     if sum(matrix.nbytes for matrix in experts.matrices) <= MTP_EXPERT_BYTES:
         return experts
     gate, up, down = (
@@ -77,17 +76,17 @@ def is_short(model: Model, settings: Settings, tokens: int) -> bool:
 
 
 def prefill_memory(model: Model, settings: Settings, tokens: int, room: int) -> PrefillMemory:
-    """What a prefill of `tokens` takes of `room` bytes of VRAM. With too little room it takes the least that works."""
+    """What a prefill of `tokens` takes of `room` bytes of VRAM. With too little room, the minimum that works."""
     chunk, layer = min(settings.prefill, settings.max_context, tokens), model.experts_per_layer
     size, used = max(layout.nbytes for layout in layouts(model)), _chunk_bytes(model, settings, chunk)
     if is_short(model, settings, tokens) or room - used < layer * size:
         slots = max(STAGING_EXPERTS, min((room - used) // size, layer // 2))
         return PrefillMemory(chunk, slots, used + slots * size)
-    waiting = chunk * _waiting_bytes_per_token(model)  # for each chunk but the one at work
+    waiting = chunk * _waiting_bytes_per_token(model)  # for each chunk of the span but the running one
     more = min(-(-tokens // chunk), max(settings.prefill_span // chunk, 1)) - 1
     more = min(more, (room - used - layer * size) // waiting)
     used += more * waiting
-    layers = 2 if settings.prefill_span > settings.prefill else 1  # the next one's arrive meanwhile
+    layers = 2 if settings.prefill_span > settings.prefill else 1  # the next layer's experts are copied meanwhile
     slots = max(STAGING_EXPERTS, min((room - used) // size, layers * layer))
     return PrefillMemory((1 + more) * chunk, slots, used + slots * size)
 
@@ -118,25 +117,24 @@ def lent_bytes(model: Model, settings: Settings) -> int:
 
 
 def pinned_ram_bytes(model: Model, settings: Settings) -> int:
-    """Streamed keys and values, and the buffer that a checkpoint passes through."""
-    streamed = sum(offloaded_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention))
-    return streamed + checkpoint_bytes(model, settings)
+    """The offloaded KV cache (`--kv-resident`), and the staging buffer for a checkpoint."""
+    return sum(offloaded_kv_bytes(block, settings) for block in model.attentions) + checkpoint_bytes(model, settings)
 
 
 def checkpoint_bytes(model: Model, settings: Settings) -> int:
-    """The running state, and the keys and values of sliding windows. The CPU backend's is about the same."""
-    rings = sum(_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention) and block.window)
+    """The recurrent state, and the KV cache of sliding-window layers. The CPU backend's is about the same."""
+    rings = sum(_kv_bytes(block, settings) for block in model.attentions if block.window)
     return rings + sum(map(sum, recurrent_state_sizes(model).values()))
 
 
 def record_bytes(block: Attention, settings: Settings) -> int:
-    """One token's keys and values, as in kv_cache.cuh."""
-    values = 2 * block.kv_heads * block.head_size
+    """One token in the KV cache, as in kv_cache.cuh."""
+    values = block.key.rows + block.value.rows
     return -(-(values + values // GROUP * 2) // 16) * 16 if settings.kv == "int8" else 2 * values
 
 
 def resident_tokens(block: Attention, settings: Settings) -> int:
-    """How many records are in VRAM."""
+    """How many tokens of the KV cache are in VRAM."""
     if block.indexer and settings.kv_resident and settings.kv_resident < settings.max_context:
         return settings.kv_resident
     return block.cached_tokens(settings.max_context, settings.prefill)
@@ -144,11 +142,11 @@ def resident_tokens(block: Attention, settings: Settings) -> int:
 
 def kv_resident_multiple(model: Model) -> int:
     """`--kv-resident` counts whole blocks."""
-    return lcm(*(b.indexer.block_tokens for b in model.mixers if isinstance(b, Attention) and b.indexer))
+    return lcm(*(block.indexer.block_tokens for block in model.attentions if block.indexer))
 
 
 def offloaded_kv_bytes(block: Attention, settings: Settings) -> int:
-    """The RAM for every record of a streamed layer, else 0. A batch works on a copy of one such layer in VRAM."""
+    """A layer's whole KV cache if it is offloaded to RAM, else 0. A prefill copies one such layer to VRAM."""
     if not block.indexer or resident_tokens(block, settings) >= settings.max_context:
         return 0
     return (settings.max_context + block.indexer.block_tokens) * record_bytes(block, settings)
@@ -159,13 +157,13 @@ def block_key_bytes(block: Attention, settings: Settings) -> int:
 
 
 def recurrent_state_sizes(model: Model) -> dict[object, tuple[int, ...]]:
-    """The bytes of each block's state that sums up earlier tokens, or holds only the latest. Its kernel says how."""
+    """The bytes of each block's fixed-size state buffers, as its kernel lays them out."""
     floats: dict[object, tuple[int, ...]] = {}
     for block in model.mixers:
         if isinstance(block, DeltaNet):
             heads, size = block.value_heads, block.head_size
             history = (block.conv.columns - 1 + MAX_STEP_ROWS) * block.conv.rows
-            floats[block] = heads * size * size, heads * MAX_STEP_ROWS * (2 * size + 4), history
+            floats[block] = block.state_values, heads * MAX_STEP_ROWS * (2 * size + 4), history
         elif block.indexer:
             floats[block] = ((block.indexer.block_tokens + RING_ROWS) * block.indexer.head_size,)
     if ngram := model.ngram:
@@ -187,13 +185,10 @@ def _chunk_bytes(model: Model, settings: Settings, tokens: int) -> int:
     layers = [_layer_bytes_per_token(model, layer) for layer in model.layers]
     if model.mtp:  # its streams, beside the model's
         layers.append(4 * wide + _mixer_bytes_per_token(model.mtp.attention))
-    matrices = [tensor for tensor in model.dense_tensors() if tensor is not model.head]
-    dequantised = max(tensor.rows * tensor.columns for tensor in matrices) * 2
+    dequantised = max(tensor.rows * tensor.columns for tensor in model.body_tensors()) * 2
     exact = model.experts_per_layer * EXACT_ROWS * max(layer.moe.experts.width for layer in model.layers) * 7
-    streamed = max(
-        (offloaded_kv_bytes(block, settings) for block in model.mixers if isinstance(block, Attention)), default=0
-    )
-    return (tokens * (held + max(layers)) + dequantised + exact + SCORE_BYTES) * 5 // 4 + streamed
+    offloaded = max((offloaded_kv_bytes(block, settings) for block in model.attentions), default=0)
+    return (tokens * (held + max(layers)) + dequantised + exact + SCORE_BYTES) * 5 // 4 + offloaded
 
 
 def _waiting_bytes_per_token(model: Model) -> int:
@@ -210,5 +205,5 @@ def _layer_bytes_per_token(model: Model, layer: Layer) -> int:
 def _mixer_bytes_per_token(block: Attention | DeltaNet) -> int:
     if isinstance(block, DeltaNet):
         return (2 * block.qkv.rows + block.gate.rows) * 4 + block.output.columns * 2
-    index = (2 * block.indexer.query.rows + block.indexer.key.rows + block.indexer.kept_blocks) if block.indexer else 0
-    return (block.query.rows + 2 * block.key.rows + index) * 4 + block.output.columns * 8
+    selection = block.indexer.query.rows + block.indexer.kept_blocks if block.indexer else 0
+    return (sum(matrix.rows for matrix in block.projections) + selection) * 4 + block.output.columns * 8

@@ -1,4 +1,4 @@
-"""How fast this CPU computes a model's own experts, apart from the rest of the engine, beside the RAM's speed."""
+"""Measures how fast this CPU computes a model's experts, beside its RAM bandwidth."""
 
 import ctypes
 from dataclasses import replace
@@ -17,20 +17,20 @@ from greenroom.native.library import library
 from greenroom.settings import Settings
 
 SAMPLE_BYTES = 512 << 20
-"""The experts that are gone through: well beyond a desktop CPU's cache."""
+"""How much of the experts is timed: well beyond a desktop CPU's cache."""
 
 TURNS = 3
 
 
 def measure_experts_gb_s(hardware: Hardware, model: Model, settings: Settings) -> tuple[float, float]:
-    """The experts' rate, and that at which as many threads only read RAM. The two take turns, as a PC's pace drifts.
+    """The experts' GB/s, and the RAM bandwidth of as many threads. They are timed in turns, as a PC's speed drifts.
 
     The experts run for one token at a time, from the mapped file or from a copy in RAM, as `settings` would have it.
     """
     used, rng = model.experts_used, np.random.default_rng(0)
     sample = _sample(model, copied=settings.ram_mode != "mmap")
-    homes = [addresses_in_file(experts) for experts in sample]
-    described = [describe_experts(*each) for each in zip(sample, homes, strict=True)]
+    addresses = [addresses_in_file(experts) for experts in sample]
+    described = [describe_experts(*each) for each in zip(sample, addresses, strict=True)]
     x, out = rng.standard_normal((1, model.hidden), np.float32), np.empty((used, model.hidden), np.float32)
     calls, size = [], 0
     for experts, layer in zip(sample, described, strict=True):
@@ -40,7 +40,7 @@ def measure_experts_gb_s(hardware: Hardware, model: Model, settings: Settings) -
 
     run, source, target = library().gr_run_experts, x.ctypes.data, out.ctypes.data
     with Pool(settings.pool_workers, settings.cpu_isa) as pool:
-        pool.keep(sample, homes, described, calls, x, out)
+        pool.keep(sample, addresses, described, calls, x, out)
 
         def turn() -> tuple[float, float]:
             began = perf_counter()

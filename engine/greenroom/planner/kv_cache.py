@@ -1,8 +1,8 @@
-"""What long conversations get: RAM for the prompt cache, and keys and values that are streamed from RAM."""
+"""Sizes the prompt cache, and says from what context length the KV cache is offloaded to RAM."""
 
 from math import ceil, floor
 
-from greenroom.models.blocks import Attention, Model
+from greenroom.models.blocks import Model
 from greenroom.planner import memory
 from greenroom.planner.cuda_memory import checkpoint_bytes
 from greenroom.planner.memory import GIB, amount
@@ -10,7 +10,7 @@ from greenroom.settings import Settings
 
 RESIDENT_TOKENS = 32_768
 WHOLE_TOKENS = 65_536
-"""The longest context that is kept in VRAM whole, where experts could use the room."""
+"""The longest context whose whole KV cache stays in VRAM although experts could use the room."""
 
 CONVERSATIONS = 3
 CHECKPOINTS = 8
@@ -20,15 +20,15 @@ SPARE_SHARE = 0.5
 """The most of the spare RAM that it gets. The n-gram table's pages and other programs need some too."""
 
 LEAST_GIB = 0.001
-"""Holds next to nothing, but a prompt that extends the conversation on the device needs no RAM to be read quickly."""
+"""Holds next to nothing, but keeps prefix reuse on: a prompt that extends the last conversation needs no RAM."""
 
 
 def is_sparse(model: Model) -> bool:
-    return any(isinstance(layer.mixer, Attention) and layer.mixer.indexer for layer in model.layers)
+    return any(block.indexer for block in model.attentions)
 
 
 def follow_up_bytes(model: Model, settings: Settings) -> int:
-    """With less, a model that needs checkpoints reads a whole chat again when its last reasoning is left out."""
+    """With less, a model that needs checkpoints prefills a whole chat again when its last reasoning is dropped."""
     return 2 * checkpoint_bytes(model, settings)
 
 
@@ -41,7 +41,7 @@ def prompt_cache_gib(model: Model, settings: Settings, spare_bytes: int) -> tupl
     if most < lean <= spare_bytes / GIB:
         return lean, "The weights leave little RAM: enough for the latest conversation's last two checkpoints."
     if not most:
-        return LEAST_GIB, "The weights leave no RAM for it: enough only to go on from the end of the last reply."
+        return LEAST_GIB, "The weights leave no RAM for it: only a prompt that continues the last reply is reused."
     if ample <= most:
-        return ample, f"Room for {CONVERSATIONS} full conversations. Only what is new in a prompt is read."
-    return most, f"Half of the {amount(spare_bytes)} that the weights leave. Only what is new in a prompt is read."
+        return ample, f"Room for {CONVERSATIONS} full conversations. A cached prefix needs no prefill."
+    return most, f"Half of the {amount(spare_bytes)} that the weights leave. A cached prefix needs no prefill."

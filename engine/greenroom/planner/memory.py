@@ -17,8 +17,8 @@ from greenroom.settings import Settings
 MIB = 1 << 20
 GIB = 1 << 30
 
-PREFILL_LOCKED_BYTES = 45_000_000
-"""The page-locked buffers through which a prefill's rows pass between the card and the CPU."""
+PREFILL_PINNED_BYTES = 45_000_000
+"""The pinned buffers through which a prefill's rows pass between the GPU and the CPU."""
 
 
 def amount(size: float) -> str:
@@ -27,8 +27,8 @@ def amount(size: float) -> str:
 
 
 def vram_reserve(gpu: Gpu) -> int:
-    """What stays free. A desktop's needs grow, and Windows answers an overfull card by paging, without an error."""
-    if gpu.has_vram_budget:  # the cache shrinks as they do
+    """The VRAM left free for other programs. When it is oversubscribed, Windows pages it to RAM without an error."""
+    if gpu.has_vram_budget:  # the expert cache shrinks when they need more
         return ELASTIC_RESERVE_BYTES
     if not gpu.drives_display:
         return GIB // 2
@@ -45,25 +45,25 @@ def ram_budget(hardware: Hardware) -> int:
 
 
 def allocatable_bytes(hardware: Hardware, vram_bytes: int = 0) -> int:
-    """The RAM for all but the mapped file, beside `vram_bytes` on the card."""
+    """The RAM for all but the mapped file, beside `vram_bytes` of VRAM."""
     commit = _commit_budget(hardware)
     return ram_budget(hardware) if commit is None else max(0, min(ram_budget(hardware), commit - vram_bytes))
 
 
 def _commit_budget(hardware: Hardware) -> int | None:
-    """Windows promises no more than RAM and page file together hold. It counts VRAM too, but not a mapped file."""
+    """Windows' commit limit is RAM plus the page file. VRAM counts against it, and a mapped file does not."""
     free = hardware.commit_free_bytes
     return None if free is None else free - min(2 * GIB, free // 8)
 
 
-def lockable_bytes(hardware: Hardware, model: Model, settings: Settings) -> int:
-    """What a card's sequence leaves for experts, or less than 0 if it takes too much itself.
+def pinnable_bytes(hardware: Hardware, model: Model, settings: Settings) -> int:
+    """The RAM that can be pinned for experts. Negative if the offloaded KV cache alone takes too much.
 
     Windows refuses at about 44% of the RAM, and VRAM allocations then fail too. Elsewhere an eighth stays movable.
     """
     total = hardware.ram_total_bytes
     most = total * 2 // 5 if hardware.os == "windows" else total - max(4 * GIB, total // 8)
-    return most - pinned_ram_bytes(model, settings) - PREFILL_LOCKED_BYTES
+    return most - pinned_ram_bytes(model, settings) - PREFILL_PINNED_BYTES
 
 
 def device_budget(hardware: Hardware, model: Model, settings: Settings) -> int:
@@ -82,7 +82,7 @@ def fixed_device_bytes(model: Model, settings: Settings) -> dict[str, int]:
 
 
 def device_bytes(model: Model, settings: Settings) -> dict[str, int]:
-    """The same with the cache, which on a card lends a prefill its buffers."""
+    """The same with the cache, which on a GPU lends a prefill its buffers."""
     parts = fixed_device_bytes(model, settings) | {"expert_cache": cache_bytes(model, settings.expert_cache)}
     if settings.device == "cuda":
         parts["prompt_buffers"] = unlent_prefill_bytes(model, settings)
@@ -93,7 +93,7 @@ def most_slots(model: Model, settings: Settings, budget: int) -> int:
     """The largest cache that fits in `budget` beside the rest. One of every expert lends nothing."""
     fixed = fixed_device_bytes(model, settings)
     room = budget - sum(fixed.values())
-    if settings.device == "cuda" and 0 <= room < cache_bytes(model, model.expert_count):
+    if settings.device == "cuda" and 0 <= room < expert_bytes(model):
         return min(model.expert_count - 1, _slots_within(model, room + fixed["prompt_buffers"]))
     return _slots_within(model, room)
 
@@ -101,7 +101,7 @@ def most_slots(model: Model, settings: Settings, budget: int) -> int:
 def _slots_within(model: Model, room: int) -> int:
     """Experts differ in size, so the count at their mean size can be a few off."""
     count = model.expert_count
-    slots = max(0, min(count, room * count // cache_bytes(model, count)))
+    slots = max(0, min(count, room * count // expert_bytes(model)))
     while slots < count and cache_bytes(model, slots + 1) <= room:
         slots += 1
     while slots and cache_bytes(model, slots) > room:
@@ -109,12 +109,16 @@ def _slots_within(model: Model, room: int) -> int:
     return slots
 
 
+def expert_bytes(model: Model) -> int:
+    return cache_bytes(model, model.expert_count)
+
+
 def dense_bytes(model: Model) -> int:
     return sum(tensor.nbytes for tensor in model.dense_tensors())
 
 
-def draft_bytes(model: Model, device: str) -> int:
-    """The draft layer's weights, its experts included. A card may requantise those."""
+def mtp_bytes(model: Model, device: str) -> int:
+    """The MTP layer's weights, with its experts, which may be requantised on a GPU."""
     if not model.mtp:
         return 0
     experts = mtp_experts(model.mtp) if device == "cuda" else model.mtp.layer.moe.experts
@@ -131,13 +135,13 @@ def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
         return cache | {
             "runtime": 2 * GIB + model.expert_bias_bytes,  # torch and the CUDA libraries
             "kv_and_state": pinned_ram_bytes(model, settings),
-            "prompt_buffers": 4 * floats + PREFILL_LOCKED_BYTES,
+            "prompt_buffers": 4 * floats + PREFILL_PINNED_BYTES,
         }
     # The arrays that are alive at once are a few of the widest: the streams, a projection or the routed experts'.
     widest = max(
         model.streams * model.hidden,
         model.experts_used * model.hidden,
-        *(tensor.rows for tensor in model.dense_tensors() if tensor is not model.head),
+        *(tensor.rows for tensor in model.body_tensors()),
     )
     running = 2 * checkpoint_bytes(model, settings)  # the state, and the buffer that checkpoints pass through
     return cache | {
@@ -148,20 +152,19 @@ def fixed_ram_bytes(model: Model, settings: Settings) -> dict[str, int]:
 
 
 def kv_bytes(model: Model, settings: Settings) -> int:
-    """A full context's keys and values in RAM, the indexer's included."""
-    context, blocks = settings.max_context, (mixer for mixer in model.mixers if isinstance(mixer, Attention))
+    """A full context's KV cache in RAM, with the indexer's keys."""
+    context, blocks = settings.max_context, model.attentions
     return sum(_kv_bytes(block, settings, block.cached_tokens(context, settings.prefill), context) for block in blocks)
 
 
 def attended_bytes(model: Model, settings: Settings, tokens: int) -> int:
-    """What the next token reads of a context of this length: keys, values and recurrent state."""
+    """The KV cache and recurrent state that a decode step reads, at this context length."""
     total = 0
     for mixer in (layer.mixer for layer in model.layers):
         if isinstance(mixer, DeltaNet):
-            total += 4 * mixer.value_heads * mixer.head_size**2
+            total += 4 * mixer.state_values
         else:
-            most = mixer.indexer.kept_blocks * mixer.indexer.block_tokens if mixer.indexer else mixer.window or tokens
-            total += _kv_bytes(mixer, settings, min(tokens, most), indexed=tokens)
+            total += _kv_bytes(mixer, settings, mixer.attended_tokens(tokens), indexed=tokens)
     return total
 
 

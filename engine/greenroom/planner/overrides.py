@@ -1,4 +1,4 @@
-"""Refuses the settings that no amount of memory would make possible."""
+"""Validates overrides, the settings that the user gave, apart from whether they fit in memory."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -26,7 +26,7 @@ def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, 
     checked = {name: specs[name].check(value) for name, value in overrides.items() if value is not None}
     given = {name: value for name, value in checked.items() if value != AUTO}
     if "draft" in given:
-        given["draft"] = None if given["draft"] == OFF else _draft_path(str(given["draft"]))
+        given["draft"] = None if given["draft"] == OFF else _mtp_path(str(given["draft"]))
     settings = Settings(**given)  # type: ignore[arg-type]
 
     if settings.expert_cache > model.expert_count:
@@ -46,22 +46,22 @@ def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, 
         _check_reference(settings)
     if settings.device == "cuda" and not hardware.usable_gpu:
         why = " ".join(hardware.notes) or "This PC has none."
-        raise UserError(f"--device cuda needs a usable NVIDIA card. {why} Leave out --device cuda to run on the CPU.")
+        raise UserError(f"--device cuda needs a usable NVIDIA GPU. {why} Leave out --device cuda to run on the CPU.")
     if settings.kv_resident:
-        _check_streaming(hardware, model, settings, given.get("device") == "cpu")
+        _check_kv_resident(hardware, model, settings, given.get("device") == "cpu")
     return given
 
 
 def with_chosen_mtp(model: Model, given: Mapping[str, object]) -> Model:
-    """The model with the draft layer that was given, whose file's header this reads. Otherwise with what it has."""
-    wished = given.get("draft")
-    if "draft" not in given or (model.mtp and str(model.mtp.path) == wished):
+    """Applies `--draft`, and reads that file's header. Without the flag, the model keeps the MTP layer that it has."""
+    path = given.get("draft")
+    if "draft" not in given or (model.mtp and str(model.mtp.path) == path):
         return model
-    return replace(model, mtp=None) if wished is None else with_mtp(model, GgufFile(str(wished)))
+    return replace(model, mtp=None) if path is None else with_mtp(model, GgufFile(str(path)))
 
 
 def check_cache_holds(model: Model, settings: Settings) -> None:
-    """Foresight's slots and those that fetched experts land in come out of the cache. A full cache needs neither."""
+    """Foresight's slots and the staging slots come out of the cache. A full cache needs neither."""
     cache, wanted = settings.expert_cache, settings.foresight_slots
     if cache == model.expert_count:
         return
@@ -77,12 +77,12 @@ def check_cache_holds(model: Model, settings: Settings) -> None:
         )
     if settings.pcie_frac and not can_fetch(model, cache):
         raise UserError(
-            f"--pcie-frac {settings.pcie_frac:g} needs slots for the fetched experts, and a cache of {cache} has too "
-            f"few. Leave it out, or give --expert-cache {least(lambda slots: can_fetch(model, slots))} or more."
+            f"--pcie-frac {settings.pcie_frac:g} needs staging slots for fetched experts, and a cache of {cache} has "
+            f"too few. Leave it out, or give --expert-cache {least(lambda slots: can_fetch(model, slots))} or more."
         )
 
 
-def _draft_path(text: str) -> str:
+def _mtp_path(text: str) -> str:
     """Absolute, so that it means the same to every process."""
     with suppress(OSError, RuntimeError):  # a name too long, no permission, an unknown ~user
         if (path := Path(text).expanduser().absolute()).is_file():
@@ -90,12 +90,12 @@ def _draft_path(text: str) -> str:
     raise UserError(f"--draft names {text[:300]}, and there is no such file. Check the path, or give --draft {OFF}.")
 
 
-def _check_streaming(hardware: Hardware, model: Model, settings: Settings, on_cpu: bool) -> None:
+def _check_kv_resident(hardware: Hardware, model: Model, settings: Settings, on_cpu: bool) -> None:
     if on_cpu or settings.backend == "reference" or not hardware.usable_gpu:
-        raise UserError("--kv-resident needs a card: on the CPU, the whole context is in RAM already. Leave it out.")
+        raise UserError("--kv-resident needs a GPU: on the CPU, the whole KV cache is in RAM already. Leave it out.")
     if not is_sparse(model):
         raise UserError(
-            "--kv-resident needs sparse attention, and this model reads its whole context for every token. "
+            "--kv-resident needs sparse attention, and this model attends to its whole context for every token. "
             "Leave it out. --kv int8 also saves VRAM."
         )
     tokens, block = settings.kv_resident or 0, kv_resident_multiple(model)

@@ -12,7 +12,7 @@ from greenroom.planner.search import Plan, plan
 
 Verdict = Literal["fits", "tight", "too big"]
 
-BRISK_TOK_S = 30
+FAST_TOK_S = 30
 READABLE_TOK_S = 8
 TIGHT_SHARE = 0.25
 """The most of its weights that a model reads from disk before it counts as too big."""
@@ -21,7 +21,7 @@ SPARE_RAM_BYTES = GIB
 
 RULE = (
     "Of the catalogue's models that this version can run, Greenroom offers the newest and largest that fits this PC "
-    f"and is expected to write {BRISK_TOK_S} tokens a second. If there is none, it offers the fastest that "
+    f"and is expected to write {FAST_TOK_S} tokens a second. If there is none, it offers the fastest that "
     f"stays in memory and reaches {READABLE_TOK_S}, and otherwise the small starter model."
 )
 
@@ -48,10 +48,10 @@ def assess(hardware: Hardware, downloaded: Collection[str] = ()) -> list[Assessm
         and each.entry.supported
         and (each.entry.name in downloaded or not _disk_lacking(hardware, each.entry))
     ]
-    brisk = [each for each in usable if each.verdict == "fits" and each.expected_tok_s >= BRISK_TOK_S]
+    fast = [each for each in usable if each.verdict == "fits" and each.expected_tok_s >= FAST_TOK_S]
     readable = [each for each in usable if not each.plan.disk_bytes and each.expected_tok_s >= READABLE_TOK_S]
     readable.sort(key=lambda each: -each.expected_tok_s)
-    best = next((each.entry for each in brisk + readable), STARTER)
+    best = next((each.entry for each in fast + readable), STARTER)
     return [replace(each, recommended=each.entry == best) for each in found]
 
 
@@ -84,10 +84,10 @@ def _verdict(hardware: Hardware, entry: Entry, planned: Plan, experts: int) -> t
         return "tight", "It only just fits in RAM, and will slow down when other programs need some."
     if planned.settings.device == "cpu":
         if hardware.usable_gpu:
-            return "tight", "It fits in RAM, but the card has too little free VRAM to help."
+            return "tight", "It fits in RAM, but the GPU has too little free VRAM to help."
         return "fits", "It fits in RAM, and runs on the CPU."
     if planned.settings.expert_cache == experts:
         return "fits", "It fits in VRAM whole."
     if planned.settings.ram_mode == "mmap":
-        return "tight", "It fits in RAM only as a mapped file, which the card reaches slowly."
+        return "tight", "It fits in RAM only as a mapped file, from which the GPU copies slowly."
     return "fits", f"{100 * planned.settings.expert_cache // experts}% of its experts fit in VRAM, the rest in RAM."

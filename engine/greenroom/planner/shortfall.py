@@ -1,4 +1,4 @@
-"""What to tell the user when a plan does not fit: by how much, and what would."""
+"""The message for a plan that does not fit: how much memory is lacking, and the remedies."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -19,7 +19,7 @@ _PAGE_FILE = "enlarge Windows' page file"
 
 
 def holders(gpu: Gpu) -> str:
-    """The programs that use the card most, or ""."""
+    """The programs that use the GPU most, or ""."""
     named = [
         f"{holder.name} ({amount(holder.vram_bytes)})" if holder.vram_bytes else holder.name
         for holder in gpu.holders[:NAMED_HOLDERS]
@@ -39,7 +39,7 @@ def device_shortfall(hardware: Hardware, model: Model, settings: Settings, given
     savings = list(_savings(hardware, model, settings))
     if fixed <= budget:
         instead = f" All {slots} fit if you {' or '.join(savings)}." if savings else ""
-        held = f" The card is also used by {others}." if on_gpu and (others := holders(hardware.gpus[0])) else ""
+        held = f" The GPU is also used by {others}." if on_gpu and (others := holders(hardware.gpus[0])) else ""
         return (
             f"--expert-cache {slots} does not fit: it needs {amount(excess)} more {name} than the {amount(budget)} "
             f"that the engine may use. {memory.most_slots(model, settings, budget)} slots would fit. "
@@ -79,25 +79,25 @@ def ram_shortfall(hardware: Hardware, model: Model, settings: Settings, needed: 
 def _savings(hardware: Hardware, model: Model, settings: Settings) -> Iterator[str]:
     """The flags that would make room for these settings on the device. A pair is named only if neither would alone."""
 
-    def excess(other: Settings, drafting: bool = True) -> int:
-        planned = model if drafting else replace(model, mtp=None)
+    def excess(other: Settings, with_mtp: bool = True) -> int:
+        planned = model if with_mtp else replace(model, mtp=None)
         return sum(memory.device_bytes(planned, other).values()) - memory.device_budget(hardware, planned, other)
 
-    windows = []
+    residents = []
     if settings.device == "cuda" and is_sparse(model):
-        windows = [tokens for tokens in _RESIDENT_STEPS if tokens < (settings.kv_resident or settings.max_context)]
+        residents = [tokens for tokens in _RESIDENT_STEPS if tokens < (settings.kv_resident or settings.max_context)]
 
-    def streamed(base: Settings) -> int | None:
-        return next((tokens for tokens in windows if excess(replace(base, kv_resident=tokens)) <= 0), None)
+    def offloaded(base: Settings) -> int | None:
+        return next((tokens for tokens in residents if excess(replace(base, kv_resident=tokens)) <= 0), None)
 
     packed = replace(settings, kv="int8")
     if excess(packed) <= 0:
         yield "give --kv int8"
-    if tokens := streamed(settings):
+    if tokens := offloaded(settings):
         yield f"give --kv-resident {tokens}"
-    elif excess(packed) > 0 and (tokens := streamed(packed)):
+    elif excess(packed) > 0 and (tokens := offloaded(packed)):
         yield f"give --kv int8 with --kv-resident {tokens}"
-    if model.mtp and excess(settings, drafting=False) <= 0:
+    if model.mtp and excess(settings, with_mtp=False) <= 0:
         yield f"give --draft {OFF}"
     if settings.device == "cpu":
         yield from _less_prompt_cache(settings, excess(settings))
@@ -120,8 +120,8 @@ def _more_vram(hardware: Hardware, settings: Settings, needed: int) -> str:
     if needed <= memory.vram_budget(gpu, None):
         return f"Raise --vram-limit to {ceil(needed / GIB * 10) / 10:g}"
     if needed + memory.vram_reserve(gpu) > gpu.vram_total_bytes:
-        return f"Use a card with {ceil((needed + memory.vram_reserve(gpu)) / GIB)} GiB"
-    return f"Close {holders(gpu) or 'other programs that use the card'}"
+        return f"Use a GPU with {ceil((needed + memory.vram_reserve(gpu)) / GIB)} GiB"
+    return f"Close {holders(gpu) or 'other programs that use the GPU'}"
 
 
 def _lower(model: Model, settings: Settings, budget: int, key: str) -> str:

@@ -1,4 +1,4 @@
-"""Which settings are worth trying beside a plan's, and in what order they are timed."""
+"""The search of `greenroom tune`: which alternatives to a plan's settings are timed, and in what order."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from greenroom.planner.search import plan
 from greenroom.progress import Progress
 
 LEAST_GAIN = 0.03
-SLOW_LINK_SHARE = 0.2
+TRIAL_PCIE_FRAC = 0.2
 
 Changes = Mapping[str, object]
 
@@ -42,7 +42,7 @@ def alternatives(hardware: Hardware, model: Model, overrides: Mapping[str, objec
     slow = swap_rate.is_slow(hardware, planned)
     candidates: list[tuple[bool, str, object]] = [
         (misses or not on_gpu, "pool_workers", max(planned.pool_workers + on_gpu, hardware.physical_cores - on_gpu)),
-        (fetches, "pcie_frac", SLOW_LINK_SHARE if planned.pcie_frac == 0 else 0.0),
+        (fetches, "pcie_frac", TRIAL_PCIE_FRAC if planned.pcie_frac == 0 else 0.0),
         (fetches and not slow, "foresight_slots", 0 if planned.foresight_slots else FORESIGHT_SLOTS),
         (swaps, "adapt_lag", "nowait"),
         (swaps, "adapt_swaps", max(1, planned.adapt_swaps // 2)),

@@ -1,4 +1,4 @@
-"""The planner's choices of a draft layer, a prompt cache and streamed keys and values, at Flash-Next's size."""
+"""The planner's choices of the MTP layer, the prompt cache and KV cache offloading, at Flash-Next's size."""
 
 import re
 from dataclasses import replace
@@ -31,13 +31,13 @@ def machine(name, **changes):
     return replace(load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / f"{name}.json"), **changes)
 
 
-def drafting(model):
+def with_mtp_layer(model):
     layer = model.layers[3]
     norm = layer.mixer_reader.norm
     return replace(model, mtp=MtpLayer(norm, norm, layer.mixer.output, layer, model.head_reader, Path("/mtp.gguf")))
 
 
-def wishes_in(remedy):
+def overrides_in(remedy):
     pairs = re.findall(r"--([\w-]+) (\w+)", remedy)
     return {flag.replace("-", "_"): int(value) if value.isdigit() else value for flag, value in pairs}
 
@@ -78,8 +78,8 @@ def test_a_prompt_cache_that_does_not_fit_is_refused_with_the_most_that_would(na
 @pytest.mark.parametrize(
     ("name", "model", "overrides", "words"),
     [
-        ("no-gpu-16gb", FLASH_NEXT, {"kv_resident": 8192}, "needs a card"),
-        ("5070-12gb", FLASH_NEXT, {"kv_resident": 8192, "device": "cpu"}, "needs a card"),
+        ("no-gpu-16gb", FLASH_NEXT, {"kv_resident": 8192}, "needs a GPU"),
+        ("5070-12gb", FLASH_NEXT, {"kv_resident": 8192, "device": "cpu"}, "needs a GPU"),
         ("5070-12gb", FLASH_NEXT, {"kv_resident": 8193}, "blocks of 4 tokens. Give 8196"),
         ("5070-12gb", DENSE_ATTENTION, {"kv_resident": 8192}, "needs sparse attention"),
         ("5070-12gb", FLASH_NEXT, {"backend": "reference", "prompt_cache": 1}, "no prompt cache"),
@@ -87,12 +87,12 @@ def test_a_prompt_cache_that_does_not_fit_is_refused_with_the_most_that_would(na
         ("5070-12gb", FLASH_NEXT, {"draft": "x" * 5000}, "no such file"),
     ],
 )
-def test_impossible_wishes_are_refused(name, model, overrides, words):
+def test_impossible_overrides_are_refused(name, model, overrides, words):
     with pytest.raises(UserError, match=words):
         plan(machine(name), model, overrides)
 
 
-def test_a_given_draft_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_granite, tmp_path, monkeypatch):
+def test_a_given_mtp_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_granite, tmp_path, monkeypatch):
     draft, hardware = write_tiny_mtp(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
     monkeypatch.chdir(tmp_path)
     without, given = (plan(hardware, load(tiny_qwen), overrides) for overrides in ({}, {"draft": Path("mtp.gguf")}))
@@ -111,35 +111,35 @@ def test_a_given_draft_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_
         ({"backend": "reference"}, None, 1),
     ],
 )
-def test_a_draft_layer_on_offer_is_used_unless_a_wish_rules_it_out(overrides, draft, spec):
-    chosen = plan(machine("4090-48gb"), drafting(FLASH_NEXT), overrides).settings
+def test_an_available_mtp_layer_is_used_unless_an_override_rules_it_out(overrides, draft, spec):
+    chosen = plan(machine("4090-48gb"), with_mtp_layer(FLASH_NEXT), overrides).settings
     assert (chosen.draft and Path(chosen.draft).name, chosen.spec) == (draft, spec)
 
 
-def test_the_expected_speed_counts_the_drafts_that_a_window_may_hold():
-    hardware, model = machine("4090-48gb"), drafting(FLASH_NEXT)
+def test_the_expected_speed_counts_the_draft_tokens_that_a_verify_step_may_hold():
+    hardware, model = machine("4090-48gb"), with_mtp_layer(FLASH_NEXT)
     without = plan(hardware, FLASH_NEXT, {})
     one, two, governed = (plan(hardware, model, {"spec": rows}).expected_decode_tok_s for rows in (1, 2, None))
     assert without.expected_decode_tok_s == one < two < governed
     assert "greenroom pull" in without.reasons["draft"]
 
 
-def test_a_card_holds_a_large_draft_layer_requantised_and_the_cpu_as_it_is():
-    model, hardware = drafting(FLASH_NEXT), machine("4090-48gb")
+def test_a_gpu_holds_a_large_mtp_layer_requantised_and_the_cpu_as_it_is():
+    model, hardware = with_mtp_layer(FLASH_NEXT), machine("4090-48gb")
     moe = model.mtp.layer.moe
     gate, up, down = (replace(matrix, type=TYPES["Q8_0"]) for matrix in moe.experts.matrices)
     layer = replace(model.mtp.layer, moe=replace(moe, experts=replace(moe.experts, gate=gate, up=up, down=down)))
     model = replace(model, mtp=replace(model.mtp, layer=layer))
-    on_card, on_cpu = (plan(hardware, model, {"device": device}) for device in ("cuda", "cpu"))
-    assert on_card.vram_parts["draft_layer"] < GIB
-    assert amount(on_card.vram_parts["draft_layer"]) in on_card.reasons["draft"]
+    on_gpu, on_cpu = (plan(hardware, model, {"device": device}) for device in ("cuda", "cpu"))
+    assert on_gpu.vram_parts["draft_layer"] < GIB
+    assert amount(on_gpu.vram_parts["draft_layer"]) in on_gpu.reasons["draft"]
     assert "2.6 GiB" in on_cpu.reasons["draft"]
 
 
-def test_a_draft_layer_never_sends_the_weights_to_disk():
+def test_an_mtp_layer_never_sends_the_weights_to_disk():
     def planned(free_bytes):
         hardware = machine("no-gpu-16gb", ram_total_bytes=64 * GIB, ram_free_bytes=free_bytes)
-        return plan(hardware, drafting(FLASH_NEXT), {"prompt_cache": 0, "max_context": 4096})
+        return plan(hardware, with_mtp_layer(FLASH_NEXT), {"prompt_cache": 0, "max_context": 4096})
 
     roomy = planned(60 * GIB)
     tight = planned(roomy.ram_bytes + 19 * GIB // 10)
@@ -157,9 +157,9 @@ def test_a_draft_layer_never_sends_the_weights_to_disk():
         ("4090-48gb", {"vram_limit": 9, "pool_workers": 2, "ram_mode": "mmap"}, "do more for the weights"),
     ],
 )
-def test_a_draft_layer_takes_its_vram_from_the_cache_only_where_it_pays(name, overrides, reason):
-    model, hardware = drafting(FLASH_NEXT), machine(name, ram_total_bytes=96 * GIB, ram_free_bytes=90 * GIB)
-    planned, without = (plan(hardware, model, overrides | wish) for wish in ({}, {"draft": "off"}))
+def test_an_mtp_layer_takes_its_vram_from_the_cache_only_where_it_pays(name, overrides, reason):
+    model, hardware = with_mtp_layer(FLASH_NEXT), machine(name, ram_total_bytes=96 * GIB, ram_free_bytes=90 * GIB)
+    planned, without = (plan(hardware, model, overrides | override) for override in ({}, {"draft": "off"}))
     chosen = planned.settings
     assert planned.fits and reason in planned.reasons["draft"]
     if reason != "may give":
@@ -181,7 +181,7 @@ def test_a_draft_layer_takes_its_vram_from_the_cache_only_where_it_pays(name, ov
         ("no-gpu-16gb", FLASH_NEXT, LONGEST, None),
     ],
 )
-def test_a_long_context_plans_and_is_streamed_where_experts_need_the_vram(name, model, overrides, resident):
+def test_a_long_contexts_kv_cache_is_offloaded_where_experts_need_the_vram(name, model, overrides, resident):
     hardware = machine(name, ram_total_bytes=96 * GIB, ram_free_bytes=90 * GIB)
     planned = plan(hardware, model, overrides)
     assert (planned.fits, planned.settings.kv_resident, planned.settings.kv) == (True, resident, "f16")
@@ -190,13 +190,13 @@ def test_a_long_context_plans_and_is_streamed_where_experts_need_the_vram(name, 
 
 
 @pytest.mark.parametrize(("ram_gib", "resident"), [(8, None), (60, 32_768), (96, 32_768)])
-def test_streamed_keys_and_experts_together_stay_within_what_windows_locks(ram_gib, resident):
+def test_an_offloaded_kv_cache_and_experts_together_stay_within_what_windows_pins(ram_gib, resident):
     hardware = machine("4090-48gb", ram_total_bytes=ram_gib * GIB, ram_free_bytes=(ram_gib - 1) * GIB)
     planned = plan(hardware, FLASH_NEXT, LONGEST | {"vram_limit": 15.5})
     chosen = planned.settings
-    homes = host_copy_bytes(FLASH_NEXT, chosen, lent_bytes(FLASH_NEXT, chosen))
-    locked = homes if chosen.lock_limit is None else chosen.lock_limit * GIB
-    assert planned.fits and pinned_ram_bytes(FLASH_NEXT, chosen) + locked < ram_gib * GIB * 0.4
+    host_bytes = host_copy_bytes(FLASH_NEXT, chosen, lent_bytes(FLASH_NEXT, chosen))
+    pinned = host_bytes if chosen.lock_limit is None else chosen.lock_limit * GIB
+    assert planned.fits and pinned_ram_bytes(FLASH_NEXT, chosen) + pinned < ram_gib * GIB * 0.4
     assert chosen.kv_resident == resident
 
 
@@ -215,7 +215,7 @@ def test_streamed_keys_and_experts_together_stay_within_what_windows_locks(ram_g
 )
 def test_a_refusal_names_the_kv_flags_that_would_be_enough(name, model, overrides, named):
     problem = plan(machine(name), model, overrides).problem
-    remedies = [wishes_in(remedy) for remedy in re.findall(r"give --kv[^,.]*", problem)]
+    remedies = [overrides_in(remedy) for remedy in re.findall(r"give --kv[^,.]*", problem)]
     assert remedies == named
     assert all(plan(machine(name), model, overrides | remedy).fits for remedy in remedies)
 
@@ -223,8 +223,8 @@ def test_a_refusal_names_the_kv_flags_that_would_be_enough(name, model, override
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen35moe", "qwen4exp"])
 def test_the_planner_knows_the_size_of_a_real_checkpoint(tmp_path, family):
     path, settings = tmp_path / "model.gguf", {"max_context": 512, "prefill": 128}
-    drafts = family in MTP_FAMILIES
-    model = load(write_tiny(path, family, mtp=drafts), path if drafts else None)
+    has_mtp = family in MTP_FAMILIES
+    model = load(write_tiny(path, family, mtp=has_mtp), path if has_mtp else None)
     with opened(model, **settings) as backend:
         assert follow_up_bytes(model, Settings(**settings)) == pytest.approx(2 * backend.sequence.checkpoint_bytes, 0.1)
 
