@@ -19,11 +19,12 @@ from pathlib import Path
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtWidgets import QApplication
 
-from greenroom_app.chat.conversation import Conversation, Draft, Ending, Exchange
-from greenroom_app.chat.database import Database
-from greenroom_app.chat.page import ChatPage
-from greenroom_app.settings.store import Store
-from greenroom_app.theme import Theme
+from greenroom_app.state.chat.conversation import Conversation, Draft, Ending, Exchange
+from greenroom_app.state.chat.database import Database
+from greenroom_app.state.chat.session import ChatSession
+from greenroom_app.state.settings.store import SettingsStore
+from greenroom_app.views.chat.page import ChatPage
+from greenroom_app.views.common.theme import Theme
 from tests.support.replies import SHAPES, long_reply, sentence
 from tests.support.scripted_engine import ScriptedLauncher, ScriptedServer
 
@@ -41,7 +42,7 @@ def measure(title, page, action, done=lambda: True):
 
     def turn():
         turns.append((time.perf_counter(), time.thread_time()))
-        if done() and not (page.session.replying or page.library.busy or page.transcript.drawing):
+        if done() and not (page.session.replying or page.chats.busy or page.transcript.drawing):
             loop.quit()
 
     timer = QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer)
@@ -67,13 +68,13 @@ def fill(folder, chats):
 
 
 def many_chats(page):
-    measure("1,000 chats: list", page, page.library.refresh)
+    measure("1,000 chats: list", page, page.chats.refresh)
     for query in ("zebra", "cache window"):
-        measure(f"1,000 chats: search '{query}'", page, lambda query=query: page.library.search(query))
-    measure("1,000 chats: list again", page, lambda: page.library.search(""))
+        measure(f"1,000 chats: search '{query}'", page, lambda query=query: page.chats.search(query))
+    measure("1,000 chats: list again", page, lambda: page.chats.search(""))
     bar = page.sidebar.list.verticalScrollBar()
     measure("1,000 chats: scroll", page, int, lambda: bar.setValue(bar.value() + 97) or bar.value() == bar.maximum())
-    measure("open a chat of 500 exchanges", page, lambda: page.session.open(page.library.entries[-1].id))
+    measure("open a chat of 500 exchanges", page, lambda: page.session.open(page.chats.entries[-1].id))
 
 
 def long_stream(page, pipe, shape, tokens):
@@ -101,7 +102,8 @@ def main():
         application = QApplication([])
         Theme(application)
         launcher = ScriptedLauncher(pipe.recv())
-        page = ChatPage(launcher, Store())
+        store = SettingsStore()
+        page = ChatPage(launcher, ChatSession(launcher, store), store)
         launcher.begin()
         page.resize(960, 720)
         page.show()

@@ -1,1 +1,1 @@
-"""The Greenroom desktop app. It reaches the engine through its HTTP API and never imports torch."""
+"""The desktop app. It reaches the engine through its commands and HTTP API, and never imports torch."""

@@ -8,11 +8,11 @@ from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
 
 from greenroom.paths import data_home
-from greenroom_app.instance import Instance
-from greenroom_app.models.choice import Choice
-from greenroom_app.settings.store import Store
-from greenroom_app.theme import Theme, app_icon
-from greenroom_app.window import Window
+from greenroom_app.single_instance import SingleInstance
+from greenroom_app.state.app_state import AppState
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.views.common.theme import Theme, app_icon
+from greenroom_app.views.window.main_window import MainWindow
 
 
 def run(model: str | None, engine_flags: list[str]) -> int:
@@ -23,16 +23,17 @@ def run(model: str | None, engine_flags: list[str]) -> int:
     application.setApplicationName("Greenroom")
     application.setDesktopFileName("greenroom")  # how Wayland finds the icon of `greenroom shortcut`
     application.setWindowIcon(app_icon())
-    instance = Instance(data_home())
+    instance = SingleInstance(data_home())
     if not instance.claim():
         ignored = " Close it first to start with another model or other flags." if model or engine_flags else ""
         print(f"Greenroom is already open, so its window has been raised.{ignored}", file=sys.stderr)
         return 0
-    store = Store()
+    state = AppState(ModelChoice(model) if model else None, engine_flags, application)
+    application.aboutToQuit.connect(state.chat.autosave)
     theme = Theme(application)
-    theme.follow(store)
+    theme.follow(state.store)
     with theme.lifted():
-        window = Window(Choice(model) if model else None, engine_flags, store)
+        window = MainWindow(state)
     instance.called.connect(window.come_forward)
     window.show()
     QTimer.singleShot(0, window.begin)
@@ -40,7 +41,7 @@ def run(model: str | None, engine_flags: list[str]) -> int:
         return application.exec()
     finally:
         instance.stop_answering()
-        window.launcher.close()
+        state.close()
         instance.release()  # only now, so that the next app finds the port and the memory free
 
 

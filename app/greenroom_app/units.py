@@ -1,4 +1,6 @@
-"""Numbers as people read them."""
+"""Formats sizes, rates, counts and lists for display."""
+
+LISTED = 5
 
 
 def size(amount: float) -> str:
@@ -19,3 +21,16 @@ def brief(amount: int) -> str:
     if amount < 100_000:
         return f"{amount:,}"
     return f"{amount // 1000}k" if amount < 1_000_000 else f"{amount / 1e6:.1f}M"
+
+
+def file_size(amount: float) -> str:
+    """In decimal units, like download pages and the engine's messages about disks."""
+    if amount >= 1e9:
+        return f"{amount / 1e9:,.1f} GB"
+    return f"{amount / 1e6:.0f} MB" if amount >= 1e7 else f"{amount / 1e6:.1f} MB"
+
+
+def quoted_list(titles: list[str]) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(titles) - LISTED} more" * (len(titles) > LISTED)
+    return ", ".join(f"“{title}”" for title in titles[:LISTED]) + more

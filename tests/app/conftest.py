@@ -18,7 +18,7 @@ def qapp_args():
 
 @pytest.fixture(scope="session")
 def theme(qapp):
-    from greenroom_app.theme import Theme
+    from greenroom_app.views.common.theme import Theme
 
     return Theme(qapp)
 
@@ -26,22 +26,22 @@ def theme(qapp):
 @pytest.fixture
 def open_window(qtbot, theme, tmp_path, monkeypatch):
     """Shows the window on a data folder of this test's own, and returns someone to work it. Nothing is started."""
-    from tests.support.shell import Operator
+    from tests.support.window_driver import WindowDriver
 
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
-    operators = []
+    drivers = []
 
     def open_on(model, *flags):
-        operators.append(Operator(qtbot, theme, model and str(model), flags))
-        return operators[-1]
+        drivers.append(WindowDriver(qtbot, theme, model and str(model), flags))
+        return drivers[-1]
 
     yield open_on
-    for operator in operators:
-        operator.session.close()
+    for driver in drivers:
+        driver.state.close()
 
 
 @pytest.fixture(scope="session")
-def talker(tmp_path_factory):
+def verbose_model(tmp_path_factory):
     """The demo model, made to recite thousands of words, so that a reply is still running when a test steps in."""
     from greenroom.hub import demo
 

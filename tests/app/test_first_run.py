@@ -2,9 +2,9 @@
 
 from PySide6.QtWidgets import QTextBrowser
 
-from greenroom_app.models.choice import Choice
-from greenroom_app.wizard.setup import Step
-from tests.support.shell import shown
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.setup.flow import Step
+from tests.support.window_driver import shown
 
 
 def test_from_the_wizard_to_granites_reply_and_moving_figures(open_window, granite):
@@ -17,9 +17,9 @@ def test_from_the_wizard_to_granites_reply_and_moving_figures(open_window, grani
         user.wait(lambda: wizard.setup.step is step and wizard.primary.isVisible() and wizard.primary.isEnabled())
         user.press(wizard.primary.text(), wizard)
 
-    user.wait(lambda: user.session.hardware)
+    user.wait(lambda: user.launcher.hardware)
     go_on_from(Step.PC)
-    wizard.setup.add(Choice(str(granite)))  # what the file dialog does
+    wizard.setup.add(ModelChoice(str(granite)))  # what the file dialog does
     user.wait(lambda: wizard.setup.listing)
     go_on_from(Step.MODEL)
     assert user.engine.process_id is None
@@ -27,7 +27,7 @@ def test_from_the_wizard_to_granites_reply_and_moving_figures(open_window, grani
     user.wait_until_ready()
     user.wait(window.chat.isVisible)
 
-    figures, rates, swaps = window.strip.figures, set(), set()
+    figures, rates, swaps = window.side_panel.figures, set(), set()
     assert figures.swaps.value.text() == "0"
 
     def note():
@@ -38,16 +38,16 @@ def test_from_the_wizard_to_granites_reply_and_moving_figures(open_window, grani
     def replies():
         return " ".join(each.toPlainText() for each in window.chat.transcript.findChildren(QTextBrowser))
 
-    user.session.readings.changed.connect(note)
+    user.launcher.history.changed.connect(note)
     editor = window.chat.composer.editor
     user.qtbot.keyClicks(editor, "Name the capital of France, and then tell its history at length.\r")
     user.wait(lambda: ("Paris" in replies() and min(len(rates), len(swaps)) >= 4) or not window.chat.session.replying)
     assert "Paris" in replies()
     assert len(rates) >= 4 and len(swaps) >= 4
-    assert len(set(window.strip.plot.series[0])) >= 3
-    assert "200 of 768 experts" in shown(window.strip)
+    assert len(set(window.side_panel.plot.series[0])) >= 3
+    assert "200 of 768 experts" in shown(window.side_panel)
 
-    user.session.close()
+    user.state.close()
     again = open_window(None)
     assert again.window.wizard is None
-    assert again.session.choice == Choice(str(granite))
+    assert again.launcher.choice == ModelChoice(str(granite))

@@ -13,13 +13,14 @@ from greenroom.models import load_model
 from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
 from greenroom_app import units
-from greenroom_app.monitor import plot
-from greenroom_app.monitor.expert_map import GUTTER, ExpertMap, Experts
-from greenroom_app.monitor.facts import Fact, hardware_facts, plan_facts
-from greenroom_app.monitor.figures import BLANK
-from greenroom_app.monitor.readings import HIT_RATE_SAMPLES, PLACES, Readings
-from greenroom_app.theme import colours
-from tests.support.shell import shown
+from greenroom_app.state.engine.expert_usage import ExpertUsage
+from greenroom_app.state.engine.stats_history import HIT_RATE_SAMPLES, PLACES, StatsHistory
+from greenroom_app.views.common.theme import colours
+from greenroom_app.views.monitor import plots
+from greenroom_app.views.monitor.expert_map import GUTTER, ExpertMap
+from greenroom_app.views.monitor.plan_text import Fact, hardware_facts, plan_facts
+from greenroom_app.views.monitor.stats_text import BLANK
+from tests.support.window_driver import shown
 
 MACHINES = Path(__file__).parents[1] / "hardware" / "machines"
 
@@ -34,53 +35,53 @@ def test_a_pc_with_a_card():
 
 
 @pytest.mark.parametrize(("machine", "device"), [("5070-12gb", "GPU"), ("no-gpu-16gb", "CPU")])
-def test_the_plan_is_shown_with_its_reasons(talker, machine, device):
-    made = plan(load_hardware(MACHINES / f"{machine}.json"), load_model(GgufFile(talker)), {"adapt_swaps": 7})
+def test_the_plan_is_shown_with_its_reasons(verbose_model, machine, device):
+    made = plan(load_hardware(MACHINES / f"{machine}.json"), load_model(GgufFile(verbose_model)), {"adapt_swaps": 7})
     facts = plan_facts(made.to_json())
     assert Fact("Device", device, made.reasons["device"]) in facts
     assert Fact("Swaps in a round", "7", made.reasons["adapt_swaps"]) in facts
     assert not any(fact.name == "KV type" for fact in facts)
 
 
-def test_a_governed_setting_is_shown_as_automatic(talker):
+def test_a_governed_setting_is_shown_as_automatic(verbose_model):
     overrides = {"expert_cache": 100, "foresight_slots": 1, "link_limit": 20.0, "verify": True}
-    made = plan(load_hardware(MACHINES / "5070-12gb.json"), load_model(GgufFile(talker)), overrides)
+    made = plan(load_hardware(MACHINES / "5070-12gb.json"), load_model(GgufFile(verbose_model)), overrides)
     values = {fact.name: fact.value for fact in plan_facts(made.to_json())}
     assert values["PCIe share"] == "adaptive"
     assert (values["Foresight"], values["Link limit"], values["Verify copies"]) == ("1 slot a layer", "20 GB/s", "on")
 
 
 def test_the_hit_rate_is_recent_and_outlasts_the_reply():
-    readings = Readings()
+    history = StatsHistory()
 
     def add(hits, lookups):
         counters = {"cache_hits": hits - hits // 3, "foresight_hits": hits // 3, "pcie_fetches": 0}
         counters["cpu_experts"] = lookups - hits
-        readings.add({"decode_tok_s": 0, "decode_tokens": 0, "recent_requests": [], "counters": counters})
+        history.add({"decode_tok_s": 0, "decode_tokens": 0, "recent_requests": [], "counters": counters})
 
     add(0, 0)
-    assert readings.hit_rate is None
+    assert history.hit_rate is None
     add(100, 1000)
-    assert readings.hit_rate == pytest.approx(0.1)
+    assert history.hit_rate == pytest.approx(0.1)
     for step in [*range(1, HIT_RATE_SAMPLES + 1), *[HIT_RATE_SAMPLES] * 100]:
         add(100 + 9 * step, 1000 + 10 * step)
-    assert readings.hit_rate == pytest.approx(0.9)
+    assert history.hit_rate == pytest.approx(0.9)
 
 
 def test_the_plotted_rate_is_that_of_the_last_second_of_each_reply():
-    readings = Readings()
+    history = StatsHistory()
 
     def add(tokens, seconds, ended=0):
         rate = {"decode_tok_s": tokens / seconds, "decode_tokens": tokens}
-        readings.add({**rate, "recent_requests": [{}] * ended, "counters": dict.fromkeys(PLACES, 0)})
+        history.add({**rate, "recent_requests": [{}] * ended, "counters": dict.fromkeys(PLACES, 0)})
 
     for tokens, seconds in (25, 0.5), (55, 1), (100, 2), (105, 2.5), (110, 3):
         add(tokens, seconds)
-    assert list(readings.rates) == pytest.approx([50, 55, 45, 50 / 1.5, 10])
+    assert list(history.rates) == pytest.approx([50, 55, 45, 50 / 1.5, 10])
     add(8, 0.2)  # a reply from its start
     add(10, 0.4, ended=1)
     add(60, 0.6, ended=1)  # and the next, which is already the longer
-    assert list(readings.rates)[-3:] == pytest.approx([40, 25, 100])
+    assert list(history.rates)[-3:] == pytest.approx([40, 25, 100])
 
 
 def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
@@ -88,7 +89,7 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
     user = open_window("demo", "--device", "cpu", "--expert-cache", "64", "--pcie-frac", "0.5", *foresight, "--verify")
     user.start().request("Hello")
     user.request("Hello")
-    strip, page = user.window.strip, user.window.monitor
+    strip, page = user.window.side_panel, user.window.monitor
     stats = user.get("/stats")
     counters, request = stats["counters"], stats["recent_requests"][-1]
     assert stats["decode_tokens"] == request["completion_tokens"] - 1
@@ -104,8 +105,8 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
         assert view.figures.swaps.value.text() == f"{counters['swaps']:,}"
         assert "64 of 256 experts" in shown(view)
         assert view.figures.rate.value.text() == units.rate(stats["decode_tok_s"])
-        assert view.plot.series[0] == list(user.session.readings.rates) != []
-        assert {round(top, 6) for top in view.places.plot.series[-1]} == {1}
+        assert view.plot.series[0] == list(user.launcher.history.rates) != []
+        assert {round(top, 6) for top in view.placement.plot.series[-1]} == {1}
         assert not shown(view.warnings)
         assert f"Prompt tokens reused\n{counters['prompt_tokens_reused']}\n" in shown(view)
     assert request["cached_tokens"] > 0
@@ -129,32 +130,32 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
     # What only a card, or an engine that drafts, would report.
     card = {"vram_used_bytes": 12 * 2**30, "vram_total_bytes": 12 * 2**30, "gpu_load": 0.87, "vram_overfilled": True}
     drafts = {"drafts_offered": 200, "drafts_accepted": 150}
-    user.session.readings.add({**stats, "memory": {**stats["memory"], **card}, "counters": {**counters, **drafts}})
+    user.launcher.history.add({**stats, "memory": {**stats["memory"], **card}, "counters": {**counters, **drafts}})
     for name, view in (("Chat", strip), ("Monitor", page)):
         user.go(name)
         assert "VRAM is overfilled" in shown(view.warnings)
         assert "VRAM\n12.0 GiB of 12.0 GiB" in shown(view) and "GPU load\n87%" in shown(view)
         assert "Drafts accepted\n75% of 200" in shown(view)
         for reading, borrower in ((None, "another program"), ({"done": 1, "total": 2}, "a prompt")):
-            user.session.readings.add({**user.session.readings.stats, "cache_slots": 40, "reading": reading})
+            user.launcher.history.add({**user.launcher.history.stats, "cache_slots": 40, "reading": reading})
             assert f"shrunk from 64 to 40 of 256 experts: {borrower}" in shown(view)
 
 
 def test_the_shares_are_painted_as_bands_of_their_height(qtbot, theme):
-    picture = plot.PlacesPlot(100 + 2 * plot.MARGIN)
+    picture = plots.PlacementPlot(100 + 2 * plots.MARGIN)
     qtbot.addWidget(picture)
     picture.setFixedWidth(300)
     picture.show_shares([(0.4, 0.1, 0.2, 0.3)] * 100)
     image = picture.grab().toImage()
-    painted = [image.pixelColor(200, plot.MARGIN + down).name() for down in reversed(range(100))]
-    bands = zip(plot.PLACE_COLOURS, (40, 10, 20, 30), strict=True)
+    painted = [image.pixelColor(200, plots.MARGIN + down).name() for down in reversed(range(100))]
+    bands = zip(plots.PLACE_COLOURS, (40, 10, 20, 30), strict=True)
     assert painted == [getattr(colours(), ink) for ink, height in bands for _ in range(height)]
 
 
 def test_the_map_paints_each_expert_in_its_cell_and_can_be_read_with_the_keys(qtbot, theme):
     picture = ExpertMap()
     qtbot.addWidget(picture)
-    picture.show_experts(Experts(2, 3, bytes([0, 1, 0, 0, 0, 2]), bytes([0, 255, 0, 0, 0, 255])))
+    picture.show_experts(ExpertUsage(2, 3, bytes([0, 1, 0, 0, 0, 2]), bytes([0, 255, 0, 0, 0, 255])))
     picture.setFixedWidth(GUTTER + 300)
     image = picture.grab().toImage()
     for layer, expert, ink in ((0, 0, "sunken"), (0, 1, "accent"), (1, 1, "sunken"), (1, 2, "foresight")):

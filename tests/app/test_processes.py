@@ -9,11 +9,11 @@ import psutil
 import pynvml
 import pytest
 
-from greenroom_app.engine import drain, supervisor
-from greenroom_app.engine.exits import explain_exit
-from greenroom_app.instance import Instance
-from greenroom_app.models.choice import DEMO_CHOICE
-from tests.support.shell import shown
+from greenroom_app.single_instance import SingleInstance
+from greenroom_app.state.engine import supervisor, vram_release
+from greenroom_app.state.engine.exit_reasons import explain_exit
+from greenroom_app.state.engine.model_choice import DEMO_CHOICE
+from tests.support.window_driver import shown
 
 # The real entry point. It prints a line once the engine is ready, and closes the window if it then reads one.
 APP = """
@@ -21,19 +21,19 @@ import sys
 from PySide6.QtCore import QTimer
 from greenroom_app import main
 
-class Watched(main.Window):
+class Watched(main.MainWindow):
     def begin(self):
         super().begin()
-        self.launcher.readings.changed.connect(self.ready)
-        self.engine.changed.connect(lambda: self.engine.failure and self.close())
+        self.launcher.history.changed.connect(self.ready)
+        self.launcher.engine.changed.connect(lambda: self.launcher.engine.failure and self.close())
 
     def ready(self):
-        self.launcher.readings.changed.disconnect(self.ready)
-        print(self.engine.process_id, "torch" in sys.modules, flush=True)
+        self.launcher.history.changed.disconnect(self.ready)
+        print(self.launcher.engine.process_id, "torch" in sys.modules, flush=True)
         sys.stdin.readline()
         QTimer.singleShot(0, self.close)
 
-main.Window = Watched
+main.MainWindow = Watched
 sys.exit(main.run(sys.argv[1], ["--device", "cpu"]))
 """
 
@@ -46,9 +46,9 @@ def has_gone(process):
 
 
 @pytest.mark.parametrize("ending", ["closed", "killed"])
-def test_the_engine_ends_with_the_app(qtbot, talker, ending, tmp_path):
+def test_the_engine_ends_with_the_app(qtbot, verbose_model, ending, tmp_path):
     with subprocess.Popen(
-        [sys.executable, "-c", APP, str(talker)],
+        [sys.executable, "-c", APP, str(verbose_model)],
         env={**os.environ, "QT_QPA_PLATFORM": "offscreen", "GREENROOM_HOME": str(tmp_path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -66,14 +66,14 @@ def test_the_engine_ends_with_the_app(qtbot, talker, ending, tmp_path):
         finally:
             app.kill()
     qtbot.waitUntil(lambda: has_gone(engine), timeout=60_000)
-    following = Instance(tmp_path)
+    following = SingleInstance(tmp_path)
     assert following.claim()
     following.stop_answering()
     following.release()
 
 
 def test_a_second_launch_raises_the_first_window(qtbot, tmp_path):
-    first, calls = Instance(tmp_path), []
+    first, calls = SingleInstance(tmp_path), []
     first.called.connect(lambda: calls.append(True))
     assert first.claim()
     second = subprocess.run(
@@ -91,9 +91,9 @@ def test_a_second_launch_raises_the_first_window(qtbot, tmp_path):
     first.release()
 
 
-def test_a_stuck_engine_has_its_plan_previewed_and_is_gone_before_the_next(open_window, talker, monkeypatch):
+def test_a_stuck_engine_has_its_plan_previewed_and_is_gone_before_the_next(open_window, verbose_model, monkeypatch):
     monkeypatch.setattr(supervisor, "LOADING_GRACE_MS", 100)
-    user = open_window(talker, "--device", "cpu")
+    user = open_window(verbose_model, "--device", "cpu")
     user.window.begin()
     user.wait(lambda: user.engine.process_id)
     first = psutil.Process(user.engine.process_id)
@@ -101,25 +101,25 @@ def test_a_stuck_engine_has_its_plan_previewed_and_is_gone_before_the_next(open_
     user.go("Monitor")
     user.wait(lambda: "CPU threads" in shown(user.window.monitor.plan))
     assert user.status == "Loading"
-    user.session.open(DEMO_CHOICE)
+    user.launcher.open(DEMO_CHOICE)
     user.wait(lambda: user.engine.process_id not in (first.pid, None))
     assert has_gone(first)
     user.wait_until_ready()
 
 
-def test_a_restart_waits_until_the_card_has_given_the_memory_back(open_window, talker, monkeypatch):
-    user = open_window(talker, "--device", "cpu").start()
-    old, readings, early = user.engine.process_id, [], []
+def test_a_restart_waits_until_the_card_has_given_the_memory_back(open_window, verbose_model, monkeypatch):
+    user = open_window(verbose_model, "--device", "cpu").start()
+    old, history, early = user.engine.process_id, [], []
 
     def memory(card):  # the driver lists the process for two more readings, and frees a GiB at each of the next three
-        readings.append(min(max(len(readings) - 2, 0), 3) * 2**30)
+        history.append(min(max(len(history) - 2, 0), 3) * 2**30)
         early.append(user.engine._process)
-        return SimpleNamespace(free=readings[-1])
+        return SimpleNamespace(free=history[-1])
 
     def holders(card):
-        return [SimpleNamespace(pid=old)] * (len(readings) <= 3)
+        return [SimpleNamespace(pid=old)] * (len(history) <= 3)
 
-    monkeypatch.setattr(drain, "STEP_SECONDS", 0.03)
+    monkeypatch.setattr(vram_release, "STEP_SECONDS", 0.03)
     for name, stand_in in {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -129,9 +129,9 @@ def test_a_restart_waits_until_the_card_has_given_the_memory_back(open_window, t
         "nvmlDeviceGetComputeRunningProcesses": holders,
     }.items():
         monkeypatch.setattr(pynvml, name, stand_in)
-    user.session.restart()
+    user.launcher.restart()
     user.wait(lambda: user.engine.process_id not in (old, None))
-    assert [free >> 30 for free in readings] == [0, 0, 0, 1, 2, 3, 3]
+    assert [free >> 30 for free in history] == [0, 0, 0, 1, 2, 3, 3]
     assert not any(early)
 
 
@@ -143,7 +143,7 @@ def test_a_loaded_engine_has_time_to_save_its_profile(open_window, ending, tmp_p
     assert not any(tmp_path.glob("home/profiles/*"))
     engine = psutil.Process(user.engine.process_id)
     if ending == "closed":
-        user.session.close()
+        user.state.close()
     else:
         user.press("Free the memory", user.window.header)
         user.wait(lambda: user.status == "Off")

@@ -16,11 +16,11 @@ from greenroom.errors import UserError
 from greenroom.flags import to_flags, to_overrides
 from greenroom.server.listener import listen
 from greenroom.settings import SPECS
-from greenroom_app.engine import access
-from greenroom_app.engine.supervisor import Phase
-from greenroom_app.models.choice import Choice
-from greenroom_app.theme import DARK, LIGHT, colours
-from tests.support.shell import call, shown
+from greenroom_app.state.engine import api_access
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.engine.supervisor import Phase
+from greenroom_app.views.common.theme import DARK, LIGHT, colours
+from tests.support.window_driver import call, shown
 
 CPU = ("--device", "cpu")
 
@@ -39,8 +39,8 @@ def test_every_value_of_every_setting_survives_being_a_flag():
     assert to_flags({"verify": False}) == []
 
 
-def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_window, talker):
-    user = open_window(talker, *CPU)
+def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_window, verbose_model):
+    user = open_window(verbose_model, *CPU)
     user.window.begin()
     user.wait_until_ready()
     user.go("Settings")
@@ -54,7 +54,7 @@ def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_win
     cache = rows["expert_cache"]
     user.fill(cache.editor, "2.5")
     assert "Not saved. Give a whole number" in shown(cache)
-    assert not user.session.store.get("engine")
+    assert not user.launcher.store.get("engine")
     user.fill(cache.editor, "9999")
     user.wait(lambda: "Expert cache 9999" in user.settings.pending.text())
     user.fill(cache.editor, " 24 ")
@@ -67,8 +67,8 @@ def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_win
     assert not user.settings.apply.isVisible()
 
     user.press("Verify copies: back to Auto")
-    user.session.close()
-    assert open_window(talker).session.flags == ["--expert-cache", "24"]
+    user.state.close()
+    assert open_window(verbose_model).launcher.flags == ["--expert-cache", "24"]
 
 
 def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window, tmp_path):
@@ -76,46 +76,46 @@ def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window,
     user.go("Settings")
     row, path = user.settings.engine.rows["draft"], tmp_path / "My MTP file.gguf"
     user.fill(row.editor, " OFF ")
-    assert user.session.flags == ["--draft", "off"]
+    assert user.launcher.flags == ["--draft", "off"]
     user.fill(row.editor, str(path))
-    assert user.session.flags == ["--draft", str(path)]
+    assert user.launcher.flags == ["--draft", str(path)]
     user.press("Draft layer: back to Auto")
     user.press("Draft layer: choose a file")
     row.findChild(QFileDialog).fileSelected.emit(str(path))
     assert row.editor.text() == str(path)
-    user.session.close()
-    assert open_window("demo").session.flags == ["--draft", str(path)]
+    user.state.close()
+    assert open_window("demo").launcher.flags == ["--draft", str(path)]
 
 
-def test_a_draft_file_stays_with_the_model_it_was_chosen_for(open_window, talker, tmp_path):
-    user = open_window(talker, *CPU)
+def test_a_draft_file_stays_with_the_model_it_was_chosen_for(open_window, verbose_model, tmp_path):
+    user = open_window(verbose_model, *CPU)
     user.go("Settings")
     box, path = user.settings.engine.rows["draft"].editor, str(tmp_path / "mtp.gguf")
     user.fill(box, path)
-    user.session.open(Choice("demo"))
+    user.launcher.open(ModelChoice("demo"))
     user.wait_until_ready()
-    assert (user.session.started_with, box.text()) == (list(CPU), "")
+    assert (user.launcher.started_with, box.text()) == (list(CPU), "")
     user.fill(box, "off")
     user.press("Set everything to Auto")
-    user.session.close()
+    user.state.close()
 
-    user = open_window(talker)
+    user = open_window(verbose_model)
     user.go("Settings")
-    assert (user.session.flags, user.settings.engine.rows["draft"].editor.text()) == (["--draft", path], path)
+    assert (user.launcher.flags, user.settings.engine.rows["draft"].editor.text()) == (["--draft", path], path)
     user.press("Set everything to Auto")
-    assert user.session.flags == []
+    assert user.launcher.flags == []
 
 
-def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_window, talker):
-    user = open_window(talker, *CPU).start()
+def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_window, verbose_model):
+    user = open_window(verbose_model, *CPU).start()
     address, key = copied(user, "OpenAI base URL"), copied(user, "API key")
     assert call(f"{address}/models", key)["data"]
     with pytest.raises(HTTPError, match="401"):
         call(f"{address}/models", "another")
     assert not any(key in word for word in psutil.Process(user.engine.process_id).cmdline())
-    user.session.close()
+    user.state.close()
 
-    user = open_window(talker, *CPU).start()
+    user = open_window(verbose_model, *CPU).start()
     assert (copied(user, "OpenAI base URL"), copied(user, "API key")) == (address, key)
     assert not user.window.banner.isVisible()
 
@@ -132,15 +132,15 @@ def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_wi
     for place in (user.window.banner, user.settings.api):
         assert f"Port {taken} is taken, so the API is at {moved}" in shown(place)
     assert new_key != key and call(f"{moved}/v1/models", new_key)["data"]
-    assert user.session.store.get("port") == taken
+    assert user.launcher.store.get("port") == taken
     assert not user.settings.apply.isVisible()
 
 
-def test_a_port_that_is_taken_at_the_last_moment_is_given_up(open_window, talker, monkeypatch):
+def test_a_port_that_is_taken_at_the_last_moment_is_given_up(open_window, verbose_model, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         ports = [0, squatter.getsockname()[1]]
-        monkeypatch.setattr(access.Access, "free_port", lambda self: ports.pop())
-        open_window(talker, *CPU).start()
+        monkeypatch.setattr(api_access.ApiAccess, "free_port", lambda self: ports.pop())
+        open_window(verbose_model, *CPU).start()
     assert not ports
 
 
@@ -150,10 +150,10 @@ def test_a_port_that_windows_would_let_two_programs_have_is_taken(monkeypatch):
         port = squatter.getsockname()[1]
         everywhere = SimpleNamespace(status=psutil.CONN_LISTEN, laddr=("0.0.0.0", port))
         monkeypatch.setattr(socket, "create_server", lambda *_, **__: bind(("127.0.0.1", 0)))  # no bind is refused
-        assert not access.is_free(port)
-    assert access.is_free(port)
+        assert not api_access.is_free(port)
+    assert api_access.is_free(port)
     monkeypatch.setattr(psutil, "net_connections", lambda kind: [everywhere])
-    assert not access.is_free(port)
+    assert not api_access.is_free(port)
     with pytest.raises(UserError, match=f"Port {port} is taken"):
         listen("127.0.0.1", port, None)
 
@@ -161,9 +161,9 @@ def test_a_port_that_windows_would_let_two_programs_have_is_taken(monkeypatch):
 def test_the_diagnostics_hold_the_log_but_no_chat_text_and_no_key(open_window, tmp_path):
     user = open_window("demo", *CPU).start()
     reply, key = user.request("My secret is xyzzy"), user.engine.api.key
-    user.wait(lambda: user.session.readings.stats["recent_requests"])
-    user.session.store.set("prompt_of_some_page", "xyzzy")
-    user.session.log.add(f"Something printed {key} in {Path.home() / 'place'}")
+    user.wait(lambda: user.launcher.history.stats["recent_requests"])
+    user.launcher.store.set("prompt_of_some_page", "xyzzy")
+    user.launcher.log.add(f"Something printed {key} in {Path.home() / 'place'}")
     user.go("Settings", "Log")
     assert f"Listening on {user.engine.api.address}" in user.settings.log.view.toPlainText()
 
@@ -193,34 +193,34 @@ def test_tuning_takes_the_engines_place_and_gives_it_back(open_window):
     with user.qtbot.waitSignal(user.engine.tuned, timeout=180_000) as tuned:
         pass
     user.wait_until_ready()
-    assert user.session.tuned == tuned.args[0]["settings"]
+    assert user.launcher.tuned == tuned.args[0]["settings"]
     assert "faster" in shown(user.settings.engine)
 
 
-def test_what_tuning_found_is_used_for_that_model_only(open_window, talker):
-    user = open_window(talker, *CPU)
+def test_what_tuning_found_is_used_for_that_model_only(open_window, verbose_model):
+    user = open_window(verbose_model, *CPU)
     user.go("Settings")
     user.engine.tuned.emit({"settings": {"adapt_swaps": 5}, "gain": 0.08})
     user.wait_until_ready()
     assert user.get("/stats")["settings"]["adapt_swaps"] == 5
     assert "8% faster. Swaps in a round: 5" in shown(user.settings.engine)
     assert user.settings.engine.rows["adapt_swaps"].editor.placeholderText() == "Auto: 5"
-    user.session.store.flush()
-    assert open_window("demo").session.flags == []
+    user.launcher.store.flush()
+    assert open_window("demo").launcher.flags == []
 
     user.press("Tune for this PC")
     user.press("Free the memory", user.settings)
     user.wait(lambda: user.status == "Off")
-    assert (user.engine.phase, user.engine.process_id, user.session.tuned) == (Phase.OFF, None, {"adapt_swaps": 5})
+    assert (user.engine.phase, user.engine.process_id, user.launcher.tuned) == (Phase.OFF, None, {"adapt_swaps": 5})
     user.press("Set everything to Auto")
-    assert user.session.flags == []
+    assert user.launcher.flags == []
 
 
 def test_the_theme_can_be_chosen(open_window, theme):
     user = open_window("demo")
-    theme.follow(user.session.store)
+    theme.follow(user.launcher.store)
     user.go("Settings", "App")
     for key, expected in ((Qt.Key.Key_End, DARK), (Qt.Key.Key_Home, LIGHT)):
         user.qtbot.keyClick(user.settings.app.theme, key)
         assert colours() is expected
-        assert user.window.rail.grab().toImage().pixelColor(2, 2).name() == expected.panel
+        assert user.window.nav_bar.grab().toImage().pixelColor(2, 2).name() == expected.panel

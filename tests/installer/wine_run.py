@@ -158,7 +158,8 @@ class Life:
             "runpy.run_path(sys.argv[1])['end_with_app'](child.pid);"
             "os._exit(child.poll() is not None)"
         )
-        self.pc.run(f"{FOLDER}\\engine\\python.exe", "-c", code, ROOT / "app" / "greenroom_app" / "engine" / "job.py")
+        module = ROOT / "app" / "greenroom_app" / "state" / "engine" / "windows_job.py"
+        self.pc.run(f"{FOLDER}\\engine\\python.exe", "-c", code, module)
         eventually(lambda: not self.pc.processes(FOLDER), seconds=60)
 
     def place_threads_and_nap(self):

@@ -12,9 +12,9 @@ from greenroom.hardware.description import load_hardware
 from greenroom.hardware.probe import probe
 from greenroom.hub.folders import folder_of
 from greenroom.hub.resolve import ready_path
-from greenroom_app.chat.database import Database
-from greenroom_app.chat.export import as_json, as_markdown
-from greenroom_app.settings.store import Store
+from greenroom_app.state.chat.database import Database
+from greenroom_app.state.chat.export import as_json, as_markdown
+from greenroom_app.state.settings.store import SettingsStore
 from tests.released.interface import MODEL, STORED
 from tests.support.commands import greenroom_json
 from tests.support.feeding import load
@@ -31,7 +31,7 @@ def stored(name):
 
 
 def test_settings():
-    values, store = json.loads(stored("home/settings.json")), Store()
+    values, store = json.loads(stored("home/settings.json")), SettingsStore()
     del values["version"]
     assert not store.problem
     assert {key: store.get(key) for key in values} == values

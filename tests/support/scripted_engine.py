@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 from PySide6.QtCore import QObject, Signal
 
-from greenroom_app.engine.api import Api
-from greenroom_app.engine.supervisor import Phase
-from greenroom_app.models.choice import Choice
+from greenroom_app.state.engine.api_client import ApiClient
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.engine.supervisor import Phase
 
 USUAL = {"temperature": 1.0, "top_p": 0.95, "top_k": 500, "min_p": 0.0, "repetition_penalty": 1.0, "seed": None}
 STATS = {
@@ -79,13 +79,13 @@ class ScriptedEngine(QObject):
 
 class ScriptedLauncher(QObject):
     changed = Signal()
-    choice = Choice("Scripted model")
-    readings = SimpleNamespace(synthetic=False)
+    choice = ModelChoice("Scripted model")
+    history = SimpleNamespace(synthetic=False)
 
     def __init__(self, address):
         super().__init__()
         self.engine = ScriptedEngine(self)
-        self.engine.api = Api(address, self)
+        self.engine.api = ApiClient(address, self)
 
     def begin(self):
         self.engine.measured.emit(STATS)

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from greenroom.errors import UserError
-from greenroom_app.chat.attachments import MOST_BYTES, read_text_file
+from greenroom_app.state.chat.attachments import MOST_BYTES, read_text_file
 
 # ruff: noqa: RUF001
 MIXED = "Grüße aus Köln,\nПривет, 世界 😀\n"

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from greenroom_app.chat.conversation import Attachment, Conversation, Draft, Ending, Exchange
-from greenroom_app.chat.database import FILE_NAME, VERSION, Database
-from greenroom_app.chat.export import as_json, file_stem
-from greenroom_app.chat.options import Options
-from greenroom_app.chat.salvage import NAMED
+from greenroom_app.state.chat.conversation import Attachment, Conversation, Draft, Ending, Exchange
+from greenroom_app.state.chat.database import FILE_NAME, VERSION, Database
+from greenroom_app.state.chat.export import as_json, file_stem
+from greenroom_app.state.chat.options import Options
+from greenroom_app.units import LISTED
 
 
 def chat_of(*pairs, ending=Ending.COMPLETE):
@@ -165,9 +165,9 @@ def test_whichever_page_is_wiped_every_other_message_comes_back_and_losses_are_t
         else:
             assert all(any(each.encode() in page for each in (chat.id, *chat.exchanges)) for chat in changed)
         assert ("Nothing was found missing" in remark) == (not changed)
-        assert sum(f"“{chat.title}”" in remark for chat in shorter) >= min(len(shorter), NAMED)
+        assert sum(f"“{chat.title}”" in remark for chat in shorter) >= min(len(shorter), LISTED)
         worst = max(worst, len(shorter))
-    assert worst > NAMED
+    assert worst > LISTED
 
 
 def test_a_file_cut_short_gives_what_is_left_and_one_cut_to_nothing_says_so(many, tmp_path):

@@ -6,8 +6,8 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from greenroom_app.chat.markdown import Code, MarkdownStream, Table
-from greenroom_app.chat.render import Renderer
+from greenroom_app.markdown.blocks import Code, MarkdownStream, Table
+from greenroom_app.markdown.to_html import Renderer
 from tests.support.replies import SHAPES, long_reply, medley
 
 

@@ -15,14 +15,14 @@ from PySide6.QtGui import QAccessible, QKeySequence
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QMenu, QMessageBox, QWidget
 
-from greenroom_app.chat.attachments import TextFile
-from greenroom_app.chat.conversation import Attachment, Draft
-from greenroom_app.chat.database import FILE_NAME, Database, Entry
-from greenroom_app.chat.sidebar import EntryPainter
-from greenroom_app.engine.supervisor import Phase, Stage
-from tests.support.chatter import Chatter
+from greenroom_app.state.chat.attachments import TextFile
+from greenroom_app.state.chat.conversation import Attachment, Draft
+from greenroom_app.state.chat.database import FILE_NAME, ChatEntry, Database
+from greenroom_app.state.engine.supervisor import Phase, Stage
+from greenroom_app.views.chat.sidebar import EntryPainter
+from tests.support.chat_driver import ChatDriver
 from tests.support.scripted_engine import STATS, ScriptedLauncher, ScriptedServer
-from tests.support.shell import visible_text
+from tests.support.window_driver import visible_text
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def open_page(qtbot, theme, server, tmp_path, monkeypatch):
 
     def open_it():
         launcher = ScriptedLauncher(server.address)
-        user = Chatter(qtbot, launcher)
+        user = ChatDriver(qtbot, launcher)
         launcher.begin()
         user.settle()
         return user
@@ -105,7 +105,7 @@ def test_regenerating_and_editing_keep_every_version(user, ask, open_page):
     assert ask("", "E") == ["One", "A", "Two", "B", "a draft"]
 
     later = open_page()
-    later.page.session.open(later.page.library.entries[0].id)
+    later.page.session.open(later.page.chats.entries[0].id)
     later.settle()
     assert [view.exchange.reply for view in later.page.transcript.views] == ["A", "B", "E"]
     assert [view.version.text() for view in later.page.transcript.views] == ["1 / 2", "1 / 2", "1 / 1"]
@@ -177,11 +177,11 @@ def test_files_are_attached_corrected_or_refused(user, ask, tmp_path):
     user.settle()
     for words in ("notes.txt was read as Western", "photo.jpg is not a text file", "big.log was left out"):
         assert words in visible_text(user.composer)
-    menu = user.composer.tray.chips[0].menu()
+    menu = user.composer.attachment_bar.chips[0].menu()
     menu.aboutToShow.emit()
     next(action for action in menu.actions() if action.text().endswith("1251)\tOщ est la gare?")).trigger()
     assert ask("Read it", "Done") == ["File: notes.txt\n```\nOщ est la gare?\n```\n\nRead it"]
-    assert "notes.txt" in visible_text(user.last) and not user.composer.tray.isVisible()
+    assert "notes.txt" in visible_text(user.last) and not user.composer.attachment_bar.isVisible()
 
     pasted = QMimeData()
     pasted.setText("line\n" * 10_000)
@@ -237,7 +237,7 @@ def test_a_reply_goes_on_while_another_chat_is_read(user, server):
     server.finish()
     user.settle()
     assert "One" not in visible_text(user.page)
-    user.page.sidebar.opened.emit(user.page.library.entries[0])
+    user.page.sidebar.opened.emit(user.page.chats.entries[0])
     user.wait(lambda: user.reply == "One two")
 
 
@@ -258,14 +258,14 @@ def test_tab_goes_through_the_page_in_reading_order_and_everything_has_a_name(us
 
 def test_a_locked_database_blocks_nothing_and_loses_nothing(user, ask, tmp_path, monkeypatch):
     threads, connect = set(), sqlite3.connect
-    monkeypatch.setattr("greenroom_app.chat.database.LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr("greenroom_app.state.chat.database.LOCK_WAIT_S", 0.01)
     monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: threads.add(threading.current_thread()) or connect(*a, **k))
     with closing(connect(tmp_path / FILE_NAME)) as other:
         other.execute("BEGIN EXCLUSIVE")
         ask("One", "A")
         ask("Two", "B")
         assert FILE_NAME in visible_text(user.page.warning)
-    user.page.library.refresh()
+    user.page.chats.refresh()
     user.settle()
     assert not user.page.warning.isVisible()
     assert threads and threading.main_thread() not in threads
@@ -280,7 +280,7 @@ def test_a_damaged_database_and_a_failed_export_are_named(open_page, tmp_path):
     assert not user.page.warning.isVisible()
 
     (tmp_path / "stick").mkdir()
-    user.page.keeper.export(Entry(user.page.session.conversation.id, "Chat", 0))
+    user.page.chat_actions.export(ChatEntry(user.page.session.conversation.id, "Chat", 0))
     user.dialog.findChild(QWidget, "fileNameEdit").setText(str(tmp_path / "stick" / "out.md"))
     (tmp_path / "stick").rmdir()
     user.dialog.accept()
@@ -302,16 +302,16 @@ def test_of_a_thousand_chats_only_those_in_view_cost_anything(open_page, tmp_pat
 
 APP = """
 import sys
-from PySide6.QtWidgets import QApplication
-from greenroom_app.chat.page import ChatPage
-from greenroom_app.settings.store import Store
-from tests.support.scripted_engine import STATS, ScriptedLauncher
+from PySide6.QtCore import QCoreApplication
+from greenroom_app.state.chat.conversation import Draft
+from greenroom_app.state.chat.session import ChatSession
+from greenroom_app.state.settings.store import SettingsStore
+from tests.support.scripted_engine import ScriptedLauncher
 
-application, launcher = QApplication([]), ScriptedLauncher(sys.argv[1])
-page = ChatPage(launcher, Store())
+application, launcher = QCoreApplication([]), ScriptedLauncher(sys.argv[1])
+session = ChatSession(launcher, SettingsStore())
 launcher.begin()
-page.composer.editor.setPlainText("Precious words")
-page.composer.submit()
+session.send(Draft("Precious words"))
 application.exec()
 """
 
@@ -358,18 +358,18 @@ def test_a_long_read_shows_its_progress_until_the_reply_begins(user, server):
 
 
 def open_chat(user, title):
-    user.page.sidebar.opened.emit(user.page.library.entries[user.titles.index(title)])
+    user.page.sidebar.opened.emit(user.page.chats.entries[user.titles.index(title)])
     user.settle()
 
 
 def test_what_is_typed_stays_with_its_chat_and_outlives_the_app(user, ask, open_page):
     ask("Apples", "Red")
     user.composer.editor.insertPlainText("and pears?")
-    user.composer.tray.add([TextFile.of(Attachment("a.txt", "A"))])
+    user.composer.attachment_bar.add([TextFile.of(Attachment("a.txt", "A"))])
     user.press("Ctrl+N")
     assert user.composer.draft == Draft()
     user.composer.editor.insertPlainText("A new thought")
-    user.page.session.checkpoint()  # as the window does when it closes
+    user.page.session.autosave()  # as the window does when it closes
     user.settle()
 
     later = open_page()
@@ -410,7 +410,7 @@ def test_a_message_sent_while_the_engine_loads_waits_for_it(user, server):
     engine.phase, engine.stage = Phase.LOADING, Stage("Loading")
     user.say("Early")
     user.settle()
-    assert server.requests == [] and user.page.library.finish() == ([], "")
+    assert server.requests == [] and user.page.chats.finish() == ([], "")
     engine.phase = Phase.READY
     engine.changed.emit()
     user.wait(lambda: server.requests)
@@ -438,12 +438,12 @@ def test_on_a_full_disk_chats_stay_within_reach_and_a_failed_deletion_says_why(u
     assert "was not deleted" in visible_text(user.page.warning) and FILE_NAME in visible_text(user.page.warning)
     ask("New", "B")
     user.press("Ctrl+N")
-    user.page.session.rename(user.page.library.entries[1].id, "Renamed")
+    user.page.session.rename(user.page.chats.entries[1].id, "Renamed")
     user.settle()
     open_chat(user, "New")
     assert (user.reply, user.titles) == ("B", ["New", "Renamed"])
     disk.full = False
-    assert user.page.library.finish() == ([], "")
+    assert user.page.chats.finish() == ([], "")
     assert [entry.title for entry in Database(tmp_path).entries()] == ["New", "Renamed"]
 
 
@@ -451,7 +451,7 @@ def test_on_a_full_disk_chats_stay_within_reach_and_a_failed_deletion_says_why(u
 def test_ctrl_q_quits_but_asks_first_if_a_chat_is_not_saved(open_window, disk, tmp_path, way_out):
     user = open_window("demo")
     window = user.window
-    user.wait(lambda: not window.chat.library.busy)
+    user.wait(lambda: not window.chat.chats.busy)
     disk.full = True
     window.chat.composer.editor.insertPlainText("Precious")
     window.activateWindow()

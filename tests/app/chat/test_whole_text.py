@@ -11,13 +11,13 @@ from markdown_it import MarkdownIt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QLabel, QTextBrowser
 
-from greenroom_app.chat.conversation import Attachment, Conversation, Ending, Exchange
-from greenroom_app.chat.document import Tools
-from greenroom_app.chat.exchange_view import ExchangeView
-from greenroom_app.chat.export import as_json, as_markdown
-from greenroom_app.chat.markdown import MarkdownStream
-from greenroom_app.chat.options import Options
-from greenroom_app.chat.render import Renderer
+from greenroom_app.markdown.blocks import MarkdownStream
+from greenroom_app.markdown.to_html import Renderer
+from greenroom_app.state.chat.conversation import Attachment, Conversation, Ending, Exchange
+from greenroom_app.state.chat.export import as_json, as_markdown
+from greenroom_app.state.chat.options import Options
+from greenroom_app.views.chat.exchange_view import ExchangeView
+from greenroom_app.views.chat.markdown_view import RenderCache
 
 # Each @ becomes a word of its own.
 LITERAL = (  # must be shown to the character
@@ -130,7 +130,7 @@ def is_inert(html):
 
 @pytest.fixture(scope="module")
 def tools():
-    return Tools()
+    return RenderCache()
 
 
 @pytest.fixture

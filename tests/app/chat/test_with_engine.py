@@ -3,20 +3,21 @@
 import psutil
 import pytest
 
-from greenroom_app.engine.launcher import Launcher
-from greenroom_app.models.choice import Choice
-from tests.support.chatter import Chatter
-from tests.support.shell import visible_text
+from greenroom_app.state.engine.launcher import Launcher
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.settings.store import SettingsStore
+from tests.support.chat_driver import ChatDriver
+from tests.support.window_driver import visible_text
 
 
 @pytest.fixture
-def start(qtbot, theme, talker, tmp_path, monkeypatch):
+def start(qtbot, theme, verbose_model, tmp_path, monkeypatch):
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     launchers = []
 
     def start_with(*flags):
-        launchers.append(Launcher(Choice(str(talker)), ["--device", "cpu", *flags]))
-        user = Chatter(qtbot, launchers[-1])
+        launchers.append(Launcher(ModelChoice(str(verbose_model)), ["--device", "cpu", *flags], SettingsStore()))
+        user = ChatDriver(qtbot, launchers[-1])
         launchers[-1].restart()
         user.wait(lambda: user.page.session.can_send or launchers[-1].engine.failure)
         assert launchers[-1].engine.failure is None

@@ -6,7 +6,7 @@ from tests.support import hub as hubs
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
+def safetensors_files(tmp_path_factory):
     from greenroom.hub.synthetic import Sizes
     from tests.support.safetensors_models import save_granitemoe
 
@@ -27,16 +27,16 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def arrive(qtbot, theme, hub):
+def open_app(qtbot, theme, hub):
     """Opens the app with no model named."""
-    from tests.support.newcomer import Newcomer
+    from tests.support.wizard_driver import WizardDriver
 
-    people = []
+    drivers = []
 
-    def open_app(hardware=None, *flags):
-        people.append(Newcomer(qtbot, theme, hardware, flags))
-        return people[-1]
+    def open_it(hardware=None, *flags):
+        drivers.append(WizardDriver(qtbot, theme, hardware, flags))
+        return drivers[-1]
 
-    yield open_app
-    for person in people:
-        person.session.close()
+    yield open_it
+    for driver in drivers:
+        driver.state.close()

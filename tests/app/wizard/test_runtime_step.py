@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from greenroom.runtime.index import wheel_name
-from greenroom_app.wizard.runtime import REMINDER
-from greenroom_app.wizard.setup import Step
+from greenroom_app.state.setup.flow import Step
+from greenroom_app.state.setup.runtime_download import REMINDER
 from tests.support.runtimes import SYMLINKS, Installation, local_index, torch_wheel
 
 pytestmark = pytest.mark.skipif(not SYMLINKS, reason="tests/installer/wine_run.py has the real installation")
@@ -22,23 +22,26 @@ def index(hub, tmp_path, monkeypatch):
         yield server
 
 
-def test_a_model_is_recommended_only_after_the_download_and_a_new_probe(index, arrive):
+def test_a_model_is_recommended_only_after_the_download_and_a_new_probe(index, open_app):
     index.faults[index.file] = [(None, None), ("flip", 200_000)]
-    user = arrive()
+    user = open_app()
     user.enter("Continue")  # before the probe has answered
     user.enter("Download")
     user.read("did not arrive intact")
-    user.wait(lambda: user.library.survey)
-    before = user.library.survey
+    user.wait(lambda: user.library.last_scan)
+    before = user.library.last_scan
     user.enter("Try again")
     user.read("Greenroom can use your GeForce RTX 4070")
     user.enter("Continue")
     assert user.wizard.setup.step is Step.MODEL
-    assert user.library.survey.best.tok_s > before.best.tok_s or user.library.survey.best.choice != before.best.choice
+    assert (
+        user.library.last_scan.best.tok_s > before.best.tok_s
+        or user.library.last_scan.best.choice != before.best.choice
+    )
 
 
-def test_whoever_declines_gets_the_processor_and_a_reminder(index, arrive):
-    user = arrive()
+def test_whoever_declines_gets_the_processor_and_a_reminder(index, open_app):
+    user = open_app()
     user.read("one download")
     user.enter("Continue")
     user.wizard.secondary.click()
@@ -46,5 +49,5 @@ def test_whoever_declines_gets_the_processor_and_a_reminder(index, arrive):
     user.window.store.set("wizard_done", True)
     user.quit()
 
-    user = arrive(user.session.hardware)
+    user = open_app(user.launcher.hardware)
     assert user.wizard is None and REMINDER in user.sees

@@ -21,16 +21,17 @@ from greenroom.paths import default_models_folder
 from greenroom.planner.recommend import RULE, assess
 from greenroom.planner.search import plan
 from greenroom_app import units
-from greenroom_app.models import survey, words
-from greenroom_app.models.choice import DEMO_CHOICE, STARTER_CHOICE, Choice
-from greenroom_app.models.download import Pace, State
-from greenroom_app.models.downloads import Downloads
-from greenroom_app.monitor.facts import plan_facts
-from greenroom_app.settings.store import Store
-from greenroom_app.wizard.pc_facts import conclusion, groups
-from greenroom_app.wizard.setup import Step
-from greenroom_app.wizard.tanks import tanks
-from tests.support.newcomer import MACHINES, machine
+from greenroom_app.state.engine.model_choice import DEMO_CHOICE, STARTER_CHOICE, ModelChoice
+from greenroom_app.state.models import scanner
+from greenroom_app.state.models.download import DownloadState, TransferRate
+from greenroom_app.state.models.download_list import DownloadList
+from greenroom_app.state.settings.store import SettingsStore
+from greenroom_app.state.setup.flow import Step
+from greenroom_app.views.models import descriptions
+from greenroom_app.views.monitor.plan_text import plan_facts
+from greenroom_app.views.wizard.hardware_summary import conclusion, groups
+from greenroom_app.views.wizard.memory_usage import memory_usage
+from tests.support.wizard_driver import MACHINES, machine
 
 EXAMPLES = sorted(path.stem for path in MACHINES.glob("*.json"))
 GAMING = machine("5070-12gb")
@@ -66,16 +67,16 @@ def test_the_probes_own_notes_become_plain_explanations(monkeypatch):
 def test_the_pictures_hold_the_whole_plan_and_never_overflow(name):
     entry = find("flash-next-q2_0")
     planned = plan(load_hardware(MACHINES / f"{name}.json"), outline(entry), {}).to_json()
-    vram, ram, disk = tanks(planned, machine(name), entry.download_bytes)
-    for tank, planned_bytes in (vram, planned["vram_bytes"]), (ram, planned["ram_bytes"]):
-        assert sum(share.size for share in tank.shares if share.name != "Other programs") == planned_bytes
-        assert sum(share.size for share in tank.shares) <= tank.capacity
+    vram, ram, disk = memory_usage(planned, machine(name), entry.download_bytes)
+    for usage, planned_bytes in (vram, planned["vram_bytes"]), (ram, planned["ram_bytes"]):
+        assert sum(share.size for share in usage.shares if share.name != "Other programs") == planned_bytes
+        assert sum(share.size for share in usage.shares) <= usage.capacity
     assert sum(share.size for share in disk.shares if share.colour == "danger") == planned["disk_bytes"]
 
 
 def test_a_small_model_is_shown_with_the_ram_that_it_takes_and_every_licence_is_plain():
     planned = plan(load_hardware(MACHINES / "no-gpu-16gb.json"), outline(STARTER), {}).to_json()
-    _, ram, _ = tanks(planned, machine("no-gpu-16gb"), STARTER.converted_bytes)
+    _, ram, _ = memory_usage(planned, machine("no-gpu-16gb"), STARTER.converted_bytes)
     taken = sum(share.size for share in ram.shares if share.taken and share.name != "Other programs")
     assert STARTER.converted_bytes < taken < 2**31 < planned["ram_bytes"]
     assert ram.summary.startswith(f"{units.size(taken)} of 16.0 GiB, and up to")
@@ -83,20 +84,20 @@ def test_a_small_model_is_shown_with_the_ram_that_it_takes_and_every_licence_is_
     assert {entry.licence for entry in ENTRIES} == {"Apache-2.0", "Qwen Community License 1.0"}
 
 
-def test_the_best_is_preselected_and_the_keyboard_reaches_everything(arrive, monkeypatch):
+def test_the_best_is_preselected_and_the_keyboard_reaches_everything(open_app, monkeypatch):
     monkeypatch.setattr(Entry, "unsupported_reason", None)  # whichever families and types this version has
-    threads, real = set(), survey.survey
-    monkeypatch.setattr(survey, "survey", lambda *given: threads.add(threading.current_thread()) or real(*given))
-    user = arrive(GAMING)
+    threads, real = set(), scanner.scan_models
+    monkeypatch.setattr(scanner, "scan_models", lambda *given: threads.add(threading.current_thread()) or real(*given))
+    user = open_app(GAMING)
     user.go_to_models()
     setup = user.wizard.setup
     best = next(each.entry for each in assess(load_hardware(MACHINES / "5070-12gb.json")) if each.recommended)
     assert threads and threading.main_thread() not in threads
-    assert setup.choice == Choice(best.name) != STARTER_CHOICE
+    assert setup.choice == ModelChoice(best.name) != STARTER_CHOICE
     assert all(text in user.sees for text in (RULE, best.licence, "Fits", "Small model"))
 
     user.key(Qt.Key.Key_Down)
-    assert setup.choice != Choice(best.name) and user.window.focusWidget() is user.wizard.sheet.radios[setup.choice]
+    assert setup.choice != ModelChoice(best.name) and user.window.focusWidget() is user.wizard.view.radios[setup.choice]
     reached = []
     while len(reached) < 5 and "Continue" not in reached:  # by way of the fold, if some model is too big
         user.key(Qt.Key.Key_Tab)
@@ -111,25 +112,27 @@ def test_the_best_is_preselected_and_the_keyboard_reaches_everything(arrive, mon
             assert control.accessibleName() or control.text() or control.isHidden()
 
 
-def test_a_drive_without_room_is_caught_before_the_download(arrive, hub, tmp_path, monkeypatch):
+def test_a_drive_without_room_is_caught_before_the_download(open_app, hub, tmp_path, monkeypatch):
     (roomy := tmp_path / "roomy").mkdir()
-    monkeypatch.setattr("greenroom_app.models.place.free_bytes", lambda folder: 10**12 if folder == roomy else 10**9)
-    user = arrive(GAMING)
+    monkeypatch.setattr(
+        "greenroom_app.views.models.folder_card.free_bytes", lambda folder: 10**12 if folder == roomy else 10**9
+    )
+    user = open_app(GAMING)
     user.go_to_models()
     user.enter("Continue")
     user.read("too little")
     user.enter("Choose another folder…")
     user.answer_dialog(roomy)
     user.read("so there is room")
-    assert user.wizard.primary.text() == "Download" and user.session.store.get("models_folder") == str(roomy)
+    assert user.wizard.primary.text() == "Download" and user.launcher.store.get("models_folder") == str(roomy)
     assert not hub.asked
 
 
-def test_found_and_own_files_are_judged_and_a_wrong_one_is_explained(arrive, tmp_path, tiny_granite):
+def test_found_and_own_files_are_judged_and_a_wrong_one_is_explained(open_app, tmp_path, tiny_granite):
     (studio := tmp_path / ".lmstudio" / "models" / "maker").mkdir(parents=True)
     shutil.copy(tiny_granite, studio / "found <b>é.gguf")
     (wrong := tmp_path / "holiday.gguf").write_text("not a model, but long enough to be taken for one")
-    user = arrive(machine("no-gpu-16gb"), "--expert-cache", "99999")
+    user = open_app(machine("no-gpu-16gb"), "--expert-cache", "99999")
     user.go_to_models()
     assert "found <b>é" in user.sees and "LM Studio" in user.sees
 
@@ -143,7 +146,7 @@ def test_found_and_own_files_are_judged_and_a_wrong_one_is_explained(arrive, tmp
     user.enter("Continue")
     user.enter("Use automatic settings")
     user.read("Faster than most people read")
-    assert user.session.overrides == {}
+    assert user.launcher.overrides == {}
 
     user.press("Tune for this PC")
     assert user.engine.tuning and "Tuning for this PC" in user.sees
@@ -152,16 +155,16 @@ def test_found_and_own_files_are_judged_and_a_wrong_one_is_explained(arrive, tmp
     assert user.wizard.setup.step is Step.MODEL
 
 
-def test_the_models_page_leads_to_a_file_and_marks_what_cannot_run(arrive, tiny_granite, monkeypatch):
+def test_the_models_page_leads_to_a_file_and_marks_what_cannot_run(open_app, tiny_granite, monkeypatch):
     opened = []
     monkeypatch.setattr(QDesktopServices, "openUrl", opened.append)
     monkeypatch.setattr(
         Entry, "unsupported_reason", property(lambda entry: None if entry == STARTER else "Unheard of.")
     )
-    user = arrive(GAMING)
-    user.wizard.finished.emit()
-    user.session.release()
-    user.library.add(Choice(str(tiny_granite)))
+    user = open_app(GAMING)
+    user.wizard.setup.finish()
+    user.launcher.release()
+    user.library.add(ModelChoice(str(tiny_granite)))
     user.go("Models")
     user.read("Added by you")
     user.press("Open its folder")
@@ -182,35 +185,35 @@ def two_models(monkeypatch):
 
 
 def test_a_tree_of_gguf_files_is_listed_and_planned_without_anothers_context(
-    arrive, two_models, tmp_path, tiny_granite
+    open_app, two_models, tmp_path, tiny_granite
 ):
     (deep := tmp_path / "my models" / "maker" / "model").mkdir(parents=True)
     for path in (deep / "deep.gguf", deep.parent / "near.gguf", deep / "mmproj-f16.gguf"):
         shutil.copy(tiny_granite, path)
     (deep / "broken.gguf").write_text("not a model, but long enough to be taken for one")
-    user = arrive(machine("no-gpu-16gb"))
+    user = open_app(machine("no-gpu-16gb"))
     user.go_to_models()
     user.press("Use a folder of models…")
     user.answer_dialog(deep.parents[1])
-    user.wait(lambda: user.wizard.setup.choice == Choice(str(deep / "deep.gguf")))
-    user.session.wish("max_context", 1_000_000)
+    user.wait(lambda: user.wizard.setup.choice == ModelChoice(str(deep / "deep.gguf")))
+    user.launcher.set_override("max_context", 1_000_000)
     user.enter("Continue")
     user.wait(lambda: user.wizard.setup.plan)
     assert user.wizard.setup.plan["fits"] and "“Context” is automatic" in user.sees
-    user.wizard.finished.emit()
-    user.session.release()
+    user.wizard.setup.finish()
+    user.launcher.release()
     user.go("Models")
     user.wait(lambda: user.buttons("Use: deep") and user.buttons("Use: near"))
-    listed = {each.choice.title: each.usable for each in user.library.survey.listings if each.added}
+    listed = {each.choice.title: each.usable for each in user.library.last_scan.listings if each.added}
     assert listed == {"deep": True, "near": True, "broken": False}
     user.buttons("Take my models off the list")[0].click()
     user.wait(lambda: not user.buttons("Use: near"))
 
 
-def test_what_is_too_big_comes_last_and_is_not_downloaded_unasked(arrive, two_models):
-    user = arrive(machine("no-gpu-16gb"))
+def test_what_is_too_big_comes_last_and_is_not_downloaded_unasked(open_app, two_models):
+    user = open_app(machine("no-gpu-16gb"))
     user.go_to_models()
-    usable = [each for each in user.library.survey.listings if each.usable]
+    usable = [each for each in user.library.last_scan.listings if each.usable]
     large = [each for each in usable if each.verdict == "too big"]
     assert large == usable[-len(large) :] != []
     user.wizard.setup.pick(large[0].choice)
@@ -218,8 +221,8 @@ def test_what_is_too_big_comes_last_and_is_not_downloaded_unasked(arrive, two_mo
     user.read("will not run well here")
     assert user.wizard.primary.text() != "Download"
 
-    user.wizard.finished.emit()
-    user.session.release()
+    user.wizard.setup.finish()
+    user.launcher.release()
     user.go("Models")
     user.wait(lambda: user.buttons(f"Download: {large[0].choice.title}"))
     user.press(f"Download: {large[0].choice.title}")
@@ -232,34 +235,34 @@ def test_a_model_larger_than_the_free_disk_is_given_with_both_figures(two_models
     monkeypatch.setattr(folders, "free_bytes", lambda folder: 74 * 10**9)
     with pytest.raises(UserError) as refusal:
         folders.check_room(tmp_path, 83_600_000_000, "A model")
-    stopped = SimpleNamespace(state=State.NO_ROOM, message=str(refusal.value), fetched=0)
-    assert words.trouble(stopped).startswith("It needs another 83.6 GB, and the drive has 74.0 GB free.")
-    found = survey.survey(GAMING | {"disk_free_bytes": 60 * 10**9}, [], default_models_folder())
-    assert "and 60.0 GB are free" in found.find(Choice("flash-next-q2_0")).reason
+    stopped = SimpleNamespace(state=DownloadState.NO_ROOM, message=str(refusal.value), fetched=0)
+    assert descriptions.problem_text(stopped).startswith("It needs another 83.6 GB, and the drive has 74.0 GB free.")
+    found = scanner.scan_models(GAMING | {"disk_free_bytes": 60 * 10**9}, [], default_models_folder())
+    assert "and 60.0 GB are free" in found.find(ModelChoice("flash-next-q2_0")).reason
 
 
 def test_a_pc_that_could_not_be_measured_is_offered_the_starter(hub, tmp_path):
-    found = survey.survey(None, [str(tmp_path / "gone.gguf")], tmp_path)
+    found = scanner.scan_models(None, [str(tmp_path / "gone.gguf")], tmp_path)
     assert found.best.choice == STARTER_CHOICE and found.find(DEMO_CHOICE).usable
-    assert "no longer there" in found.find(Choice(str(tmp_path / "gone.gguf"))).reason
+    assert "no longer there" in found.find(ModelChoice(str(tmp_path / "gone.gguf"))).reason
 
 
 def test_stored_downloads_that_make_no_sense_are_passed_over(qapp, tmp_path):
-    store = Store(tmp_path / "settings.json")
+    store = SettingsStore(tmp_path / "settings.json")
     sound = {"model": "granite", "folder": str(tmp_path), "fetched": 10**9, "size": 2 * 10**9, "paused": True}
     store.set("downloads", [7, {}, sound | {"size": "big"}, sound])
-    downloads = Downloads(store, store)
-    assert [words.status(each) for each in downloads.all] == [f"Paused{words.DOT}1.0 GB of 2.0 GB"]
+    downloads = DownloadList(store, store)
+    assert [descriptions.status(each) for each in downloads.all] == [f"Paused{descriptions.DOT}1.0 GB of 2.0 GB"]
 
 
 def test_the_time_left_follows_the_recent_pace():
-    pace = Pace()
+    pace = TransferRate()
     pace.note(0, 5_000)  # what an earlier run fetched is no sign of speed
     assert pace.per_second == 0
     for second in range(1, 101):
         pace.note(second, 5_000 + min(second, 50) * 100 + max(0, second - 50) * 10)
     assert pace.per_second == 10
-    assert [words.time_left(seconds) for seconds in (20, 200, 3590, 4500, 300_000)] == [
+    assert [descriptions.time_left(seconds) for seconds in (20, 200, 3590, 4500, 300_000)] == [
         "under a minute left",
         "about 3 min left",
         "about 1 h left",

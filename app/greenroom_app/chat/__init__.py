@@ -1,1 +1,0 @@
-"""The conversation, and the widgets that show it."""

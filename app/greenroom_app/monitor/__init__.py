@@ -1,1 +1,0 @@
-"""The Monitor page, and the strip beside the chat."""

@@ -1,0 +1,1 @@
+"""Holds the conversations, requests their replies and stores them."""

@@ -1,0 +1,156 @@
+"""The saved chats, for the UI thread: calls return at once, and run in order on one worker."""
+
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from greenroom_app.state.chat.conversation import Conversation, Exchange
+from greenroom_app.state.chat.database import ChatEntry, Database
+
+POLL_MS = 5
+RETRY_MS = 5000
+ADVICE = "Check that the disk has room and that no other program holds the file."
+
+
+@dataclass(frozen=True)
+class Report:
+    result: Any
+    failure: str  # why there is no result
+    unsaved: str  # why earlier writes are still waiting
+    remarks: list[str]
+
+
+class Writer:
+    """The worker's side. What could not be written is kept, and tried again ahead of every later call."""
+
+    def __init__(self, folder: Path) -> None:
+        self.database = Database(folder)
+        self.unsaved: dict[str, Conversation] = {}
+
+    def hold(self, chat: Conversation) -> None:
+        if earlier := self.unsaved.get(chat.id):
+            chat.exchanges = earlier.exchanges | chat.exchanges
+        self.unsaved[chat.id] = chat
+
+    def entries(self, query: str) -> list[ChatEntry]:
+        """A search finds only what is on disk."""
+        held = {} if query else self.unsaved
+        entries = [entry for entry in self.database.entries(query) if entry.id not in held]
+        entries += [ChatEntry(chat.id, chat.label, chat.updated) for chat in held.values() if not chat.blank]
+        return sorted(entries, key=lambda entry: -entry.updated)
+
+    def load(self, chat_id: str) -> Conversation | None:
+        stored = self.database.load(chat_id)
+        if not (held := deepcopy(self.unsaved.get(chat_id))):
+            return stored
+        return replace(held, exchanges=(stored.exchanges if stored else {}) | held.exchanges)
+
+    def delete(self, chat_id: str) -> None:
+        self.database.delete(chat_id)
+        self.unsaved.pop(chat_id, None)
+
+    def run(self, work: Callable[[], Any]) -> Report:
+        _, unsaved = self._attempt(self._flush)  # a full disk can still be read
+        return Report(*self._attempt(work), unsaved, list(self.database.remarks))
+
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, str]:
+        try:
+            return work(), ""
+        except (sqlite3.Error, OSError) as error:
+            return None, f"{self.database.path}: {getattr(error, 'strerror', None) or error}."
+
+    def _flush(self) -> None:
+        for chat in list(self.unsaved.values()):
+            self.database.save(chat)
+            del self.unsaved[chat.id]
+
+
+class ChatStore(QObject):
+    listed = Signal()  # `entries`
+    warned = Signal()  # `failure` or `remarks`
+    refused = Signal(str, str)  # what the user asked for and did not get, and why
+
+    def __init__(self, folder: Path, parent: QObject | None = None) -> None:
+        super().__init__(parent)
+        self.entries: list[ChatEntry] = []
+        self.query = ""  # that `entries` answer
+        self.failure = ""  # why the latest call failed
+        self.remarks: list[str] = []
+        self._wanted = ""
+        self._writer = Writer(folder)
+        self._worker = ThreadPoolExecutor(1)  # Python finishes its queue before it exits
+        self._calls: deque[tuple[Future[Report], Callable[[Any], None] | None, str]] = deque()
+        # Polled, so that the worker never touches a QObject that the UI thread may be destroying.
+        self._poller = QTimer(self, interval=POLL_MS)
+        self._poller.timeout.connect(self._deliver)
+        self._retry = QTimer(self, singleShot=True, interval=RETRY_MS)
+        self._retry.timeout.connect(self.refresh)
+        self.refresh()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._calls)
+
+    def search(self, query: str) -> None:
+        self._wanted = query.strip()
+        self.refresh()
+
+    def refresh(self) -> None:
+        query = self._wanted
+
+        def take(entries: list[ChatEntry] | None) -> None:
+            if entries is not None and query == self._wanted:
+                self.entries, self.query = entries, query
+                self.listed.emit()
+
+        self._call(partial(self._writer.entries, query), take)
+
+    def load(self, chat_id: str, then: Callable[[Conversation | None], None]) -> None:
+        self._call(partial(self._writer.load, chat_id), then, "opened")
+
+    def save(self, chat: Conversation, changed: Iterable[Exchange], then: Callable[[], None] = lambda: None) -> None:
+        """Write `chat` as it is now. `then` is called once it is on disk, or has failed to get there."""
+        exchanges = {each.id: replace(each) for each in changed}
+        self._worker.submit(self._writer.hold, replace(chat, exchanges=exchanges, draft=chat.unsent, queued=()))
+        self._call(lambda: None, lambda _: then())
+
+    def delete(self, chat_id: str) -> None:
+        self._call(partial(self._writer.delete, chat_id), task="deleted")
+        self.refresh()
+
+    def finish(self) -> tuple[list[str], str]:
+        """Wait for the writes. Returns the names of the chats that are still not on disk, and why."""
+        writer = self._writer
+        report = self._worker.submit(writer.run, lambda: [chat.label for chat in writer.unsaved.values()]).result()
+        return report.result, report.unsaved
+
+    def _call(self, work: Callable[[], Any], then: Callable[[Any], None] | None = None, task: str = "") -> None:
+        """`task` is for what is not tried again, and says what did not happen to the chat."""
+        self._calls.append((self._worker.submit(self._writer.run, work), then, task))
+        if not self._poller.isActive():
+            self._poller.start()
+
+    def _deliver(self) -> None:
+        while self._calls and self._calls[0][0].done():
+            future, then, task = self._calls.popleft()
+            report = future.result()
+            failure = report.unsaved or report.failure
+            if (failure, report.remarks) != (self.failure, self.remarks):
+                self.failure, self.remarks = failure, report.remarks
+                self.warned.emit()
+            if task and report.failure:
+                self.refused.emit(f"The chat was not {task}", f"{report.failure} {ADVICE} Then try again.")
+            if then:
+                then(report.result)
+        if not self._calls:
+            self._poller.stop()
+            if self.failure:
+                self._retry.start()

@@ -1,0 +1,72 @@
+"""One streamed chat completion."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from PySide6.QtCore import QObject, Signal
+from PySide6.QtNetwork import QNetworkRequest
+
+from greenroom_app.state.engine.api_client import ApiClient, Json
+from greenroom_app.state.engine.commands import parse_object
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a completion ended. With neither a `finish_reason` nor an `error`, the connection broke."""
+
+    finish_reason: str | None
+    error: str | None
+    too_long: bool  # the request did not fit
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Completion(QObject):
+    reasoned = Signal(str)
+    wrote = Signal(str)
+    ended = Signal(Outcome)  # once, and not after `cancel`
+
+    def __init__(self, api: ApiClient, messages: Sequence[Mapping[str, str]], fields: Json, request_id: str) -> None:
+        body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, **fields}
+        reply = api.post("/v1/chat/completions", body, request_id)
+        super().__init__(reply)
+        self._reply = reply
+        self._finish_reason: str | None = None
+        self._usage: Json = {}
+        self._error: Json = {}
+        reply.readyRead.connect(self._read)
+        reply.finished.connect(self._finish)
+
+    def cancel(self) -> None:
+        """Close the connection, which makes the engine stop generating."""
+        self._read()
+        self.blockSignals(True)
+        self._reply.abort()
+
+    def _status(self) -> int | None:
+        status: int | None = self._reply.attribute(QNetworkRequest.Attribute.HttpStatusCodeAttribute)
+        return status
+
+    def _read(self) -> None:
+        deltas = []
+        while self._status() == 200 and self._reply.canReadLine():
+            field, _, value = bytes(self._reply.readLine().data()).partition(b":")
+            event: Json = (parse_object(value) if field == b"data" else None) or {}
+            self._usage = event.get("usage") or self._usage
+            self._error = event.get("error") or self._error
+            for choice in event.get("choices", ()):
+                deltas.append(choice["delta"])
+                self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        for name, signal in (("reasoning_content", self.reasoned), ("content", self.wrote)):
+            if text := "".join(delta.get(name) or "" for delta in deltas):
+                signal.emit(text)
+
+    def _finish(self) -> None:
+        self._read()
+        if self._status() != 200 and self._reply.isOpen():
+            answer: Json = parse_object(bytes(self._reply.readAll().data())) or {}
+            self._error = answer.get("error") or {}
+        self._reply.deleteLater()
+        too_long = self._status() == 413 or self._error.get("code") == "context_length_exceeded"
+        counts = self._usage.get("prompt_tokens", 0), self._usage.get("completion_tokens", 0)
+        self.ended.emit(Outcome(self._finish_reason, self._error.get("message"), too_long, *counts))

@@ -1,0 +1,1 @@
+"""Starts, supervises and queries the engine's process."""

@@ -1,0 +1,253 @@
+"""From a choice of model to a running engine: probe the PC, preview the plan, start."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from PySide6.QtCore import QObject, Signal
+
+from greenroom.flags import to_flags, to_overrides
+from greenroom.settings import OFF
+from greenroom_app.background import run_in_background
+from greenroom_app.state.engine.api_access import ApiAccess
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.engine.commands import Query
+from greenroom_app.state.engine.exit_reasons import Failure
+from greenroom_app.state.engine.log import Log
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.engine.plan_preview import preview_plan
+from greenroom_app.state.engine.stats_history import StatsHistory
+from greenroom_app.state.engine.supervisor import Phase, Supervisor
+from greenroom_app.state.engine.tuning_summary import tuning_summary
+from greenroom_app.state.settings.labels import setting_name, without_flags
+from greenroom_app.state.settings.store import SettingsStore
+
+
+class Launcher(QObject):
+    """The session that all pages share: the model, its settings, the PC and the engine."""
+
+    changed = Signal()  # choice, settings, hardware or plan
+    notified = Signal(str)  # a sentence for the user, about what was done unasked
+    page_requested = Signal(str)  # "chat", "models", "monitor", "settings" or "wizard"
+    setting_requested = Signal(str)  # the name of an engine setting, to be shown
+
+    def __init__(
+        self, choice: ModelChoice, flags: Sequence[str], store: SettingsStore, parent: QObject | None = None
+    ) -> None:
+        super().__init__(parent)
+        self.store = store
+        self.log = Log(self)
+        self.history = StatsHistory(self)
+        self.access = ApiAccess(self.store, self)
+        self.engine = Supervisor(self.access, self.log, self)
+        self.choice = choice
+        self.on_disk = False  # whether the model can be planned without a download
+        self.tuning_summary = ""
+        self.command_line = to_overrides(
+            flags
+        )  # from the command line: they outrank the stored ones, and are not saved
+        self.started_with: list[str] | None = None  # the flags of the latest engine
+        self.probing = True
+        self.hardware: Json | None = None  # as `probe --json`; None once `probing` is over means that it failed
+        self.plan: Json | None = None  # as `plan --json`: a preview, until the engine reports its own
+        self._refused: dict[tuple[ModelChoice, str], str] = {}  # stored settings that a model refused, with its reasons
+        self._just_set: set[tuple[ModelChoice, str]] = (
+            set()
+        )  # chosen for that very model, so their refusal is an answer
+        self._attempt = 0
+        self._probe: Query | None = None
+        self._awaiting_probe = False
+        self.engine.measured.connect(self._take_engine_plan)
+        self.engine.measured.connect(self.history.add)
+        self.engine.tuned.connect(self._take_tuning)
+        self.engine.faulted.connect(self._recover)
+        self.engine.changed.connect(self._follow_engine)
+
+    @property
+    def tuned(self) -> dict[str, object]:
+        """What tuning found for this model."""
+        return self._tuned_for(self.choice)
+
+    @property
+    def overrides(self) -> dict[str, object]:
+        return self.overrides_for(self.choice)
+
+    @property
+    def flags(self) -> list[str]:
+        return to_flags(self.overrides)
+
+    @property
+    def asked(self) -> bool:
+        """Whether an engine has been asked for since the window opened."""
+        return self._attempt > 0
+
+    @property
+    def running(self) -> bool:
+        """Whether an engine is ready, or on its way."""
+        return self.engine.phase not in (Phase.OFF, Phase.FAILED)
+
+    @property
+    def uses_gpu(self) -> bool:
+        if self.plan and self.plan["fits"]:
+            return bool(self.plan["settings"]["device"] == "cuda")
+        return bool(self.hardware and self.hardware["gpus"])
+
+    def overrides_for(self, choice: ModelChoice) -> dict[str, object]:
+        """The settings that are not left to the planner."""
+        return {**self._tuned_for(choice), **self.stored_for(choice), **self.command_line}
+
+    def stored_for(self, choice: ModelChoice) -> dict[str, object]:
+        """The user's stored settings: those for every model, and the draft file, which fits only one."""
+        draft = self.store.get("draft_files", {}).get(choice.name)
+        shared = {
+            name: value for name, value in self.store.get("engine", {}).items() if not self.refusal_of(choice, name)
+        }
+        return {**shared, **({"draft": draft} if draft else {})}
+
+    def refusal_of(self, choice: ModelChoice, name: str) -> str:
+        """Why this model does without a stored setting, if it does."""
+        return self._refused.get((choice, name), "")
+
+    def drop_refused_setting(self, choice: ModelChoice, refusal: str) -> bool:
+        """Leave a stored setting that `refusal` names to the planner, for this model only. False if there is none."""
+        stored = self.stored_for(choice).keys() & self.store.get("engine", {}).keys() - self.command_line.keys()
+        named = [flag.replace("-", "_") for flag in re.findall(r"--([a-z][a-z-]+)", refusal)]
+        for name in named + ["max_context"] * ("can be spared" in refusal):  # a lack of RAM does not name the context
+            if name in stored and (choice, name) not in self._just_set:
+                cause = without_flags(re.split(r"(?<=\.) ", refusal)[0])
+                self._refused[choice, name] = cause
+                self._notify(f"“{setting_name(name)}” is automatic for {choice.title}. {cause}")
+                return True
+        return False
+
+    def begin(self) -> None:
+        self.probe()
+        self.restart()
+
+    def probe(self) -> None:
+        """Measure the PC, unless that is already under way."""
+        if self._probe is None:
+            self.probing = True
+            self._probe = Query(["probe"], self)
+            self._probe.answered.connect(self._take_hardware)
+            self._probe.stderr_lines.connect(self.log.add)
+            self._probe.start()
+            self.changed.emit()
+
+    def open(self, choice: ModelChoice) -> None:
+        if choice != self.choice:
+            self.history.clear()
+        self.choice, self.on_disk, self.tuning_summary = choice, False, ""
+        self.store.set("model", choice.name)
+        self.restart()
+
+    def set_override(self, name: str, value: object) -> None:
+        """Choose a setting for the next engine. None leaves it to the planner."""
+        self.command_line.pop(name, None)
+        self._refused = {key: cause for key, cause in self._refused.items() if key[1] != name}
+        self._just_set = {key for key in self._just_set if key[1] != name} | {(self.choice, name)}
+        is_draft_file = name == "draft" and value not in (None, OFF)
+        if name == "draft":
+            self._store_for(self.choice, "draft_files", value if is_draft_file else None)
+        if not is_draft_file:
+            overrides = {**self.store.get("engine", {}), name: value}
+            self.store.set("engine", {name: value for name, value in overrides.items() if value is not None})
+        self.changed.emit()
+
+    def clear_overrides(self, choice: ModelChoice) -> None:
+        """Other models keep their tuning and their draft files."""
+        self.command_line, self.tuning_summary, self._refused = {}, "", {}
+        self.store.set("engine", {})
+        self._store_for(choice, "tuned", None)
+        self._store_for(choice, "draft_files", None)
+        self.changed.emit()
+
+    def restart_with_defaults(self) -> None:
+        """Start again, with every setting left to the planner."""
+        self.clear_overrides(self.choice)
+        self.restart()
+
+    def tune(self) -> None:
+        """Time the alternatives in place of the engine, which then starts again. The user's settings are held."""
+        self._attempt += 1
+        self.tuning_summary = ""
+        self.engine.tune(self.choice.name, to_flags({**self.stored_for(self.choice), **self.command_line}))
+
+    def restart(self) -> None:
+        self._attempt += 1
+        self._awaiting_probe = False
+        self.plan = self.started_with = None
+        self.engine.stop()
+        self.changed.emit()
+        run_in_background(self, self.choice.is_on_disk, partial(self._located, self._attempt))
+
+    def release(self) -> None:
+        """End the engine, so that other programs can have its memory."""
+        self._attempt += 1
+        self._awaiting_probe = False
+        self.engine.stop(Phase.OFF)
+
+    def close(self) -> None:
+        """End the engine, and wait for it."""
+        self._attempt += 1
+        self.engine.close()
+
+    def _notify(self, words: str) -> None:
+        self.log.add(words)
+        self.notified.emit(words)
+
+    def _recover(self, fault: str) -> None:
+        self._notify(f"The engine failed, so Greenroom restarted it. It said: {fault}")
+        self.restart()
+
+    def _follow_engine(self) -> None:
+        if self.engine.phase is not Phase.READY:
+            self.history.end()
+        if (
+            (failure := self.engine.failure)
+            and failure.refused
+            and self.drop_refused_setting(self.choice, failure.message)
+        ):
+            self.restart()
+
+    def _located(self, attempt: int, on_disk: bool) -> None:
+        if attempt != self._attempt:
+            return
+        # A model on disk is planned at once, and the probe's own use of VRAM and of the bus would skew that plan.
+        self._awaiting_probe = on_disk and self._probe is not None
+        if self._awaiting_probe:
+            return
+        self.on_disk, self.started_with = on_disk, self.flags
+        self.engine.start(self.choice.name, self.flags)
+        if on_disk and self.hardware:
+            preview_plan(self, self.choice.name, self.hardware, self.flags, partial(self._take_preview, attempt))
+
+    def _take_hardware(self, hardware: Json | None) -> None:
+        self._probe, self.probing, self.hardware = None, False, hardware
+        self.changed.emit()
+        if self._awaiting_probe:
+            self._located(self._attempt, True)
+
+    def _take_preview(self, attempt: int, plan: Json | None, refusal: str) -> None:
+        if attempt == self._attempt and self.plan is None:
+            self.plan = plan
+            self.changed.emit()
+
+    def _take_tuning(self, result: Json | Failure) -> None:
+        if not isinstance(result, Failure):
+            self._store_for(self.choice, "tuned", result["settings"])
+        self.tuning_summary = tuning_summary(result)
+        self.log.add(self.tuning_summary)
+        self.restart()
+
+    def _tuned_for(self, choice: ModelChoice) -> dict[str, object]:
+        return dict(self.store.get("tuned", {}).get(choice.name, {}))
+
+    def _store_for(self, choice: ModelChoice, key: str, value: object) -> None:
+        by_model = {**self.store.get(key, {}), choice.name: value}
+        self.store.set(key, {model: each for model, each in by_model.items() if each} or None)
+
+    def _take_engine_plan(self, stats: Json) -> None:
+        if stats["plan"] != self.plan:
+            self.plan, self.on_disk = stats["plan"], True
+            self.changed.emit()

@@ -1,0 +1,47 @@
+"""A model that the user has asked for."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from greenroom.hub import DEMO, ENTRIES, STARTER, Entry
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    name: str  # the MODEL of the command line
+
+    @property
+    def is_demo(self) -> bool:
+        return self.name == DEMO
+
+    @property
+    def is_starter(self) -> bool:
+        return self.name in (STARTER.name, STARTER.repository)
+
+    @property
+    def entry(self) -> Entry | None:
+        return STARTER if self.is_starter else next((each for each in ENTRIES if each.name == self.name), None)
+
+    @property
+    def from_hub(self) -> bool:
+        """Files and folders that the app offers always have absolute paths."""
+        return not self.is_demo and not PurePath(self.name).is_absolute()
+
+    @property
+    def title(self) -> str:
+        if self.is_demo:
+            return "Synthetic demo"
+        if self.entry:
+            return self.entry.title
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePath(self.name).name, flags=re.IGNORECASE) or self.name
+
+    def is_on_disk(self) -> bool:
+        """Whether it can be planned without a download or a conversion. Slow: not for the UI thread."""
+        from greenroom.hub import is_ready  # brings numpy
+
+        return is_ready(self.name)
+
+
+STARTER_CHOICE = ModelChoice(STARTER.name)
+DEMO_CHOICE = ModelChoice(DEMO)

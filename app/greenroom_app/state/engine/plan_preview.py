@@ -1,0 +1,31 @@
+"""The plan that an engine would make, without starting one."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from PySide6.QtCore import QObject, QTemporaryDir
+
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.engine.commands import Query
+
+
+def preview_plan(
+    owner: QObject, model: str, hardware: Json, flags: Sequence[str], then: Callable[[Json | None, str], None]
+) -> None:
+    """Calls `then` with the plan, or with None and the planner's refusal, if there was one.
+
+    It plans for `hardware` as it was probed: a fresh look would count a running engine's memory as taken.
+    """
+    folder = QTemporaryDir()  # removed when the query, which holds it, is deleted
+    if not folder.isValid():
+        return then(None, "")
+    description = Path(folder.filePath("hardware.json"))
+    try:
+        description.write_text(json.dumps(hardware), encoding="utf-8")
+    except OSError:
+        return then(None, "")
+    query = Query(["plan", model, "--hardware", str(description), *flags], owner)
+    query.answered.connect(lambda plan: then(plan, query.refusal))
+    query.destroyed.connect(lambda: folder.remove())
+    query.start()

@@ -1,0 +1,1 @@
+"""Lists the available models and downloads them."""

@@ -1,0 +1,81 @@
+"""The list of models and the downloads, which the wizard and the Models page share."""
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QObject, Signal
+
+from greenroom.paths import default_models_folder
+from greenroom_app.background import run_in_background
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.engine.launcher import Launcher
+from greenroom_app.state.engine.model_choice import ModelChoice
+from greenroom_app.state.models.download_list import DownloadList
+from greenroom_app.state.models.listing import ModelScan
+from greenroom_app.state.settings.store import SettingsStore
+
+
+class ModelLibrary(QObject):
+    changed = Signal()  # the survey
+
+    def __init__(self, launcher: Launcher, store: SettingsStore, parent: QObject) -> None:
+        super().__init__(parent)
+        self.last_scan: ModelScan | None = None
+        self.downloads = DownloadList(store, self)
+        self._launcher, self._store = launcher, store
+        self._scans = 0
+        self._wanted = False  # nothing is scanned until somebody looks
+        self._scanned_for: Json | None = None
+        launcher.changed.connect(self._follow_hardware)
+        self.downloads.finished.connect(self._rescan)
+
+    @property
+    def folder(self) -> Path:
+        """Where new downloads go."""
+        return Path(self._store.get("models_folder") or default_models_folder())
+
+    def choose_folder(self, folder: Path) -> None:
+        self._store.set("models_folder", str(folder))
+        self._rescan()
+
+    @property
+    def added(self) -> list[str]:
+        stored = self._store.get("added_models")
+        return [name for name in stored if isinstance(name, str)] if isinstance(stored, list) else []
+
+    def add(self, choice: ModelChoice) -> None:
+        self._store.set("added_models", list(dict.fromkeys([choice.name, *self.added])))
+        self.scan()
+
+    def forget(self, choice: ModelChoice) -> None:
+        """Take it off the list. The file stays."""
+        self._store.set("added_models", [name for name in self.added if name != choice.name])
+        self.scan()
+
+    def scan(self) -> None:
+        """Make a new survey, as soon as the PC has been measured."""
+        self._wanted = True
+        if not self._launcher.probing:
+            self._scans += 1
+            self._scanned_for = self._launcher.hardware
+            work = partial(_scan_models, self._launcher.hardware, self.added, self.folder)
+            run_in_background(self, work, partial(self._take, self._scans))
+
+    def _rescan(self) -> None:
+        if self._wanted:
+            self.scan()
+
+    def _follow_hardware(self) -> None:
+        if not self._scans or self._launcher.hardware is not self._scanned_for:
+            self._rescan()
+
+    def _take(self, scan: int, found: ModelScan) -> None:
+        if scan == self._scans:
+            self.last_scan = found
+            self.changed.emit()
+
+
+def _scan_models(hardware: Json | None, added: list[str], folder: Path) -> ModelScan:
+    from greenroom_app.state.models.scanner import scan_models  # slow to import
+
+    return scan_models(hardware, added, folder)

@@ -1,0 +1,137 @@
+"""Lists the models and judges each against the PC. It reads disks and brings numpy: not for the UI thread."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from greenroom.errors import UserError
+from greenroom.hardware import Hardware, hardware_from_json
+from greenroom.hub import (
+    ENTRIES,
+    STARTER,
+    Entry,
+    GgufFile,
+    Published,
+    check_folder,
+    copies_of,
+    find_local_models,
+    load_with_mtp,
+    published_mtp_file,
+    ready_path,
+    size_of,
+)
+from greenroom.paths import default_models_folder, free_bytes
+from greenroom.planner import RULE, TIGHT_SHARE, assess, plan
+from greenroom_app import units
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.engine.model_choice import DEMO_CHOICE, ModelChoice
+from greenroom_app.state.models.listing import Group, Listing, ModelScan
+
+UNMEASURED_RULE = "This PC could not be measured, so Greenroom offers the small starter model."
+DEMO_REASON = "It recites one text and cannot answer questions, but shows the app and its live figures at work."
+
+
+def scan_models(probed: Json | None, added: Sequence[str], folder: Path) -> ModelScan:
+    """`added` are the files and folders that the user has named, and `folder` is where downloads go."""
+    hardware = _hardware(probed)
+    if hardware and folder != default_models_folder():
+        hardware = replace(hardware, disk_free_bytes=free_bytes(folder))
+    paths = {entry.name: path for entry in ENTRIES if (path := ready_path(entry.name))}
+    listings = [each for name in added for each in _added(name, hardware)]
+    own = list({each.choice: each for each in listings}.values())  # one added folder may lie in another
+    listings = own + _catalogue(hardware, paths)
+    listed = {path.resolve() for path in (*paths.values(), *(each.path or Path(each.choice.name) for each in own))}
+    for found in find_local_models():
+        if found.path.resolve() not in listed:
+            listings.append(
+                _file(ModelChoice(str(found.path)), found.path, f"Found in {found.source}'s folder", hardware)
+            )
+    listings.append(_demo())
+    for at, each in enumerate(listings):
+        if each.verdict == "too big" and each.group in (Group.LOCAL, Group.CATALOGUE):
+            listings[at] = replace(each, group=Group.TOO_BIG)
+    listings.sort(key=lambda each: (list(Group).index(each.group), each.verdict == "tight"))
+    return ModelScan(tuple(listings), RULE if hardware else UNMEASURED_RULE)
+
+
+def _hardware(probed: Json | None) -> Hardware | None:
+    try:
+        return hardware_from_json(probed)
+    except ValueError:
+        return None
+
+
+def _catalogue(hardware: Hardware | None, paths: dict[str, Path]) -> list[Listing]:
+    if hardware is None:
+        return [_entry(entry, paths.get(entry.name), entry == STARTER) for entry in ENTRIES]
+    listings = []
+    for each in assess(hardware, paths):
+        listing = _entry(each.entry, paths.get(each.entry.name), each.recommended)
+        group = listing.group if each.plan.fits or each.recommended else Group.UNUSABLE
+        judged = replace(listing, group=group, reason=each.reason, verdict=each.verdict, tok_s=each.expected_tok_s)
+        listings.append(judged)
+    return listings
+
+
+def _entry(entry: Entry, path: Path | None, best: bool) -> Listing:
+    ready = path is not None
+    group = Group.BEST if best else Group.LOCAL if ready else Group.CATALOGUE
+    return Listing(
+        ModelChoice(entry.name),
+        group if entry.supported else Group.UNUSABLE,
+        f"Licence: {entry.licence}",
+        entry.unsupported_reason or "",
+        size_bytes=ready * entry.converted_bytes or entry.download_bytes,
+        supported=entry.supported,
+        path=path,
+        mtp_bytes=_lacking(entry.mtp, path),
+    )
+
+
+def _lacking(draft: Published | None, beside: Path | None) -> int:
+    return draft.download_bytes if draft and not any(copies_of(draft, beside)) else 0
+
+
+def _demo() -> Listing:
+    listing, path = Listing(DEMO_CHOICE, Group.DEMO, "Made on this PC", DEMO_REASON), ready_path(DEMO_CHOICE.name)
+    return replace(listing, size_bytes=size_of(path), path=path) if path else listing
+
+
+def _added(name: str, hardware: Hardware | None) -> list[Listing]:
+    """A file, a Hugging Face model's folder, or a tree of folders with GGUF files."""
+    choice, origin = ModelChoice(name), "Added by you"
+    if path := ready_path(name):
+        return [replace(_file(choice, path, origin, hardware), added=choice)]
+    try:
+        if not Path(name).is_dir():
+            raise UserError("It is no longer there. If it is on another drive, connect that drive.")
+        check_folder(Path(name))
+    except (OSError, UserError) as error:
+        origin = f"In your folder {choice.title}" if (found := find_local_models(Path(name))) else origin
+        files = [
+            replace(_file(ModelChoice(str(each.path)), each.path, origin, hardware), added=choice) for each in found
+        ]
+        return files or [Listing(choice, Group.UNUSABLE, origin, str(error), added=choice)]
+    return [Listing(choice, Group.LOCAL, origin, "Greenroom first converts it, and keeps the result.", added=choice)]
+
+
+def _file(choice: ModelChoice, path: Path, origin: str, hardware: Hardware | None) -> Listing:
+    try:
+        file = GgufFile(path)
+        model = load_with_mtp(file)
+        planned = plan(hardware, model, {}) if hardware else None
+    except UserError as error:
+        return Listing(choice, Group.UNUSABLE, origin, str(error).replace(str(path), path.name))
+    size = sum(tensor.nbytes for tensor in file.tensors.values())
+    listing = Listing(choice, Group.LOCAL, origin, "", size_bytes=size, path=path)
+    if not model.mtp:
+        listing = replace(listing, mtp_bytes=_lacking(published_mtp_file(model), path))
+    if planned is None:
+        return listing
+    if planned.problem:
+        return replace(listing, group=Group.UNUSABLE, verdict="too big", reason=planned.problem)
+    listing = replace(listing, verdict="fits", tok_s=planned.expected_decode_tok_s)
+    if not planned.disk_bytes:
+        return listing
+    reason = f"It needs {units.size(planned.disk_bytes)} more free RAM, and would read that part from disk."
+    return replace(listing, verdict="tight" if planned.disk_bytes <= TIGHT_SHARE * size else "too big", reason=reason)

@@ -1,0 +1,1 @@
+"""Stores the app's settings, and names the engine's for the user."""

@@ -1,0 +1,83 @@
+"""The engine's settings, as the app names them."""
+
+from greenroom.settings import OFF, SPECS
+from greenroom_app import units
+
+# In order of interest. A setting that is not listed is called by its flag's words.
+NAMES = {
+    "device": "Device",
+    "expert_cache": "Expert cache",
+    "max_context": "Context",
+    "pool_workers": "CPU threads",
+    "ram_mode": "RAM mode",
+    "pcie_frac": "PCIe share",
+    "foresight_slots": "Foresight",
+    "draft": "Draft layer",
+    "spec": "Window rows",
+    "prompt_cache": "Prompt cache",
+    "foresight_ahead": "Look-ahead",
+    "foresight_budget": "Foresight budget",
+    "vram_limit": "VRAM limit",
+    "prefill": "Prompt batch",
+    "prefill_span": "Prompt span",
+    "short_read": "Short prompts",
+    "adapt_lag": "Swap lag",
+    "adapt_swaps": "Swaps in a round",
+    "adapt_every": "Windows between rounds",
+    "adapt_decay": "Decay of use counts",
+    "kv": "KV type",
+    "kv_resident": "Context in VRAM",
+    "spec_min_p": "Least draft probability",
+    "cpu_isa": "Instruction set",
+    "backend": "Backend",
+    "link_limit": "Link limit",
+    "verify": "Verify copies",
+}
+ADAPTIVE = ("pcie_frac", "foresight_budget", "spec")  # for these, no value means that the engine adjusts them
+NO_REASON = "The default."
+COUNTED = {"expert_cache": "slot"} | dict.fromkeys(
+    ("max_context", "prefill", "prefill_span", "short_read", "kv_resident"), "token"
+)
+UNSET = {
+    "cpu_isa": "best available",
+    "link_limit": "no limit",
+    "vram_limit": "no fixed limit",
+    "kv_resident": "no limit",
+}
+
+
+def setting_name(name: str) -> str:
+    return NAMES.get(name, name.replace("_", " ").capitalize())
+
+
+def setting_value(name: str, value: object) -> str:
+    if value is None:
+        return "adaptive" if name in ADAPTIVE else UNSET.get(name, "none")
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if name == "pcie_frac":
+        return f"{value:.0%}"
+    if name == "link_limit":
+        return f"{value:g} GB/s"
+    if name == "foresight_slots" and isinstance(value, int):
+        return f"{units.count(value, 'slot')} a layer" if value else "off"
+    if name == "device":
+        return "GPU" if value == "cuda" else "CPU"
+    if name == "vram_limit":
+        return f"{value:.1f} GiB"
+    if name == "prompt_cache":
+        return f"{value:g} GiB" if value else "off"
+    if name == "draft":
+        return OFF if value == OFF else "on"  # a file's name is too long for the places where values stand
+    if name == "spec":
+        return "no drafts" if value == 1 else f"up to {value}"
+    if isinstance(value, int) and name in COUNTED:
+        return units.count(value, COUNTED[name]) if value else "none"
+    return str(value)
+
+
+def without_flags(message: str) -> str:
+    """An engine's message, with each flag called what the Settings page calls it."""
+    for spec in sorted(SPECS, key=lambda spec: -len(spec.flag)):
+        message = message.replace(spec.flag, setting_name(spec.name))
+    return message.replace("`", "")

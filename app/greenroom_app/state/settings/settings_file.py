@@ -1,0 +1,119 @@
+"""The settings file: reading it as people save it, and never losing one that cannot be used."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from greenroom.errors import UserError
+from greenroom.files import atomic_write
+from greenroom.settings import SPECS
+
+VERSION = 1
+LARGEST_BYTES = 2**20
+THEMES = ("system", "light", "dark")
+
+
+def _are_settings(values: object) -> bool:
+    return isinstance(values, dict) and all(_is_setting(name, value) for name, value in values.items())
+
+
+CHECKS: Mapping[str, Callable[[Any], bool]] = {
+    "model": lambda value: isinstance(value, str) and "\0" not in value,
+    "models_folder": lambda value: isinstance(value, str) and "\0" not in value,
+    "engine": lambda value: isinstance(value, dict),
+    "tuned": lambda value: isinstance(value, dict) and all(map(_are_settings, value.values())),
+    "draft_files": lambda value: isinstance(value, dict) and all(_is_setting("draft", each) for each in value.values()),
+    "wizard_done": lambda value: isinstance(value, bool),
+    "strip": lambda value: isinstance(value, bool),
+    "window": lambda value: isinstance(value, str) and value.isascii(),
+    "theme": lambda value: value in THEMES,
+    "port": lambda value: type(value) is int and 0 < value < 65536,
+    "api_key": lambda value: isinstance(value, str) and re.fullmatch("[!-~]{1,256}", value) is not None,
+}
+
+
+@dataclass
+class Loaded:
+    values: dict[str, Any] = field(default_factory=dict)
+    problem: str = ""  # for the user: what was wrong, and where the file is now
+    writable: bool = True  # False while a file that could not be used is still in the way
+
+
+def load(path: Path) -> Loaded:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return Loaded()
+    except OSError as error:
+        problem = f"{path} could not be read ({error.strerror}). It is left alone, so changes will not be saved."
+        return Loaded(problem=problem, writable=False)
+    values, fault = _parse(data)
+    if not fault:
+        return Loaded(values)
+    rest = "The other settings are still in use." if values else "Greenroom has started with the defaults."
+    try:
+        aside = _set_aside(path)
+    except OSError as error:
+        problem = f"{path} {fault}, and could not be moved ({error.strerror}), so changes will not be saved. {rest}"
+        return Loaded(values, problem, writable=False)
+    return Loaded(values, f"The settings file {fault}. It has been kept as {aside}. {rest}")
+
+
+def encode(values: Mapping[str, Any]) -> bytes:
+    return (json.dumps({"version": VERSION, **values}, indent=2) + "\n").encode()
+
+
+def save(path: Path, data: bytes) -> str:
+    """Replace the file in one step. Returns what went wrong, or nothing."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, private=True) as partial:  # it holds the API key
+            partial.write_bytes(data)
+    except OSError as error:
+        return f"The settings could not be saved to {path} ({error.strerror}). They last until the window closes."
+    return ""
+
+
+def _parse(data: bytes) -> tuple[dict[str, Any], str]:
+    """The values that can be used, and what is wrong with the file, if anything."""
+    if len(data) > LARGEST_BYTES:
+        return {}, "is larger than 1 MiB"
+    try:
+        values = json.loads(data)  # given bytes, it knows UTF-8, UTF-16 and their byte order marks
+    except json.JSONDecodeError as error:
+        return {}, f"is damaged at line {error.lineno}"
+    except UnicodeDecodeError:
+        return {}, "is not saved as UTF-8"
+    except (ValueError, RecursionError):
+        return {}, "is damaged"
+    version = values.pop("version", None) if isinstance(values, dict) else None
+    if type(version) is not int or version < 1:
+        return {}, "has no format version"
+    if version > VERSION:
+        return {}, "was written by a newer Greenroom"
+    values = {key: value for key, value in values.items() if value is not None}
+    wrong = [key for key, check in CHECKS.items() if key in values and not check(values[key])]
+    for key in wrong:
+        del values[key]
+    for name, value in list(values.get("engine", {}).items()):
+        if not _is_setting(name, value):
+            del values["engine"][name]
+            wrong.append(f"engine.{name:.40}")
+    return values, f"has a value that cannot be used for {', '.join(wrong[:5])}" if wrong else ""
+
+
+def _is_setting(name: str, value: object) -> bool:
+    try:
+        return any(spec.name == name and spec.check(value) == value for spec in SPECS)
+    except UserError:
+        return False
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))

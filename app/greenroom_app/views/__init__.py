@@ -1,0 +1,1 @@
+"""The Qt widgets. They show the state and send it commands."""

@@ -1,0 +1,222 @@
+"""The message box."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QEvent, QMimeData, QObject, Qt, Signal
+from PySide6.QtGui import QKeyEvent, QTextCursor
+from PySide6.QtWidgets import QFileDialog, QFrame, QMenu, QPlainTextEdit, QSizePolicy
+
+from greenroom_app.state.chat.attachments import TextFile
+from greenroom_app.state.chat.conversation import BYTES_PER_TOKEN, Draft, Exchange
+from greenroom_app.state.chat.options import EFFORTS
+from greenroom_app.views.chat.attachment_bar import AttachmentBar
+from greenroom_app.views.chat.context_meter import ContextMeter
+from greenroom_app.views.common.dialogs import open_dialog
+from greenroom_app.views.common.widgets import button, column, frame, label, quiet_button, row, set_tone
+
+MOST_LINES = 8
+LONG_PASTE_CHARS = 20_000  # more than this becomes an attachment, which costs the box nothing to lay out
+
+
+def local_files(data: QMimeData) -> list[Path]:
+    return [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]
+
+
+class MessageEdit(QPlainTextEdit):
+    submitted = Signal()
+    recalled = Signal()  # Up, in an empty box
+    paged = Signal(bool)  # whether down
+    files_given = Signal(list)
+    long_text_given = Signal(str)
+
+    def __init__(self) -> None:
+        super().__init__(placeholderText="Write a message", tabChangesFocus=True)
+        self.setAccessibleName("Message")
+        self.setAccessibleDescription("Enter sends. Shift+Enter breaks the line.")
+        self.document().setDocumentMargin(6)
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        self._fit()
+
+    @property
+    def text(self) -> str:
+        """As typed: `toPlainText` would turn no-break spaces into spaces."""
+        return self.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n")
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        key = event.key()
+        if key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            if event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
+                self.insertPlainText("\n")
+                self.ensureCursorVisible()
+            else:
+                self.submitted.emit()
+        elif key == Qt.Key.Key_Up and self.document().isEmpty():
+            self.recalled.emit()
+        elif key in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown) and not self.verticalScrollBar().maximum():
+            self.paged.emit(key == Qt.Key.Key_PageDown)
+        else:
+            super().keyPressEvent(event)
+
+    def canInsertFromMimeData(self, source: QMimeData) -> bool:
+        return bool(local_files(source)) or super().canInsertFromMimeData(source)
+
+    def insertFromMimeData(self, source: QMimeData) -> None:
+        if paths := local_files(source):
+            self.files_given.emit(paths)
+        elif len(text := source.text()) > LONG_PASTE_CHARS:
+            self.long_text_given.emit(text)
+        else:
+            super().insertFromMimeData(source)
+
+    def _fit(self) -> None:
+        lines = min(max(int(self.document().size().height()), 1), MOST_LINES)  # this layout counts in lines
+        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 14)
+
+
+class Composer(QFrame):
+    submitted = Signal(object, object)  # a Draft, and the exchange that it edits or None
+    stop_requested = Signal()
+    unqueue_requested = Signal()
+    effort_chosen = Signal(str)
+    draft_changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.editing: Exchange | None = None
+        self._set_aside = Draft()  # during an edit
+        self._folder = Path.home()  # where the file dialog opens
+        self.setProperty("role", "composer")
+        self.editor = MessageEdit()
+        self.attachment_bar = AttachmentBar()
+        self.meter = ContextMeter()
+        self.attach = quiet_button("+  Attach", "Attach text files", "Ctrl+O")
+        self.effort = quiet_button("", "Reasoning effort")
+        self.effort.setMenu(QMenu(self.effort))
+        for effort, title in EFFORTS.items():
+            self.effort.menu().addAction(title, partial(self.effort_chosen.emit, effort)).setCheckable(True)
+        self.send_button = button("Send", "primary")
+        self.send_button.setToolTip("Enter sends, and Shift+Enter breaks the line")
+        self.stop_button = button("Stop")
+        self.stop_button.setToolTip("Stop the reply (Esc)")
+        self.cancel = quiet_button("Cancel", "Stop editing", "Esc")
+        note = label("Editing a message. The present version is kept.", "caption")
+        self._edit_bar = frame("", row(note, None, self.cancel, margins=(6, 0, 0, 0)))
+        self.queue = label(role="caption")
+        self.queue.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+        self.unqueue = quiet_button("Take back", "Put the queued messages back in the box")
+        queue_row = row(self.queue, self.unqueue, margins=(6, 0, 0, 0))
+        queue_row.setStretchFactor(self.queue, 1)
+        self._queue_bar = frame("", queue_row)
+        tools = row(self.attach, self.effort, None, self.meter, self.send_button, self.stop_button, spacing=6)
+        self.setLayout(
+            column(
+                self._queue_bar,
+                self._edit_bar,
+                self.attachment_bar,
+                self.editor,
+                tools,
+                spacing=2,
+                margins=(8, 8, 8, 8),
+            )
+        )
+        self._edit_bar.hide()
+        self.setFocusProxy(self.editor)
+
+        self.editor.installEventFilter(self)
+        self.editor.submitted.connect(self.submit)
+        self.editor.files_given.connect(self.attachment_bar.attach)
+        self.editor.long_text_given.connect(self._attach_text)
+        self.editor.textChanged.connect(self._note_draft)
+        self.attachment_bar.changed.connect(self._note_draft)
+        self.attach.clicked.connect(self.choose_files)
+        self.cancel.clicked.connect(self.stop_editing)
+        self.unqueue.clicked.connect(self.unqueue_requested)
+        self.send_button.clicked.connect(self.submit)
+        self.stop_button.clicked.connect(self.stop_requested)
+
+    @property
+    def draft_tokens(self) -> int:
+        """An estimate."""
+        return self.attachment_bar.tokens + int((self.editor.document().characterCount() - 1) / BYTES_PER_TOKEN)
+
+    @property
+    def draft(self) -> Draft:
+        """All that would be lost with the box, a changed edit included."""
+        if self.editing is None:
+            return self._written
+        changed = self._written != Draft(self.editing.prompt, self.editing.attachments)
+        return self._written + self._set_aside if changed else self._set_aside
+
+    def show_draft(self, draft: Draft) -> None:
+        self.editing = None
+        self._edit_bar.hide()
+        self._fill(draft)
+
+    def show_state(self, ready: bool, replying: bool, queued: Sequence[Draft]) -> None:
+        self.send_button.setText("Send" if ready and not replying else "Queue")
+        self.stop_button.setVisible(replying)
+        self._queue_bar.setVisible(bool(queued))
+        if queued:
+            count = f" ({len(queued)})" * (len(queued) > 1)
+            self.queue.setText(f"Queued until the engine is {'free' if ready else 'ready'}{count}: {queued[0].title}")
+        self._enable_send()
+
+    def show_effort(self, effort: str, offered: bool) -> None:
+        self.effort.setVisible(offered)
+        self.effort.setText(f"Reasoning: {EFFORTS[effort]}  ▾")
+        self.effort.setAccessibleName(f"Reasoning effort: {EFFORTS[effort]}")
+        for action in self.effort.menu().actions():
+            action.setChecked(action.text() == EFFORTS[effort])
+
+    def submit(self) -> None:
+        if self.send_button.isEnabled():
+            message, edited = replace(self._written, text=self.editor.text.strip("\n")), self.editing
+            self.show_draft(self._set_aside if edited else Draft())
+            self.submitted.emit(message, edited)
+
+    def edit(self, exchange: Exchange) -> None:
+        self._set_aside, self.editing = self.draft, exchange
+        self._edit_bar.show()
+        self._fill(Draft(exchange.prompt, exchange.attachments))
+        self.setFocus()
+
+    def stop_editing(self) -> None:
+        if self.editing:
+            self.show_draft(self._set_aside)
+
+    def choose_files(self) -> None:
+        dialog = QFileDialog(self, "Attach text files", str(self._folder), fileMode=QFileDialog.FileMode.ExistingFiles)
+        dialog.filesSelected.connect(self._attach_chosen)
+        open_dialog(dialog)
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() in (QEvent.Type.FocusIn, QEvent.Type.FocusOut):
+            set_tone(self, "focus" if event.type() == QEvent.Type.FocusIn else "")
+        return False
+
+    def _attach_chosen(self, names: list[str]) -> None:
+        self._folder = Path(names[0]).parent
+        self.attachment_bar.attach([Path(name) for name in names])
+
+    def _attach_text(self, text: str) -> None:
+        data = text.encode(errors="replace")
+        self.attachment_bar.add([TextFile.decode("Pasted text", data, "utf-8")])
+
+    @property
+    def _written(self) -> Draft:
+        return Draft(self.editor.text, tuple(file.attachment for file in self.attachment_bar.files))
+
+    def _fill(self, draft: Draft) -> None:
+        self.editor.setPlainText(draft.text)
+        self.editor.moveCursor(QTextCursor.MoveOperation.End)
+        self.attachment_bar.show_files([TextFile.of(each) for each in draft.attachments])
+
+    def _note_draft(self) -> None:
+        self._enable_send()
+        self.draft_changed.emit()
+
+    def _enable_send(self) -> None:
+        self.send_button.setEnabled(bool(self._written) and not self.attachment_bar.loading)

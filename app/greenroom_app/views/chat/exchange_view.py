@@ -1,0 +1,154 @@
+"""A message, its reply, and what can be done with them."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QFrame, QWidget
+
+from greenroom_app import units
+from greenroom_app.state.chat.conversation import Ending, Exchange
+from greenroom_app.views.chat.markdown_view import MarkdownView, RenderCache
+from greenroom_app.views.chat.text_views import PlainText
+from greenroom_app.views.common.widgets import (
+    busy_bar,
+    column,
+    copy_button,
+    frame,
+    label,
+    quiet_button,
+    row,
+    show_progress,
+)
+
+SHOWN_CHARS, SHOWN_LINES = 3000, 40  # of the user's message
+LONG_PREFILL_TOKENS = 512  # the progress of a shorter prompt would only flash by
+
+ENDINGS = {
+    Ending.STOPPED: "Stopped",
+    Ending.LIMIT: "Cut off at the longest reply",
+    Ending.CONTEXT_FULL: "Cut off: the context is full",
+    Ending.INTERRUPTED: "Interrupted",
+}
+
+
+def is_long_prefill(exchange: Exchange) -> bool:
+    return exchange.ending is None and not exchange.answered and exchange.prefill[1] >= LONG_PREFILL_TOKENS
+
+
+def summary(exchange: Exchange) -> str:
+    """The line under a reply."""
+    if exchange.refused:
+        return "This message did not fit, and the model does not see it."
+    if exchange.waiting and exchange.ending is None and not exchange.answered:
+        return "Waiting for another program's request to end…"
+    if is_long_prefill(exchange):
+        return "Reading…  {:,} of {:,} tokens".format(*exchange.prefill)
+    if not exchange.answered:
+        return "Reading…" if exchange.ending is None else f"{ENDINGS.get(exchange.ending, 'Ended')} before any reply"
+    parts = (
+        exchange.tok_s and f"{units.rate(exchange.tok_s)} tok/s",
+        exchange.tokens and units.count(exchange.tokens, "token"),
+        exchange.ending and ENDINGS.get(exchange.ending, exchange.model),
+    )
+    return "  ·  ".join(part for part in parts if part)
+
+
+def reasoning_title(exchange: Exchange) -> str:
+    minutes, seconds = divmod(max(round(exchange.reasoning_seconds), 1), 60)
+    verb = "Thinking" if exchange.ending is None and not exchange.reply else "Thought"
+    return f"{verb} for {f'{minutes} min ' if minutes else ''}{seconds} s"
+
+
+class ExchangeView(QWidget):
+    woke = Signal()  # it has drawing to do
+    edit_requested = Signal(Exchange)
+    regenerate_requested = Signal(Exchange)
+    version_chosen = Signal(Exchange)
+    everything_requested = Signal()
+
+    def __init__(self, exchange: Exchange, tools: RenderCache) -> None:
+        super().__init__()
+        self.exchange = exchange
+        self._versions = [exchange]
+        self.reply = MarkdownView("Reply", tools)
+        self.reasoning = MarkdownView("Reasoning", tools)
+        self.fold = quiet_button("", "Show or hide the reasoning")
+        self.fold.setCheckable(True)
+        self._thoughts = frame("reasoning", column(self.reasoning, margins=(14, 10, 14, 10)))
+        self.summary = label(role="caption")  # not wrapped: a height that depends on the width slows every layout above
+        self.summary.setMinimumWidth(1)
+        self.progress = busy_bar("Reading the conversation")
+        self.progress.setFixedWidth(160)
+        self.edit = quiet_button("Edit", "Edit the message and send it again")
+        self.regenerate = quiet_button("Regenerate", "Write another reply")
+        self.copy = copy_button("Copy the reply", lambda: exchange.reply, quiet=True)
+        self.earlier = quiet_button("‹", "Previous version")  # noqa: RUF001
+        self.later = quiet_button("›", "Next version")  # noqa: RUF001
+        self.version = label(role="caption")
+        self._pager = frame("", row(self.earlier, self.version, self.later, spacing=2))
+        self.everything = quiet_button("Undo", "Send the older messages again")
+        pill = label("The model no longer sees the messages above.", "pill")
+        self._boundary = frame("", row(None, pill, self.everything, None, margins=(0, 10, 0, 0)))
+
+        copy_prompt = copy_button("Copy the message", lambda: exchange.prompt, quiet=True)
+        tools_row = row(None, copy_prompt, self.edit, spacing=2)
+        prompt = column(row(None, _bubble(exchange)), tools_row, spacing=2, margins=(64, 0, 0, 0))
+        footer = row(self.summary, self.progress, self._pager, self.regenerate, self.copy, spacing=2)
+        footer.setStretchFactor(self.summary, 1)
+        parts = prompt, row(self.fold, None), self._thoughts, self.reply, footer, self._boundary
+        self.setLayout(column(*parts, spacing=6))
+
+        self.reply.woke.connect(self.woke)
+        self.reasoning.woke.connect(self.woke)
+        self.fold.toggled.connect(self._unfold)
+        self.edit.clicked.connect(lambda: self.edit_requested.emit(exchange))
+        self.regenerate.clicked.connect(lambda: self.regenerate_requested.emit(exchange))
+        self.earlier.clicked.connect(lambda: self._turn_to(-1))
+        self.later.clicked.connect(lambda: self._turn_to(1))
+        self.everything.clicked.connect(self.everything_requested)
+
+    def show_place(self, versions: list[Exchange], ends_left_out: bool, can_send: bool) -> None:
+        self._versions = versions
+        at = versions.index(self.exchange)
+        self._pager.setVisible(len(versions) > 1)
+        self.version.setText(f"{at + 1} / {len(versions)}")
+        self.earlier.setEnabled(at > 0)
+        self.later.setEnabled(at + 1 < len(versions))
+        self._boundary.setVisible(ends_left_out)
+        self.regenerate.setEnabled(can_send)
+        self.refresh()
+
+    def refresh(self) -> None:
+        exchange, ended = self.exchange, self.exchange.ending is not None
+        self.summary.setText(summary(exchange))
+        self.progress.setVisible(is_long_prefill(exchange))
+        show_progress(self.progress, exchange.prefill[0], exchange.prefill[1] or 1)
+        self.regenerate.setText("Regenerate" if exchange.answered else "Try again")
+        self.regenerate.setVisible(ended)
+        self.copy.setVisible(ended and bool(exchange.reply))
+        self.fold.setVisible(bool(exchange.reasoning.strip()))
+        self.fold.setText(f"{'▾' if self.fold.isChecked() else '▸'}  {reasoning_title(exchange)}")
+        self._thoughts.setVisible(self.fold.isChecked())
+        self.reply.show_text(exchange.reply, ended)
+        self.reasoning.show_text(exchange.reasoning, ended or bool(exchange.reply))
+
+    def step(self) -> bool:
+        """Draw a little more. False if there was nothing to draw. Folded reasoning costs nothing."""
+        return self.reply.step() or (self.fold.isChecked() and self.reasoning.step())
+
+    def _unfold(self) -> None:
+        self.refresh()
+        self.woke.emit()
+
+    def _turn_to(self, direction: int) -> None:
+        self.version_chosen.emit(self._versions[self._versions.index(self.exchange) + direction])
+
+
+def _bubble(exchange: Exchange) -> QFrame:
+    parts: list[QWidget] = []
+    for file in exchange.attachments:
+        name = file.name if len(file.name) <= 40 else f"{file.name[:24]}…{file.name[-15:]}"
+        parts.append(label(f"{name}  ·  {units.count(file.text.rstrip().count(chr(10)) + 1, 'line')}", "file"))
+    if shown := "\n".join(exchange.prompt[:SHOWN_CHARS].split("\n")[:SHOWN_LINES]):
+        parts.append(PlainText("Your message", shown))
+    if hidden := len(exchange.prompt) - len(shown):
+        parts.append(label(f"… and {units.count(hidden, 'more character')}", "caption"))
+    return frame("bubble", column(*parts, spacing=6, margins=(14, 10, 12, 10)))

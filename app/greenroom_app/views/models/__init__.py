@@ -1,0 +1,1 @@
+"""The Models page, whose cards the wizard uses too."""

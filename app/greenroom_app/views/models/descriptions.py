@@ -1,0 +1,101 @@
+"""Sizes, times and speeds of models and their downloads, in words."""
+
+import re
+
+from greenroom_app import units
+from greenroom_app.state.models.download import DOWNLOADING, Download, DownloadState, Transfer
+from greenroom_app.state.models.listing import Listing
+
+DOT = "  ·  "
+STOPPED = {
+    DownloadState.PAUSED: "Paused",
+    DownloadState.OFFLINE: "No connection",
+    DownloadState.NO_ROOM: "No room",
+    DownloadState.FAILED: "Stopped",
+}
+TOO_BIG = "Too big for this PC"
+STAGES = {"Checking": "Verifying the checksum", "Converting": "Converting it for Greenroom"}
+
+
+def time_left(seconds: float) -> str:
+    """No more exact than such a forecast is."""
+    if seconds < 50:
+        return "under a minute left"
+    minutes = round(seconds / 60)
+    if minutes < 60:
+        return f"about {minutes} min left"
+    if minutes >= 48 * 60:
+        return f"about {round(minutes / 1440)} days left"
+    hours, minutes = divmod(round(minutes, -1), 60)
+    return f"about {hours} h {minutes} min left" if minutes else f"about {hours} h left"
+
+
+def speed(tok_s: float) -> str:
+    """An expected speed, to two digits."""
+    return f"{float(f'{tok_s:.2g}'):,g}"
+
+
+def facts(listing: Listing) -> str:
+    download = units.file_size(listing.size_bytes + listing.mtp_bytes)
+    size = f"{units.file_size(listing.size_bytes)} on disk" if listing.ready else f"{download} download"
+    pace = f"about {speed(listing.tok_s)} tok/s"
+    return DOT.join([*[size] * bool(listing.size_bytes), *[pace] * bool(listing.tok_s), listing.origin])
+
+
+def too_big(listing: Listing) -> str:
+    pace = f" Expect about {speed(listing.tok_s)} tokens a second." if listing.tok_s else ""
+    size = units.file_size(listing.size_bytes + listing.mtp_bytes)
+    return f"{listing.choice.title} will not run well here. {listing.reason}{pace} The download is {size}."
+
+
+def no_room(message: str) -> str:
+    """The engine's reason, without its advice for a terminal."""
+    if sizes := re.search(r"needs (?:another )?([\d.]+ GB).* has ([\d.]+ GB) free", message):
+        return f"It needs another {sizes[1]}, and the drive has {sizes[2]} free."
+    cause = re.search(r"cannot be (?:saved in|written).*?: ([^.:]+)\.", message)
+    return f"The folder cannot be written{f': {cause[1]}' if cause else ''}."
+
+
+def progress(download: Transfer) -> tuple[int, int]:
+    """Done and total, for a bar. A total of 0 is work without a known end."""
+    if download.state is DownloadState.RUNNING:
+        return download.stage.done, download.stage.total
+    return download.fetched, download.size or 1
+
+
+def status(download: Transfer) -> str:
+    stage, rate = download.stage, download.rate.per_second
+    amount = f"{units.file_size(download.fetched)} of {units.file_size(download.size)}"
+    if download.state is DownloadState.DONE:
+        return "Done"
+    if download.state is not DownloadState.RUNNING:
+        return DOT.join([STOPPED[download.state], *[amount] * bool(download.size)])
+    *part, step = stage.name.split(": ")  # the draft file's stages have its name in front
+    name = DOT.join([*part, STAGES.get(step, step)])
+    if not stage.total:
+        return f"{name}…"
+    left = [time_left((stage.total - stage.done) / rate)] if rate else []
+    if step == DOWNLOADING:
+        return DOT.join([*part, amount, *[f"{units.file_size(rate)}/s"] * bool(rate), *left])
+    return DOT.join([name, f"{stage.done / stage.total:.0%}", *left])
+
+
+def problem_text(download: Download) -> str:
+    """What went wrong and what to do, for someone who has never seen a terminal. Nothing if all is well."""
+    kept = f" The {units.file_size(download.fetched)} that arrived are kept." if download.fetched else ""
+    if download.state is DownloadState.OFFLINE:
+        cause = "The connection dropped." if download.fetched else "The site that holds the models cannot be reached."
+        return f"{cause}{kept} Check the internet connection. Greenroom keeps trying by itself."
+    if download.state is DownloadState.NO_ROOM:
+        return f"{no_room(download.message)}{kept} Make room and resume, or change the folder."
+    if download.state is not DownloadState.FAILED:
+        return ""
+    if "did not arrive intact" in download.message:
+        return "A file was damaged on its way, which its checksum showed. It has been deleted: try again."
+    if download.mtp_only:
+        return "The draft layer could not be fetched. The model runs without it, so you can try again later."
+    return (
+        "This model could not be fetched. Try again later, or choose another."
+        if download.choice.from_hub
+        else "This model could not be prepared."
+    )

@@ -1,0 +1,1 @@
+"""The Monitor page, and its side panel beside the chat."""

@@ -1,0 +1,64 @@
+"""The answer of /stats, in words."""
+
+import time
+
+from greenroom_app import units
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.views.monitor.plan_text import Fact
+
+BLANK = "\N{EN DASH}"
+OVERFILLED = (
+    "VRAM is overfilled, so replies may slow to a crawl or fail. "
+    "Close other programs that use the GPU, or restart the engine so that it plans for what is free."
+)
+WAITING = "Figures appear once the model is running."
+ENDED = "These are the last figures of an engine that has ended."
+REQUEST_HEADINGS = ("Time", "Route", "Prompt tokens", "Reused", "Reply tokens", "Prompt tok/s", "Reply tok/s", "Ended")
+ENDINGS = {"stop": "Complete", "length": "Cut off", "tool_calls": "Tool call", "cancelled": "Stopped"}
+
+
+def warnings(stats: Json) -> list[str]:
+    found = [OVERFILLED] if stats["memory"]["vram_overfilled"] else []
+    if bad := stats["counters"]["verified_bad"]:
+        found.append(f"Copies that differed from the model's file: {bad:,}. Export the diagnostics from Settings.")
+    return [*found, *stats["notices"]]
+
+
+def about_cache(stats: Json) -> str:
+    slots, experts = stats["settings"]["expert_cache"], stats["model"]["expert_count"]
+    if not slots:
+        return "No expert cache, so no hit rate and no swaps: the CPU computes every expert straight from RAM."
+    place = "RAM" if stats["settings"]["device"] == "cpu" else "VRAM"
+    if (present := stats["cache_slots"]) < slots:
+        borrower = "a prompt that is being read" if stats["reading"] else "another program"
+        return f"The cache has shrunk from {slots:,} to {present:,} of {experts:,} experts: {borrower} needs the VRAM."
+    if slots >= experts:
+        return f"All {experts:,} experts are cached in {place}, so nothing needs swapping."
+    return f"{slots:,} of {experts:,} experts are cached in {place}."
+
+
+def counter_facts(stats: Json) -> list[Fact]:
+    """Totals since the model was loaded."""
+    counters, settings = stats["counters"], stats["settings"]
+    offered = counters["drafts_offered"]
+    accepted = f"{counters['drafts_accepted'] / offered:.0%} of {units.brief(offered)}" if offered else "0"
+    verified = "{verified_ok:,} ok, {verified_bad:,} bad".format(**counters)
+    return [
+        Fact("Drafts accepted", accepted if settings["spec"] != 1 else "off"),
+        Fact("Prompt tokens reused", f"{counters['prompt_tokens_reused']:,}" if settings["prompt_cache"] else "off"),
+        Fact("Swap wait", f"{counters['swap_wait_ms']:,.0f} ms"),
+        Fact("PCIe fetches", f"{counters['pcie_fetches']:,}"),
+        Fact("Foresight copies", f"{counters['foresight_copies']:,}" if settings["foresight_slots"] else "off"),
+        Fact("Foresight hits", f"{counters['foresight_hits']:,}" if settings["foresight_slots"] else "off"),
+        Fact("Verified", verified if settings["verify"] else "off"),
+    ]
+
+
+def request_cells(request: Json) -> tuple[str, ...]:
+    return (
+        time.strftime("%H:%M:%S", time.localtime(request["time"])),
+        request["route"],
+        *(f"{request[key]:,}" for key in ("prompt_tokens", "cached_tokens", "completion_tokens")),
+        *(units.rate(request[key]) if request[key] else BLANK for key in ("prompt_tok_s", "decode_tok_s")),
+        ENDINGS.get(request["finish"], request["finish"].capitalize()),
+    )

@@ -1,0 +1,67 @@
+"""A plan as three tanks to be drawn: VRAM, RAM and disk."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from greenroom_app import units
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.views.monitor.plan_text import ram_at_start
+
+# A name, a field of theme.Colours, and the plan's parts. The last takes every part that is not named.
+PURPOSES = (
+    ("Experts", "accent", ("expert_cache", "pinned_experts")),
+    ("Model file", "accent_pale", ("mapped_file",)),
+    ("Core weights", "foresight", ("dense_weights", "draft_layer")),
+    ("Conversation", "pcie", ("kv_cache", "recurrent_state", "kv_and_state")),
+    ("Working space", "cpu", ()),
+)
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str
+    colour: str
+    size: int  # bytes
+    taken: bool = True  # from the start
+
+
+@dataclass(frozen=True)
+class MemoryUsage:
+    name: str
+    summary: str
+    capacity: int = 0  # bytes; 0 for one that is not used
+    shares: tuple[Share, ...] = ()
+
+
+def memory_usage(plan: Json, hardware: Json, file_bytes: int) -> list[MemoryUsage]:
+    gpu = hardware["gpus"][0] if plan["vram_parts"] else None
+    name = "Graphics card (VRAM)"
+    ram, later = ram_at_start(plan)
+    return [
+        _memory(name, plan["vram_parts"], gpu["vram_total_bytes"], gpu["vram_free_bytes"])
+        if gpu
+        else MemoryUsage(name, "Not used"),
+        _memory("Memory (RAM)", ram, hardware["ram_total_bytes"], hardware["ram_free_bytes"], later),
+        _disk(plan["disk_bytes"], file_bytes),
+    ]
+
+
+def _memory(name: str, parts: Mapping[str, int], total: int, free: int, later: int = 0) -> MemoryUsage:
+    rest = dict(parts)
+    shares = []
+    for purpose, colour, keys in PURPOSES:
+        shares.append(Share(purpose, colour, sum(rest.pop(key, 0) for key in keys or list(rest))))
+    shares.append(Share("Other programs", "faint", total - free))
+    shares.append(Share("Room for long chats", "pcie", later, taken=False))
+    summary = f"{units.size(sum(parts.values()))} of {units.size(total)}"
+    summary += f", and up to {units.size(later)} more as chats grow" * bool(later)
+    return MemoryUsage(name, summary, total, tuple(share for share in shares if share.size))
+
+
+def _disk(paged: int, file_bytes: int) -> MemoryUsage:
+    """The bar is the model's file, not the drive."""
+    size = max(paged, file_bytes)
+    rest = "The rest" if paged else "Read at the start, or a little at a time"
+    shares = Share("Read again and again", "danger", paged), Share(rest, "faint", size - paged)
+    summary = f"{units.size(size)} in all" if size else ""
+    return MemoryUsage("Disk (the model's file)", summary, size, tuple(share for share in shares if share.size))
