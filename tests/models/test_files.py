@@ -4,6 +4,7 @@ import csv
 import json
 from contextlib import suppress
 from functools import reduce
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from greenroom.generation.inputs import embed
 from greenroom.generation.loading import open_model
 from greenroom.hardware.description import load_hardware
 from greenroom.hub.catalogue import find
-from greenroom.hub.outline import outline
 from greenroom.models.blocks import Attention
 from greenroom.planner.search import plan
 from greenroom.progress import silent
@@ -228,32 +228,35 @@ CATALOGUE = {
     "gpt-oss-20b": (459, {"": "Q8_0", "_exps": "MXFP4"}),
     "gpt-oss-120b": (687, {"": "Q8_0", "_exps": "MXFP4"}),
 }
-CARDS = "2060s-8gb-pcie3x8", "4070-laptop-8gb", "5070-12gb", "4080-32gb-ram", "4090-48gb"
+GPUS = "2060s-8gb-pcie3x8", "4070-laptop-8gb", "5070-12gb", "4080-32gb-ram", "4090-48gb"
 # These lie within 1% of the speed at which the context doubles, so an outline and its file fall on either side.
 ON_A_STEP = {("qwen3.6-35b", "5070-12gb"), ("qwen3-30b", "4080-32gb-ram")}
 
 
 @sparse_files
 @pytest.mark.parametrize("name", CATALOGUE)
-@pytest.mark.parametrize("machine", CARDS)
+@pytest.mark.parametrize("machine", GPUS)
 def test_a_catalogue_model_has_its_published_size_and_is_planned_like_its_outline(name, machine, tmp_path):
     entry, (count, types) = find(name), CATALOGUE[name]
-    same = {key: getattr(entry.shape, key) for key in ("layers", "vocab", "context", "experts", "attention_interval")}
-    family = entry.shape.architecture
+    family, keys = entry.architecture, entry.keys
+    same = {"layers": keys["block_count"], "vocab": keys["vocab_size"], "context": keys["context_length"]}
+    same |= {"experts": keys["expert_count"], "attention_interval": 4 if family == "qwen35moe" else 1}
     path = write_hollow(tmp_path / "model.gguf", family, types | FLOATS, **PUBLISHED_SIZES[family] | same)
     assert len(GgufFile(path).tensors) == count
     assert 0 < entry.download_bytes - path.stat().st_size < 14e6, "all but the tokenizer"
+    shapes = [[(t.name, prod(t.shape)) for t in model.dense_tensors()] for model in (entry.outline(), load(path))]
+    assert shapes[0] == shapes[1]
 
     pc = load_hardware(MACHINES / f"{machine}.json")
     overrides = {"max_context": 32768} if (name, machine) in ON_A_STEP else {}
-    sketched, real = (plan(pc, model, overrides) for model in (outline(entry), load(path)))
+    outlined, real = (plan(pc, model, overrides) for model in (entry.outline(), load(path)))
     assert real.fits and real.settings.device == "cuda"
-    assert sketched.settings.max_context == real.settings.max_context
-    assert sketched.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)
-    assert sketched.expected_decode_tok_s == pytest.approx(real.expected_decode_tok_s, rel=0.1)
+    assert outlined.settings.max_context == real.settings.max_context
+    assert outlined.settings.expert_cache == pytest.approx(real.settings.expert_cache, rel=0.05)
+    assert outlined.expected_decode_tok_s == pytest.approx(real.expected_decode_tok_s, rel=0.1)
     # gpt-oss's sliding layers keep a ring, and not the whole context.
     tokens, layers = real.settings.max_context, sum(isinstance(each.mixer, Attention) for each in load(path).layers)
-    whole = layers * tokens * entry.shape.kv_heads * entry.shape.head_size * 4
+    whole = layers * tokens * keys["attention.head_count_kv"] * keys["attention.key_length"] * 4
     assert (real.vram_parts["kv_cache"] < 0.7 * whole) == (family == "gpt-oss")
 
 

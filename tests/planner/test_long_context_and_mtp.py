@@ -10,7 +10,6 @@ from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, host_copy_bytes
 from greenroom.hardware.description import load_hardware
 from greenroom.hub.catalogue import find
-from greenroom.hub.outline import outline
 from greenroom.models.blocks import MtpLayer
 from greenroom.planner.cuda_memory import lent_bytes, pinned_ram_bytes
 from greenroom.planner.kv_cache import follow_up_bytes, prompt_cache_gib
@@ -22,7 +21,7 @@ from tests.support.feeding import load, opened
 from tests.support.tiny import MTP_FAMILIES, write_tiny, write_tiny_mtp
 
 GIB = 1 << 30
-FLASH_NEXT, DENSE_ATTENTION = outline(find("flash-next-q2_0")), outline(find("qwen3.6-35b"))
+FLASH_NEXT, DENSE_ATTENTION = find("flash-next-q2_0").outline(), find("qwen3.6-35b").outline()
 MACHINES = sorted(path.stem for path in (Path(__file__).parents[1] / "hardware" / "machines").iterdir())
 LONGEST = {"max_context": 262_144}
 
@@ -230,6 +229,6 @@ def test_the_planner_knows_the_size_of_a_real_checkpoint(tmp_path, family):
 
 
 def test_a_model_with_sliding_windows_gets_its_two_checkpoints_where_ram_is_short():
-    model, settings = outline(find("gpt-oss-20b")), Settings(max_context=16_384, prefill=4096)
+    model, settings = find("gpt-oss-20b").outline(), Settings(max_context=16_384, prefill=4096)
     rings = 12 * (128 + 4096) * 2048  # half of the layers, with 8 heads of 64 keys and 64 values in f16
     assert prompt_cache_gib(model, settings, spare_bytes=3 * rings)[0] * GIB >= 2 * rings

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from greenroom import models
+from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import load_hardware
 from greenroom.hub.catalogue import ENTRIES, STARTER, find
-from greenroom.hub.outline import outline
 from greenroom.planner.memory import GIB
 from greenroom.planner.recommend import assess
 from greenroom.planner.search import plan
 from greenroom.weights import types
 from tests.support.feeding import load
 from tests.support.published import FOLDER
+from tests.support.tiny import write_tiny_mtp
 
 PUBLISHED = FOLDER / "qwen4exp-UD-Q4_K_XL.tensors.tsv"
 
@@ -32,27 +32,25 @@ def assessed(hardware, downloaded=()):
 
 @pytest.fixture
 def everything_runs(monkeypatch):
-    """The engine's tables, as if it had every family and type of the catalogue."""
+    """The engine's table, as if it had every type of the catalogue."""
     for entry in ENTRIES:
-        monkeypatch.setitem(models.FAMILIES, entry.shape.architecture, None)
         for name in entry.types:
-            monkeypatch.setitem(types.TYPES, name, None)
+            monkeypatch.setitem(types.TYPES, name, types.TYPES.get(name))
 
 
 def test_support_follows_the_engines_tables(everything_runs, monkeypatch):
     assert all(entry.supported for entry in ENTRIES)
-    monkeypatch.delitem(models.FAMILIES, "gpt-oss")
     monkeypatch.delitem(types.TYPES, "MXFP4")
     monkeypatch.delitem(types.TYPES, "Q3_K")
-    assert "gpt-oss models or weights of type MXFP4" in find("gpt-oss-20b").unsupported_reason
+    assert "cannot run weights of type MXFP4" in find("gpt-oss-20b").unsupported_reason
     assert find("flash-next-q2_0").unsupported_reason == "This version cannot run weights of type Q3_K."
 
 
 def test_what_cannot_be_run_is_never_recommended(everything_runs, monkeypatch):
-    monkeypatch.delitem(models.FAMILIES, "qwen4exp")
+    monkeypatch.delitem(types.TYPES, "Q3_K")
     best, found = assessed(machine("5070-12gb"))
     assert best == "qwen3.6-35b"
-    assert found["flash-next-q2_0"].expected_tok_s == 0 and "cannot run qwen4exp" in found["flash-next-q2_0"].reason
+    assert found["flash-next-q2_0"].expected_tok_s == 0 and "type Q3_K" in found["flash-next-q2_0"].reason
 
 
 @pytest.mark.parametrize(
@@ -93,7 +91,7 @@ def test_a_small_disk_rules_out_only_what_has_yet_to_be_downloaded(everything_ru
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_an_outline_has_the_bytes_of_its_file(entry):
-    model = outline(entry)
+    model = entry.outline()
     experts = cache_bytes(model, model.expert_count)
     dense = sum(tensor.nbytes for tensor in {*model.dense_tensors(), model.embedding})
     assert experts == pytest.approx(entry.expert_bytes, rel=0.005)
@@ -103,10 +101,15 @@ def test_an_outline_has_the_bytes_of_its_file(entry):
     assert 4 < 8 * model.head.nbytes / prod(model.head.shape) < 10, "the shape does not suit the size"
 
 
+def test_an_mtp_file_is_refused_for_an_outline(tmp_path):
+    with pytest.raises(UserError, match="cannot be checked without the header"):
+        plan(machine("5070-12gb"), find("flash-next-q2_0").outline(), {"draft": write_tiny_mtp(tmp_path / "mtp.gguf")})
+
+
 @pytest.mark.parametrize("limit", [2.5, 2.8, 3.2, 4])  # at 3 GiB, one slot decides whether every expert fits
 def test_the_starters_outline_is_planned_like_its_file(granite, limit):
     hardware = machine("2060s-8gb-pcie3x8")
-    outlined, real = (plan(hardware, model, {"vram_limit": limit}) for model in (outline(STARTER), load(granite)))
+    outlined, real = (plan(hardware, model, {"vram_limit": limit}) for model in (STARTER.outline(), load(granite)))
     assert replace(outlined.settings, expert_cache=0) == replace(real.settings, expert_cache=0)
     assert outlined.vram_parts == pytest.approx(real.vram_parts, rel=0.02)
 
@@ -116,5 +119,5 @@ def test_flash_nexts_outline_has_the_published_number_of_dense_values():
     rows = csv.DictReader(PUBLISHED.read_text().splitlines(), delimiter="\t")
     dense = [row["ne"] for row in rows if "_exps" not in row["name"] and "token_embd" not in row["name"]]
     published = sum(prod(map(int, shape.split(","))) for shape in dense)
-    outlined = sum(prod(tensor.shape) for tensor in outline(find("flash-next-q2_0")).dense_tensors())
+    outlined = sum(prod(tensor.shape) for tensor in find("flash-next-q2_0").outline().dense_tensors())
     assert outlined == pytest.approx(published, rel=0.01)

@@ -6,7 +6,6 @@ import pytest
 
 from greenroom.hardware.description import load_hardware
 from greenroom.hub.catalogue import find
-from greenroom.hub.outline import outline
 from greenroom.planner.tuning import alternatives, search
 from greenroom.progress import silent
 
@@ -15,7 +14,7 @@ OPTIONS = [{"pool_workers": 6}, {"pcie_frac": 0.0}, {"adapt_lag": "nowait"}, {"a
 
 def options(name, overrides, **changes):
     hardware = replace(load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / f"{name}.json"), **changes)
-    return alternatives(hardware, outline(find("flash-next-q2_0")), overrides)
+    return alternatives(hardware, find("flash-next-q2_0").outline(), overrides)
 
 
 def pc(factors, drift=1.0, lucky=None):

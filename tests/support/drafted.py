@@ -17,13 +17,13 @@ def drafted_files(tiny_qwen, folder):
 def drafted_entry(tiny_qwen, files):
     model, real = load(tiny_qwen), catalogue.find("flash-next-q2_0")
     main, draft = ((catalogue.File(name, len(files[name])),) for name in (MODEL, DRAFT))
-    sizes = {"layers": len(model.layers), "hidden": model.hidden, "vocab": model.vocab}
+    sizes = {"block_count": len(model.layers), "embedding_length": model.hidden, "vocab_size": model.vocab}
     return replace(
         real,
         name="tiny",
         repository=REPOSITORY,
         revision="main",
         files=main,
-        shape=replace(real.shape, **sizes, experts=model.experts_per_layer),
+        keys=real.keys | sizes | {"expert_count": model.experts_per_layer},
         mtp=replace(real.mtp, name="tiny-draft", repository=REPOSITORY, files=draft),
     )

@@ -9,7 +9,6 @@ from greenroom.hardware.description import Hardware, load_hardware
 from greenroom.hardware.probe import probe
 from greenroom.hub import catalogue
 from greenroom.hub.mtp_files import load_with_mtp
-from greenroom.hub.outline import outline
 from greenroom.hub.resolve import preview_model
 from greenroom.models.blocks import Model
 from greenroom.planner.candidate import PROMPT_TOKENS
@@ -54,7 +53,7 @@ def _preview(name: str, progress: Progress) -> Model:
         if not isinstance(error, HubFailure) or not (entry := catalogue.find(name)):
             raise
     note("The model's header cannot be read from the hub, so this plan is made from the catalogue's sizes.")
-    return outline(entry)
+    return entry.outline()
 
 
 def _hardware_lines(hardware: Hardware) -> list[str]:

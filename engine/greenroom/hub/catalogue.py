@@ -1,6 +1,11 @@
 """The models that Greenroom knows by a short name. Sizes and hashes are the published ones, unless said otherwise."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from greenroom.models.blocks import Model
 
 
 @dataclass(frozen=True)
@@ -12,32 +17,6 @@ class File:
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What a model's header says about its sizes."""
-
-    architecture: str
-    layers: int
-    hidden: int
-    vocab: int
-    context: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    experts: int  # in a layer
-    used: int
-    width: int  # of an expert
-    shared_width: int = 0
-    tied: bool = False  # the embedding is also the head
-    attention_interval: int = 1  # the layers between are DeltaNet, with 16 key heads and heads of 128
-    value_heads: int = 0
-    streams: int = 1
-    rank: int = 0  # of the hyper-connections
-    sparse: bool = False  # attention has an indexer
-    window: int = 0  # of every other layer's attention
-    biased: bool = False  # the experts have biases
 
 
 @dataclass(frozen=True)
@@ -59,7 +38,9 @@ class Published:
 @dataclass(frozen=True, kw_only=True)
 class Entry(Published):
     licence: str
-    shape: Shape
+    architecture: str
+    keys: Mapping[str, object] = field(hash=False)  # those of its GGUF header that its sizes depend on
+    tied: bool = False  # the embedding is also the head
     expert_bytes: int  # computed from the experts' types
     types: tuple[str, ...]  # that the engine needs, first that of the experts' gates; the header is checked too
     table_bytes: int = 0  # the n-gram table, which stays on disk
@@ -69,6 +50,11 @@ class Entry(Published):
     @property
     def mtp_bytes(self) -> int:
         return self.mtp.download_bytes if self.mtp else 0
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of its GGUF files, without the n-gram table."""
+        return (self.converted_bytes or self.download_bytes) - self.table_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -81,34 +67,60 @@ class Entry(Published):
 
     @property
     def unsupported_reason(self) -> str | None:
-        from greenroom.models import FAMILIES  # brings numpy, which the app's first window does without
-        from greenroom.weights.types import TYPES
+        from greenroom.weights.types import TYPES  # brings numpy, which the app's first window does without
 
-        lacking = [f"{self.shape.architecture} models"] if self.shape.architecture not in FAMILIES else []
-        if types := ", ".join(name for name in self.types if name not in TYPES):
-            lacking.append(f"weights of type {types}")
-        return f"This version cannot run {' or '.join(lacking)}." if lacking else None
+        lacking = ", ".join(name for name in self.types if name not in TYPES)
+        return f"This version cannot run weights of type {lacking}." if lacking else None
+
+    def outline(self) -> "Model":
+        """For planning it before it is downloaded."""
+        from greenroom.models.outline import build_outline  # brings numpy too
+
+        return build_outline(
+            self.title,
+            self.architecture,
+            self.keys,
+            tied=self.tied,
+            dense_bytes=self.weight_bytes - self.expert_bytes,
+            expert_bytes=self.expert_bytes,
+            expert_type=self.types[0],
+        )
 
 
-_FLASH_NEXT = Shape(
-    "qwen4exp", 48, 2560, 248_320, 262_144, heads=24, kv_heads=2, head_size=256, experts=512, used=10, width=640,
-    shared_width=640, attention_interval=4, value_heads=48, streams=4, rank=320, sparse=True,
-)  # fmt: skip
-_QWEN_3_6 = Shape(
-    "qwen35moe", 40, 2048, 248_320, 262_144, heads=16, kv_heads=2, head_size=256, experts=256, used=8, width=512,
-    shared_width=512, attention_interval=4, value_heads=32,
-)  # fmt: skip
-_QWEN_3 = Shape(
-    "qwen3moe", 48, 2048, 151_936, 40_960, heads=32, kv_heads=4, head_size=128, experts=128, used=8, width=768
-)
-_GPT_OSS = Shape(
-    "gpt-oss", 24, 2880, 201_088, 131_072, heads=64, kv_heads=8, head_size=64, experts=32, used=4, width=2880,
-    window=128, biased=True,
-)  # fmt: skip
-_GRANITE = Shape(
-    "granitemoe", 24, 1024, 49_155, 131_072, heads=16, kv_heads=8, head_size=64, experts=32, used=8, width=512,
-    tied=True,
-)  # fmt: skip
+_FLASH_NEXT = {
+    "block_count": 48, "embedding_length": 2560, "vocab_size": 248_320, "context_length": 262_144,
+    "attention.head_count": 24, "attention.head_count_kv": 2, "attention.key_length": 256, "rope.dimension_count": 64,
+    "expert_count": 512, "expert_used_count": 10,
+    "expert_feed_forward_length": 640, "expert_shared_feed_forward_length": 640,
+    "ssm.time_step_rank": 48, "ssm.group_count": 16, "ssm.state_size": 128, "ssm.conv_kernel": 4,
+    "hyper_connection.count": 4, "hyper_connection.low_rank": 320,
+    "attention.indexer.head_count": 4, "attention.indexer.key_length": 128, "attention.indexer.top_k": 2048,
+    "attention.compress_ratios": (0, 0, 0, 4) * 12,
+}  # fmt: skip
+"""Without the n-gram embeddings: their table stays on disk, and the rest is under 1% of the dense values."""
+_QWEN_3_6 = {
+    "block_count": 40, "embedding_length": 2048, "vocab_size": 248_320, "context_length": 262_144,
+    "attention.head_count": 16, "attention.head_count_kv": 2, "attention.key_length": 256,
+    "expert_count": 256, "expert_used_count": 8,
+    "expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512,
+    "ssm.time_step_rank": 32, "ssm.group_count": 16, "ssm.state_size": 128, "ssm.conv_kernel": 4,
+}  # fmt: skip
+_QWEN_3 = {
+    "block_count": 48, "embedding_length": 2048, "vocab_size": 151_936, "context_length": 40_960,
+    "attention.head_count": 32, "attention.head_count_kv": 4, "attention.key_length": 128,
+    "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768,
+}  # fmt: skip
+_GPT_OSS = {
+    "block_count": 24, "embedding_length": 2880, "vocab_size": 201_088, "context_length": 131_072,
+    "attention.head_count": 64, "attention.head_count_kv": 8, "attention.key_length": 64,
+    "attention.sliding_window": 128,
+    "expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880,
+}  # fmt: skip
+_GRANITE = {
+    "block_count": 24, "embedding_length": 1024, "vocab_size": 49_155, "context_length": 131_072,
+    "attention.head_count": 16, "attention.head_count_kv": 8,
+    "expert_count": 32, "expert_used_count": 8, "feed_forward_length": 512,
+}  # fmt: skip
 
 _GPT_OSS_EXPERT_BYTES = 13_219_200  # without its biases, which count as dense
 _ISTA_DENSE_TYPES = "Q2_0 Q3_K Q4_0 Q4_K Q5_0 Q5_K Q6_K Q8_0 IQ4_NL IQ4_XS F16 BF16 F32"
@@ -137,7 +149,8 @@ def _flash_next(quant: str, size: int, sha256: str, expert_bytes: int, more_type
             File(f"{stem}-00001-of-00002.gguf", size, sha256),
             File(f"{stem}-00002-of-00002.gguf", 28_800_138_432, table_sha256),
         ),
-        shape=_FLASH_NEXT,
+        architecture="qwen4exp",
+        keys=_FLASH_NEXT,
         expert_bytes=expert_bytes,
         table_bytes=28_800_138_240,
         types=(*more_types.split(), *_ISTA_DENSE_TYPES.split()),
@@ -155,7 +168,9 @@ STARTER = Entry(
     ),
     other_bytes=3_484_767,
     converted_bytes=1_422_239_264,
-    shape=_GRANITE,
+    architecture="granitemoe",
+    keys=_GRANITE,
+    tied=True,
     expert_bytes=24 * 32 * 1_671_168,
     types=("Q8_0", "F32"),
 )
@@ -195,7 +210,8 @@ ENTRIES = (
         licence="Apache-2.0",
         repository="unsloth/Qwen3.6-35B-A3B-GGUF",
         files=(File("Qwen3.6-35B-A3B-UD-Q4_K_M.gguf", 22_134_528_992),),
-        shape=_QWEN_3_6,
+        architecture="qwen35moe",
+        keys=_QWEN_3_6,
         expert_bytes=256 * (37 * 1_900_544 + 3 * 2_039_808),
         types=("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F32"),
     ),
@@ -205,7 +221,8 @@ ENTRIES = (
         licence="Apache-2.0",
         repository="ggml-org/gpt-oss-120b-GGUF",
         files=(File("gpt-oss-120b-MXFP4.gguf", 63_387_346_208),),
-        shape=replace(_GPT_OSS, layers=36, experts=128),
+        architecture="gpt-oss",
+        keys=_GPT_OSS | {"block_count": 36, "expert_count": 128},
         expert_bytes=36 * 128 * _GPT_OSS_EXPERT_BYTES,
         types=("MXFP4", "Q8_0", "F32"),
     ),
@@ -215,7 +232,8 @@ ENTRIES = (
         licence="Apache-2.0",
         repository="Qwen/Qwen3-30B-A3B-GGUF",
         files=(File("Qwen3-30B-A3B-Q4_K_M.gguf", 18_556_685_824),),
-        shape=_QWEN_3,
+        architecture="qwen3moe",
+        keys=_QWEN_3,
         expert_bytes=128 * 24 * (2_654_208 + 3_059_712),
         types=("Q4_K", "Q6_K", "F32"),
     ),
@@ -225,7 +243,8 @@ ENTRIES = (
         licence="Apache-2.0",
         repository="ggml-org/gpt-oss-20b-GGUF",
         files=(File("gpt-oss-20b-MXFP4.gguf", 12_109_566_624),),
-        shape=_GPT_OSS,
+        architecture="gpt-oss",
+        keys=_GPT_OSS,
         expert_bytes=24 * 32 * _GPT_OSS_EXPERT_BYTES,
         types=("MXFP4", "Q8_0", "F32"),
     ),

@@ -26,8 +26,8 @@ def published_mtp_file(model: Model) -> catalogue.Published | None:
     """It serves every quantisation of its model, whoever made it, so the sizes decide and not the file's name."""
     sizes = model.architecture, len(model.layers), model.hidden, model.vocab, model.experts_per_layer
     for entry in catalogue.ENTRIES:
-        s = entry.shape
-        if entry.mtp and sizes == (s.architecture, s.layers, s.hidden, s.vocab, s.experts):
+        listed = (entry.keys[key] for key in ("block_count", "embedding_length", "vocab_size", "expert_count"))
+        if entry.mtp and sizes == (entry.architecture, *listed):
             return entry.mtp
     return None
 

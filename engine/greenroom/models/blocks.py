@@ -234,7 +234,7 @@ class Model:
     residual_scale: float = 1.0  # multiplies a block's output where there is no HyperMixer to weigh it
     logit_scale: float = 1.0  # multiplies the head's output
     mtp: MtpLayer | None = None  # only if it is to be used. It is no part of `layers` or of `dense_tensors`
-    file: GgufFile | None = None
+    file: GgufFile | None = None  # None for an outline
 
     @property
     def hidden(self) -> int:

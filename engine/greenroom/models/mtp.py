@@ -22,8 +22,8 @@ def has_mtp_layer(file: GgufFile) -> bool:
 
 def with_mtp(model: Model, draft: GgufFile) -> Model:
     """`draft` holds the layer: a file of its own, or the model's."""
-    file = model.file
-    assert file, "an outline has no header to compare"
+    if not (file := model.file):
+        raise UserError(f"{draft.path} cannot be checked without the header of {model.name}. Leave out --draft.")
     if model.architecture not in _FAMILIES:
         raise UserError(f"{file.path} is a {model.architecture} model, which has no draft layer. Leave out --draft.")
     if not has_mtp_layer(draft):

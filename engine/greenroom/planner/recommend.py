@@ -6,7 +6,6 @@ from typing import Literal
 
 from greenroom.hardware.description import Hardware
 from greenroom.hub.catalogue import ENTRIES, STARTER, Entry
-from greenroom.hub.outline import outline
 from greenroom.planner.memory import GIB, amount, ram_budget
 from greenroom.planner.search import Plan, plan
 
@@ -56,7 +55,7 @@ def assess(hardware: Hardware, downloaded: Collection[str] = ()) -> list[Assessm
 
 
 def _assess(hardware: Hardware, entry: Entry, downloaded: bool) -> Assessment:
-    model = outline(entry)
+    model = entry.outline()
     planned = plan(hardware, model, {})
     verdict, reason = _verdict(hardware, entry, planned, model.expert_count)
     if verdict != "too big" and not downloaded and (lacking := _disk_lacking(hardware, entry)):
@@ -76,8 +75,7 @@ def _verdict(hardware: Hardware, entry: Entry, planned: Plan, experts: int) -> t
     if planned.problem:
         return "too big", planned.problem
     if planned.disk_bytes:
-        weights = (entry.converted_bytes or entry.download_bytes) - entry.table_bytes
-        verdict: Verdict = "tight" if planned.disk_bytes <= TIGHT_SHARE * weights else "too big"
+        verdict: Verdict = "tight" if planned.disk_bytes <= TIGHT_SHARE * entry.weight_bytes else "too big"
         return verdict, f"It needs {amount(planned.disk_bytes)} more free RAM, and would read that part from disk."
     spare = ram_budget(hardware) - planned.ram_bytes + planned.ram_parts.get("prompt_cache", 0)
     if "mapped_file" in planned.ram_parts and spare < SPARE_RAM_BYTES:

@@ -16,7 +16,6 @@ from greenroom.hardware import nvidia
 from greenroom.hardware.description import Gpu, load_hardware
 from greenroom.hub import folders
 from greenroom.hub.catalogue import ENTRIES, STARTER, Entry, find
-from greenroom.hub.outline import outline
 from greenroom.paths import default_models_folder
 from greenroom.planner.recommend import RULE, assess
 from greenroom.planner.search import plan
@@ -66,7 +65,7 @@ def test_the_probes_own_notes_become_plain_explanations(monkeypatch):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_pictures_hold_the_whole_plan_and_never_overflow(name):
     entry = find("flash-next-q2_0")
-    planned = plan(load_hardware(MACHINES / f"{name}.json"), outline(entry), {}).to_json()
+    planned = plan(load_hardware(MACHINES / f"{name}.json"), entry.outline(), {}).to_json()
     vram, ram, disk = memory_usage(planned, machine(name), entry.download_bytes)
     for usage, planned_bytes in (vram, planned["vram_bytes"]), (ram, planned["ram_bytes"]):
         assert sum(share.size for share in usage.shares if share.name != "Other programs") == planned_bytes
@@ -75,7 +74,7 @@ def test_the_pictures_hold_the_whole_plan_and_never_overflow(name):
 
 
 def test_a_small_model_is_shown_with_the_ram_that_it_takes_and_every_licence_is_plain():
-    planned = plan(load_hardware(MACHINES / "no-gpu-16gb.json"), outline(STARTER), {}).to_json()
+    planned = plan(load_hardware(MACHINES / "no-gpu-16gb.json"), STARTER.outline(), {}).to_json()
     _, ram, _ = memory_usage(planned, machine("no-gpu-16gb"), STARTER.converted_bytes)
     taken = sum(share.size for share in ram.shares if share.taken and share.name != "Other programs")
     assert STARTER.converted_bytes < taken < 2**31 < planned["ram_bytes"]
