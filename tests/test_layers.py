@@ -51,6 +51,12 @@ def test_probing_planning_and_the_cpu_engine_need_no_torch():
     assert "torch" not in loaded_by(name for folder in folders for name in modules_in(f"engine/greenroom/{folder}"))
 
 
+def test_only_serving_needs_pydantic():
+    assert "pydantic" not in loaded_by(
+        [*modules_in("engine/greenroom/cli"), *modules_in("engine/greenroom/generation")]
+    )
+
+
 def test_the_set_up_needs_only_the_standard_library():
     own = {path.stem for path in (ROOT / "installer").glob("*.py")}
     assert named_in("installer", "*.py") - own - {"windows"} <= sys.stdlib_module_names

@@ -215,7 +215,7 @@ def test_requests_wait_their_turn_up_to_the_limit(server, backend):
 def test_health_reports_a_lasting_fault_until_a_request_succeeds(server, backend, monkeypatch, kind, status):
     asked = {"prompt": "Hi", "max_tokens": 2}
     with monkeypatch.context() as broken:
-        broken.setattr(backend, "window", Mock(side_effect=kind("It broke.")))
+        broken.setattr(backend, "decode", Mock(side_effect=kind("It broke.")))
         assert server.ask(COMPLETE, asked)[0] == 500
     assert server.ask("/health") == (200 if status == "ok" else 503, {"status": status})
     assert server.ask(COMPLETE, asked)[0] == 200
@@ -230,7 +230,7 @@ def test_health_reports_a_fault_that_outlasted_its_client(server, backend, monke
         left.wait(60)
         raise LastingFault("It is stuck.")
 
-    monkeypatch.setattr(backend, "window", stuck)
+    monkeypatch.setattr(backend, "decode", stuck)
     with closing(server.send(COMPLETE, {"prompt": "Hi"})):
         began.wait(60)
     wait_until(lambda: not server.stats()["busy"])

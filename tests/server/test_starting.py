@@ -64,7 +64,7 @@ def test_half_that_context_is_the_next_choice(tmp_path):
 def test_a_server_for_chat_runs_what_plan_shows(tmp_path, monkeypatch):
     path = write_tiny(tmp_path / "long.gguf", "granitemoe", context=2**18)
     (tmp_path / "sitecustomize.py").write_text(
-        "from greenroom.generation import opening\nopening.AGENT_CONTEXT = 2**17  # beyond any usual plan\n"
+        "from greenroom.generation import loading\nloading.AGENT_CONTEXT = 2**17  # beyond any usual plan\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     contexts = []

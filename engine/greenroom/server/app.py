@@ -11,46 +11,49 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from greenroom.server.anthropic import messages
 from greenroom.server.anthropic import replies as anthropic_replies
-from greenroom.server.anthropic import requests as anthropic
+from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from greenroom.server.connections import Connections
 from greenroom.server.errors import ApiError, api_error
-from greenroom.server.fields import Fields
 from greenroom.server.guards import admit, parse_object, read_body
 from greenroom.server.listener import Listener
 from greenroom.server.openai import chat, common, completions, responses
-from greenroom.server.spellings import respelt
+from greenroom.server.openai.protocol import ChatCompletionRequest, CompletionRequest
+from greenroom.server.openai.responses_protocol import ResponsesRequest
+from greenroom.server.protocol import ApiRequest, GenerationRequest
 from greenroom.server.status import StatusRoutes
+from greenroom.server.validation import validate
 from greenroom.server.worker import Job, Loaded, Worker
 from greenroom.server.writer import Writer
 
 T = TypeVar("T")
-Reader = Callable[[Fields, Loaded], tuple[Job, Writer]]
+Body = TypeVar("Body", bound=ApiRequest)
+Generation = TypeVar("Generation", bound=GenerationRequest)
 
 
-def _routes(worker: Worker, readers: Executor) -> list[web.RouteDef]:
-    async def read(request: web.Request, reader: Callable[[Fields, Loaded], T], loaded: Loaded) -> T:
-        """One at a time, which bounds the memory that it takes. A hang-up takes a request out of that queue."""
+def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
+    async def parse(request: web.Request, schema: type[Body], convert: Callable[[Body], T]) -> T:
+        """One at a time, which bounds the memory that it takes. A disconnect takes a request out of that queue."""
         data = await read_body(request)
-        return await asyncio.wrap_future(readers.submit(lambda: reader(Fields(parse_object(data)), loaded)))
+        return await asyncio.wrap_future(parser_thread.submit(lambda: convert(validate(schema, parse_object(data)))))
 
-    def generating(route: str, reader: Reader) -> web.RouteDef:
-        def with_stream(body: Fields, loaded: Loaded) -> tuple[bool | None, Job, Writer]:
-            return body.optional("stream", bool), *reader(respelt(body), loaded)
-
+    def generating(
+        route: str, schema: type[Generation], prepare: Callable[[Generation, Loaded], tuple[Job, Writer]]
+    ) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
             loaded = worker.ready()
             with worker.place():
-                stream, job, writer = await read(request, with_stream, loaded)
+                stream, job, writer = await parse(request, schema, lambda body: (body.stream, *prepare(body, loaded)))
                 async with aclosing(worker.reply(job, route, request.headers.get("X-Request-Id", ""))) as batches:
                     return await (writer.send_stream(request, batches) if stream else writer.send_whole(batches))
 
         return web.post(route, handle)
 
     async def count_tokens(request: web.Request) -> web.Response:
-        loaded = worker.ready()
+        count = partial(messages.count_tokens, loaded=worker.ready())
         with worker.place():
-            return web.json_response(await read(request, anthropic.count_tokens, loaded))
+            return web.json_response(await parse(request, CountTokensRequest, count))
 
     status = StatusRoutes(worker)
     return [
@@ -60,10 +63,10 @@ def _routes(worker: Worker, readers: Executor) -> list[web.RouteDef]:
         web.get("/metrics", status.metrics),
         web.get("/v1/models", status.models),
         web.get("/v1/models/{name:.+}", status.model),
-        generating("/v1/chat/completions", chat.read),
-        generating("/v1/completions", completions.read),
-        generating("/v1/responses", responses.read),
-        generating("/v1/messages", anthropic.read),
+        generating("/v1/chat/completions", ChatCompletionRequest, chat.prepare),
+        generating("/v1/completions", CompletionRequest, completions.prepare),
+        generating("/v1/responses", ResponsesRequest, responses.prepare),
+        generating("/v1/messages", MessagesRequest, messages.prepare),
         web.post("/v1/messages/count_tokens", count_tokens),
     ]
 
@@ -78,7 +81,7 @@ def _refusal(request: web.Request, error: ApiError) -> web.Response:
 @asynccontextmanager
 async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
     """Answers requests while it is open. On leaving, it cancels those that are left and closes the worker."""
-    connections, readers = Connections(), ThreadPoolExecutor(1, "requests")
+    connections, parser_thread = Connections(), ThreadPoolExecutor(1, "requests")
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -95,7 +98,7 @@ async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
             return _refusal(request, refusal)
 
     app = web.Application(middlewares=[guarded])
-    app.add_routes(_routes(worker, readers))
+    app.add_routes(_routes(worker, parser_thread))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
@@ -105,5 +108,5 @@ async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
             yield
     finally:
         await runner.cleanup()
-        readers.shutdown(wait=False, cancel_futures=True)
+        parser_thread.shutdown(wait=False, cancel_futures=True)
         await worker.close()

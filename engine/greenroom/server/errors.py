@@ -1,4 +1,4 @@
-"""A refusal or a failure, apart from any one API's way of spelling it."""
+"""Errors with an HTTP status, which each API then writes in its own format."""
 
 import logging
 
@@ -14,6 +14,24 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param  # the field at fault
+
+
+class InvalidField(ApiError, ValueError):
+    """Inside a schema's validator, `param` is relative to the value that is validated, and may be left out."""
+
+    def __init__(self, problem: str, param: str = "") -> None:
+        super().__init__(400, problem, "invalid_value", param)
+
+    def __str__(self) -> str:
+        return f"'{self.param}' {self.args[0]}."
+
+
+class UnsupportedField(ApiError, ValueError):
+    def __init__(self, feature: str, param: str = "") -> None:
+        super().__init__(400, feature, "unsupported_parameter", param)
+
+    def __str__(self) -> str:
+        return f"This server does not support {self.args[0]}. Leave '{self.param}' out."
 
 
 class ContextExceeded(ApiError):

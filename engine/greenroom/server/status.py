@@ -15,10 +15,11 @@ from aiohttp import web
 from greenroom.chat.conversation import Effort
 from greenroom.errors import UserError
 from greenroom.server.errors import ApiError
-from greenroom.server.fields import Fields, Json
 from greenroom.server.memory import MemoryGauge
 from greenroom.server.metrics import CONTENT_TYPE, metrics
 from greenroom.server.openai import chat
+from greenroom.server.openai.protocol import ChatCompletionRequest
+from greenroom.server.validation import Json, validate
 from greenroom.server.worker import Worker
 
 
@@ -35,10 +36,11 @@ class StatusRoutes:
     @cached_property
     def _sampling(self) -> Json | None:
         """What a chat request that sets none gets, by its effort. None if the file cannot chat."""
-        asked, loaded = {"messages": [{"role": "user", "content": "Hi"}]}, self._worker.ready()
-        efforts: dict[str, Json] = {"auto": {}} | {name: {"reasoning_effort": name} for name in get_args(Effort)}
+        hello, loaded = {"messages": [{"role": "user", "content": "Hi"}]}, self._worker.ready()
+        efforts = "auto", *get_args(Effort)
+        requests = {effort: validate(ChatCompletionRequest, hello | {"reasoning_effort": effort}) for effort in efforts}
         try:
-            return {name: asdict(chat.read(Fields(asked | each), loaded)[0].sampling) for name, each in efforts.items()}
+            return {effort: asdict(chat.prepare(request, loaded)[0].sampling) for effort, request in requests.items()}
         except (UserError, ApiError):
             return None
 

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from greenroom.generation.answer import Delta, Logprob
 from greenroom.server.errors import ApiError, api_error
-from greenroom.server.fields import Json
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 
 KEEP_ALIVE_SECONDS = 5.0

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from greenroom.generation.answer import Delta
 from greenroom.server.errors import ApiError, ContextExceeded
-from greenroom.server.fields import Json
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Block, Writer, new_id
 

@@ -3,94 +3,65 @@
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from greenroom.chat.conversation import Conversation, Effort, Tool, call
+from greenroom.chat.conversation import Conversation, Effort, call
 from greenroom.chat.dialect import END_THINK, THINK
 from greenroom.chat.template import Message
 from greenroom.generation.answer import Delta, Logprob
-from greenroom.server import asking
-from greenroom.server.fields import Fields, Json, Unsupported
-from greenroom.server.openai.common import ChoiceWriter, logprob_entries, read_format, with_tool_choice
+from greenroom.server import conversations, jobs
+from greenroom.server.errors import InvalidField
+from greenroom.server.openai import protocol
+from greenroom.server.openai.common import ChoiceWriter, logprob_entries, output_schema, with_tool_choice
+from greenroom.server.openai.protocol import ChatCompletionRequest
+from greenroom.server.protocol import joined, refuse_media
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished, Job, Loaded
 from greenroom.server.writer import Block, Writer
 
-_PARTS = {"text": "text", "refusal": "refusal"}
-_OLD_CALLS: Unsupported = {"function_call": ("the older form of tools; use 'tools'", ("none", "auto"))}
-_UNSUPPORTED: Unsupported = {
-    **_OLD_CALLS,
-    "functions": ("the older form of tools; use 'tools'", ([],)),
-    "modalities": ("output other than text", (["text"],)),
-    "audio": ("output other than text", ()),
-    "web_search_options": ("web search", ()),
-    "echo": ("echoing the prompt", (False,)),
-    "suffix": ("filling in the middle", ("",)),
-}
 
-
-def read(body: Fields, loaded: Loaded) -> tuple[Job, Writer]:
-    body.refuse(_UNSUPPORTED)
-    if not (messages := [_message(message) for message in body.each("messages")]):
-        raise body.invalid("messages", "must be a list of at least one message")
-    conversation = with_tool_choice(
-        Conversation(messages, schema=read_format(body, body.inner("response_format")), effort=_effort(body)),
-        body,
-        [_tool(tool) for tool in body.each("tools")],
-        lambda choice: choice.inner("function").required("name", str),
-    )
-    if not body.values.get("tools") and messages[-1]["role"] == "user":
-        [*body.each("messages")][-1].refuse_media("content")
-    conversation = asking.with_variables(conversation, body)
-    if body.optional("continue_final_message", bool) or body.optional("add_generation_prompt", bool) is False:
+def prepare(request: ChatCompletionRequest, loaded: Loaded) -> tuple[Job, Writer]:
+    messages, schema = list(map(_message, request.messages)), output_schema(request, request.response_format)
+    tools = [tool.function.to_tool(tool.function.parameters) for tool in request.tools]
+    conversation = with_tool_choice(Conversation(messages, schema=schema, effort=_effort(request)), request, tools)
+    if not tools and messages[-1]["role"] == "user":
+        refuse_media(request.messages[-1].content, f"messages[{len(messages) - 1}].content")
+    conversation = conversations.with_template_variables(conversation, request)
+    if request.continue_final_message or not request.add_generation_prompt:
         if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
-            raise body.invalid(
-                "messages", "must end in an assistant's message without calls, if that is to be continued"
-            )
-        conversation = asking.with_final_message_continued(conversation)
-    probs = body.count("n_probs", 0, asking.TOP_LOGPROBS) or 0
-    with_logprobs = bool(body.optional("logprobs", bool) or probs)
-    top = body.count("top_logprobs", 0, asking.TOP_LOGPROBS) or probs
+            problem = "must end in an assistant's message without calls, if that is to be continued"
+            raise InvalidField(problem, "messages")
+        conversation = conversations.with_final_message_continued(conversation)
+    with_logprobs, top = request.logprobs or request.n_probs > 0, request.top_logprobs or request.n_probs
     if top and not with_logprobs:
-        raise body.invalid("top_logprobs", "needs 'logprobs' to be true")
-    length = body.count("max_completion_tokens", 1) or body.count("max_tokens", 1)
-    limits = asking.Limits(length, asking.read_stop_strings(body, "stop"), top if with_logprobs else None)
-    writer = _ChatWriter(loaded.opened.model.name, body, with_logprobs)
-    return asking.chat_job(body, loaded, conversation, limits), writer
+        raise InvalidField("needs 'logprobs' to be true", "top_logprobs")
+    max_tokens = request.max_completion_tokens or request.max_tokens
+    limits = jobs.Limits(max_tokens, request.stop, top if with_logprobs else None)
+    writer = _ChatWriter(loaded.opened.model.name, request, with_logprobs)
+    return jobs.chat_job(request, loaded, conversation, limits), writer
 
 
-def _effort(body: Fields) -> Effort | None:
-    """Some clients use the Responses' or Anthropic's spelling here."""
-    thinking, reasoning = asking.object_in(body, "thinking"), asking.object_in(body, "reasoning")
-    if thinking.values.get("type") == "disabled" or reasoning.values.get("enabled") is False:
+def _effort(request: ChatCompletionRequest) -> Effort | None:
+    """Some clients use the fields of the Responses API or of Anthropic's here."""
+    if request.thinking.type == "disabled" or request.reasoning.enabled is False:
         return "none"
-    return asking.read_effort(body, "reasoning_effort") or asking.read_effort(reasoning, "effort")
+    return request.reasoning_effort or request.reasoning.effort
 
 
-def _tool(tool: Fields) -> Tool:
-    if tool.optional("type", str) not in ("function", None):
-        raise tool.unsupported("", "tools other than functions")
-    return asking.read_tool(tool.inner("function"), "parameters")
+def _message(message: protocol.Message) -> Message:
+    result: Json = {"role": message.role, "content": joined(message.content, "", message.role == "system")}
+    if isinstance(message, protocol.ToolMessage):
+        result["tool_call_id"] = message.tool_call_id
+    if isinstance(message, protocol.AssistantMessage):
+        if reasoning := message.reasoning_content or message.reasoning:
+            result["reasoning_content"] = reasoning
+        if message.tool_calls:
+            result["tool_calls"] = list(map(_call, message.tool_calls))
+    return result
 
 
-def _message(message: Fields) -> Message:
-    role = message.choice("role", ("system", "developer", "user", "assistant", "tool"))
-    silent = role in ("assistant", "tool") and message.values.get("content") is None
-    said: Json = {"role": role, "content": "" if silent else message.text("content", _PARTS, "", role == "system")}
-    if role == "tool":
-        said["tool_call_id"] = message.optional("tool_call_id", str)
-    if role == "assistant":
-        message.refuse({**_OLD_CALLS, "audio": ("audio", ())})
-        if reasoning := message.optional("reasoning_content", str) or message.optional("reasoning", str):
-            said["reasoning_content"] = reasoning
-        if calls := [_call(made) for made in message.each("tool_calls")]:
-            said["tool_calls"] = calls
-    return said
-
-
-def _call(made: Fields) -> Json:
-    function = made.inner("function")
-    arguments = function.values.get("arguments")
-    if not isinstance(arguments, dict):
-        arguments = asking.read_arguments(function.optional("arguments", str) or "")
-    return call(made.optional("id", str), function.required("name", str), arguments)
+def _call(tool_call: protocol.ToolCall) -> Json:
+    if isinstance(arguments := tool_call.function.arguments, str):
+        arguments = conversations.parse_arguments(arguments)
+    return call(tool_call.id, tool_call.function.name, arguments)
 
 
 class _ChatWriter(ChoiceWriter):
@@ -99,9 +70,9 @@ class _ChatWriter(ChoiceWriter):
     nothing: ClassVar[Json] = {"delta": {}}
     _last_call = -1
 
-    def __init__(self, model: str, body: Fields, with_logprobs: bool) -> None:
-        super().__init__(model, body, with_logprobs)
-        self._format = body.choice("reasoning_format", ("auto", "deepseek", "deepseek-legacy", "none"), "auto")
+    def __init__(self, model: str, request: ChatCompletionRequest, with_logprobs: bool) -> None:
+        super().__init__(model, request, with_logprobs)
+        self._format = request.reasoning_format
         self._thinking = False
 
     def events(self, batch: Iterable[Delta | Finished]) -> Iterator[Json]:

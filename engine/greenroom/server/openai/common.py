@@ -1,14 +1,24 @@
 """What OpenAI's APIs spell alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.generation.answer import Logprob
-from greenroom.server.asking import with_tools
+from greenroom.server.conversations import with_tools
 from greenroom.server.errors import ApiError
-from greenroom.server.fields import Fields, Json
+from greenroom.server.openai.protocol import (
+    ChatCompletionRequest,
+    ChoiceRequest,
+    ForcedTool,
+    Format,
+    NestedAllowedTools,
+    NestedFormat,
+)
+from greenroom.server.openai.responses_protocol import ResponsesRequest
+from greenroom.server.protocol import ApiRequest
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Writer, new_id
 
@@ -19,32 +29,26 @@ def error_body(error: ApiError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def read_format(body: Fields, format: Fields) -> Schema | None:
-    """Chat puts `schema` into `json_schema`, Responses beside `type`, and llama.cpp there or at the top of the body."""
-    kind = format.choice("type", ("text", "json_object", "json_schema"), "text")
-    if kind == "text":
-        return body.optional("json_schema", dict)
-    if (schema := format.optional("schema", dict)) is not None:
-        return schema
-    if kind == "json_object":
-        return body.optional("json_schema", dict) or {"type": "object"}
-    return format.inner("json_schema").required("schema", dict)
+def output_schema(request: ApiRequest, format: Format | NestedFormat) -> Schema | None:
+    """llama.cpp also takes a schema at the top of the request."""
+    if isinstance(format, NestedFormat):
+        return format.json_schema.schema_
+    if format.type == "text":
+        return request.json_schema
+    return request.json_schema or {"type": "object"} if format.schema_ is None else format.schema_
 
 
 def with_tool_choice(
-    conversation: Conversation, body: Fields, tools: Sequence[Tool], name_of: Callable[[Fields], str]
+    conversation: Conversation, request: ChatCompletionRequest | ResponsesRequest, tools: Sequence[Tool]
 ) -> Conversation:
-    conversation = replace(conversation, single_call=body.optional("parallel_tool_calls", bool) is False)
-    if not isinstance(body.values.get("tool_choice"), dict):
-        return with_tools(conversation, body, tools, body.choice("tool_choice", ("none", "auto", "required"), "auto"))
-    choice = body.inner("tool_choice")
-    if choice.choice("type", ("function", "custom", "allowed_tools")) != "allowed_tools":
-        return with_tools(replace(conversation, single_call=True), body, tools, "required", [name_of(choice)])
-    allowed = choice.inner("allowed_tools") if "allowed_tools" in choice.values else choice
-    mode, names = allowed.choice("mode", ("auto", "required")), [name_of(tool) for tool in allowed.each("tools")]
-    if not names:
-        raise allowed.invalid("tools", "must name at least one tool")
-    return with_tools(conversation, body, tools, mode, names)
+    choice = request.tool_choice
+    if isinstance(choice, ForcedTool):
+        return with_tools(replace(conversation, single_call=True), tools, "required", [choice.full_name])
+    conversation = replace(conversation, single_call=not request.parallel_tool_calls)
+    if isinstance(choice, str):
+        return with_tools(conversation, tools, choice)
+    allowed = choice.allowed_tools if isinstance(choice, NestedAllowedTools) else choice
+    return with_tools(conversation, tools, allowed.mode, [tool.full_name for tool in allowed.tools])
 
 
 def token_text(token: Logprob) -> str:
@@ -66,10 +70,10 @@ class ChoiceWriter(Writer):
     kinds: ClassVar[tuple[str, str]]  # the `object` of the whole, and of a chunk
     nothing: ClassVar[Json]  # what the last chunk says
 
-    def __init__(self, model: str, body: Fields, with_logprobs: bool) -> None:
+    def __init__(self, model: str, request: ChoiceRequest, with_logprobs: bool) -> None:
         super().__init__(model)
         self.with_logprobs = with_logprobs
-        self._with_usage = body.inner("stream_options").optional("include_usage", bool)
+        self._with_usage = request.stream_options.include_usage
         self._head = {"id": new_id(self.prefix), "object": self.kinds[1], "created": self.created, "model": model}
 
     def chunk(self, said: Json) -> Json:

@@ -5,33 +5,20 @@ from itertools import accumulate
 from typing import ClassVar
 
 from greenroom.generation.answer import Delta, Logprob
-from greenroom.server.asking import TOP_LOGPROBS, Limits, raw_job, read_stop_strings
-from greenroom.server.fields import Fields, Json, Unsupported
-from greenroom.server.openai.common import ChoiceWriter, read_format, token_text
+from greenroom.server.jobs import Limits, raw_job
+from greenroom.server.openai.common import ChoiceWriter, output_schema, token_text
+from greenroom.server.openai.protocol import CompletionRequest
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished, Job, Loaded
 from greenroom.server.writer import Block, Writer
 
-_USUAL_LENGTH = 16  # OpenAI's default
-_UNSUPPORTED: Unsupported = {
-    "echo": ("echoing the prompt", (False,)),
-    "suffix": ("filling in the middle", ("",)),
-    "tools": ("tools on this route", ([],)),
-}
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-def read(body: Fields, loaded: Loaded) -> tuple[Job, Writer]:
-    body.refuse(_UNSUPPORTED)
-    prompt = body.values.get("prompt")
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]  # a batch of one
-    if not isinstance(prompt, str) and (not isinstance(prompt, list) or any(type(id) is not int for id in prompt)):
-        raise body.invalid("prompt", "must be one string or one list of token ids")
-    wanted = body.values.get("logprobs")
-    top = int(wanted) or None if isinstance(wanted, bool) else body.count("logprobs", 0, TOP_LOGPROBS)
-    top = body.count("n_probs", 0, TOP_LOGPROBS) or top
-    limits = Limits(body.count("max_tokens", 1) or _USUAL_LENGTH, read_stop_strings(body, "stop"), top)
-    writer = _CompletionWriter(loaded.opened.model.name, body, top is not None)
-    return raw_job(body, loaded, prompt, limits, read_format(body, body.inner("response_format"))), writer
+def prepare(request: CompletionRequest, loaded: Loaded) -> tuple[Job, Writer]:
+    limits = Limits(request.max_tokens or _DEFAULT_MAX_TOKENS, request.stop, request.n_probs or request.logprobs)
+    job = raw_job(request, loaded, request.prompt, limits, output_schema(request, request.response_format))
+    return job, _CompletionWriter(loaded.opened.model.name, request, limits.top_logprobs is not None)
 
 
 class _CompletionWriter(ChoiceWriter):

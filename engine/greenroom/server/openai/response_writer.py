@@ -6,24 +6,14 @@ from typing import NamedTuple
 
 from greenroom.generation.answer import Delta
 from greenroom.generation.sampling import Sampling
-from greenroom.server.asking import read_arguments
+from greenroom.server.conversations import parse_arguments
 from greenroom.server.errors import ApiError
-from greenroom.server.fields import Fields, Json
 from greenroom.server.openai.common import logprob_entries
+from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Block, Writer, new_id
 
 _PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
-_ECHOED: Json = {  # with the value for a request that leaves it out
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-}
 
 
 class Origin(NamedTuple):
@@ -38,7 +28,7 @@ class Origin(NamedTuple):
 class ResponseWriter(Writer):
     names_events = True
 
-    def __init__(self, model: str, body: Fields, sampling: Sampling, origins: Mapping[str, Origin]) -> None:
+    def __init__(self, model: str, echoed: Json, sampling: Sampling, origins: Mapping[str, Origin]) -> None:
         super().__init__(model)
         self._origins = origins
         self._numbers = count()
@@ -47,7 +37,7 @@ class ResponseWriter(Writer):
             "object": "response",
             "created_at": self.created,
             "model": model,
-            **{name: usual if body.values.get(name) is None else body.values[name] for name, usual in _ECHOED.items()},
+            **echoed,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "store": False,
@@ -134,11 +124,11 @@ class ResponseWriter(Writer):
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
         name, namespace, custom, searches = self._origin(block)
         if searches:
-            search = {"type": "tool_search_call", "execution": "client", "arguments": read_arguments(block.text)}
+            search = {"type": "tool_search_call", "execution": "client", "arguments": parse_arguments(block.text)}
             return {**item, **search, "call_id": f"call_{block.key}"}
         item |= {"call_id": f"call_{block.key}", "name": name} | ({"namespace": namespace} if namespace else {})
         if custom:
-            text = read_arguments(block.text).get("input")
+            text = parse_arguments(block.text).get("input")
             return {**item, "type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
         return {**item, "type": "function_call", "arguments": block.text}
 

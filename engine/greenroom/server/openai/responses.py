@@ -1,143 +1,101 @@
-"""The requests of `/v1/responses`. Nothing is stored, so each carries its whole conversation."""
+"""`/v1/responses`: from a request to a conversation. Nothing is stored, so each request carries all of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from greenroom.chat.conversation import Conversation, Tool, call
-from greenroom.server import asking
-from greenroom.server.fields import Fields, Json, Unsupported
-from greenroom.server.openai.common import read_format, with_tool_choice
+from greenroom.server import conversations, jobs
+from greenroom.server.errors import InvalidField, UnsupportedField
+from greenroom.server.openai import responses_protocol as protocol
+from greenroom.server.openai.common import output_schema, with_tool_choice
 from greenroom.server.openai.response_writer import Origin, ResponseWriter
+from greenroom.server.openai.responses_protocol import ResponsesRequest, qualified
+from greenroom.server.protocol import TextPart, joined, refuse_media
+from greenroom.server.validation import Json
 from greenroom.server.worker import Job, Loaded
 from greenroom.server.writer import Writer
 
-_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
-_THOUGHTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
-_WITH_TOOLS = "additional_tools", "tool_search_output"
-_HOSTED = "web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"
-_STORED = "stored state; send the whole conversation as 'input'"
-_UNSUPPORTED: Unsupported = {
-    "previous_response_id": (_STORED, ()),
-    "conversation": (_STORED, ()),
-    "prompt": (_STORED, ()),
-    "background": ("background responses", (False,)),
-}
+
+def prepare(request: ResponsesRequest, loaded: Loaded) -> tuple[Job, Writer]:
+    if not (messages := _messages(request)):
+        raise InvalidField("must be a string or a list of at least one item", "input")
+    if not (tools := _all_tools(request)):
+        if request.tools:
+            raise UnsupportedField(f"tools of type {request.tools[0].type[:40]!r}, which run at OpenAI", "tools[0]")
+        if request.input and isinstance(last := request.input[-1], protocol.MessageItem):
+            refuse_media(last.content, f"input[{len(request.input) - 1}].content")
+    schema = output_schema(request, request.text.format)
+    conversation = Conversation(messages, schema=schema, effort=request.reasoning.effort)
+    conversation = with_tool_choice(conversation, request, [tool for tool, _ in tools])
+    conversation = conversations.with_template_variables(conversation, request)
+    with_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+    max_tokens = request.max_output_tokens or request.max_tokens
+    limits = jobs.Limits(max_tokens, top_logprobs=request.top_logprobs if with_logprobs else None)
+    job, origins = jobs.chat_job(request, loaded, conversation, limits), {tool.name: origin for tool, origin in tools}
+    return job, ResponseWriter(loaded.opened.model.name, request.echoed, job.sampling, origins)
 
 
-def read(body: Fields, loaded: Loaded) -> tuple[Job, Writer]:
-    body.refuse(_UNSUPPORTED)
-    messages = _messages(body)
-    if not messages:
-        raise body.invalid("input", "must be a string or a list of at least one item")
-    format, tools = body.inner("text").inner("format"), list(_tools(body, None))
-    named = {tool.name for tool, _ in tools}
-    added = {tool.name: (tool, it) for item in _holders(body) for tool, it in _tools(item, None)}
-    tools += (tool for name, tool in added.items() if name not in named)
-    if not tools:
-        for hosted in body.each("tools"):
-            raise hosted.unsupported("", f"tools of type {hosted.required('type', str)[:40]!r}, which run at OpenAI")
-        if isinstance(body.values.get("input"), list):
-            for last in [*body.each("input")][-1:]:
-                last.refuse_media("content")
-    effort = asking.read_effort(body.inner("reasoning"), "effort")
-    conversation = with_tool_choice(
-        Conversation(messages, schema=read_format(body, format), effort=effort),
-        body,
-        [tool for tool, _ in tools],
-        _name_of,
-    )
-    top = body.count("top_logprobs", 0, asking.TOP_LOGPROBS) or 0
-    with_logprobs = top or "message.output_text.logprobs" in (body.optional("include", list) or ())
-    length = body.count("max_output_tokens", 1) or body.count("max_tokens", 1)
-    limits = asking.Limits(length, top_logprobs=top if with_logprobs else None)
-    job = asking.chat_job(body, loaded, asking.with_variables(conversation, body), limits)
-    return job, ResponseWriter(loaded.opened.model.name, body, job.sampling, {tool.name: it for tool, it in tools})
+def _all_tools(request: ResponsesRequest) -> list[tuple[Tool, Origin]]:
+    """The request's own, then those that its items add."""
+    tools = list(_flattened(request.tools))
+    items = (item for item in request.input if isinstance(item, protocol.AdditionalTools | protocol.ToolSearchOutput))
+    added = {tool.name: (tool, origin) for item in items for tool, origin in _flattened(item.tools)}
+    names = {tool.name for tool, _ in tools}
+    return tools + [tool for name, tool in added.items() if name not in names]
 
 
-def _joined(namespace: str | None, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
-
-
-def _name_of(fields: Fields) -> str:
-    return _joined(fields.optional("namespace", str), fields.required("name", str))
-
-
-def _holders(body: Fields) -> Iterator[Fields]:
-    """The items that bring more tools."""
-    if isinstance(body.values.get("input"), list):
-        yield from (item for item in body.each("input") if item.values.get("type") in _WITH_TOOLS)
-
-
-def _tools(holder: Fields, namespace: str | None) -> Iterator[tuple[Tool, Origin]]:
+def _flattened(tools: protocol.Tools, namespace: str | None = None) -> Iterator[tuple[Tool, Origin]]:
     """Templates know only a flat list of functions. A custom tool becomes one whose only parameter is its text."""
-    for fields in holder.each("tools"):
-        kind = fields.required("type", str)
-        if kind == "tool_search" and fields.values.get("execution") == "client":
-            yield asking.read_tool(Fields({**fields.values, "name": kind}), "parameters"), Origin(kind, searches=True)
-            continue
-        if kind.startswith(_HOSTED):  # agents offer these unasked. The model does not see them, and uses the others
-            continue
-        if kind not in ("function", "custom", "namespace"):
-            raise fields.unsupported("", f"tools of type {kind[:40]!r}, which OpenAI defines")
-        tool = asking.read_tool(fields, "parameters")
-        name = _joined(namespace, tool.name)
-        if kind == "namespace":
-            yield from _tools(fields, name)
-            continue
-        if kind == "custom":
-            grammar = fields.inner("format").optional("definition", str)
-            text = {"type": "string", "description": f"Raw text in this grammar:\n{grammar}" if grammar else "Raw text"}
-            tool = replace(tool, parameters={"type": "object", "properties": {"input": text}, "required": ["input"]})
-        yield replace(tool, name=name), Origin(tool.name, namespace, kind == "custom")
+    for tool in tools:
+        match tool:
+            case protocol.Namespace():
+                yield from _flattened(tool.tools, qualified(namespace, tool.name))
+            case protocol.ClientToolSearch():
+                yield tool.to_tool(tool.parameters), Origin(tool.name, searches=True)
+            case protocol.FunctionTool() | protocol.CustomTool():
+                parameters = _text_parameter(tool) if isinstance(tool, protocol.CustomTool) else tool.parameters
+                function = replace(tool.to_tool(parameters), name=qualified(namespace, tool.name))
+                yield function, Origin(tool.name, namespace, tool.type == "custom")
 
 
-def _messages(body: Fields) -> list[Json]:
-    instructions = body.optional("instructions", str) and body.text("instructions", _PARTS, "", instructs=True)
+def _text_parameter(tool: protocol.CustomTool) -> Json:
+    grammar = tool.format.definition
+    text = {"type": "string", "description": f"Raw text in this grammar:\n{grammar}" if grammar else "Raw text"}
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}
+
+
+def _messages(request: ResponsesRequest) -> list[Json]:
+    instructions = joined([TextPart(text=request.instructions)], "", is_system=True)
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    if isinstance(text := body.values.get("input"), str):
-        return [*messages, {"role": "user", "content": text}]
-    for item in body.each("input"):
-        match item.optional("type", str) or "message":
-            case "message":
-                role = item.choice("role", ("system", "developer", "user", "assistant"))
-                text = item.text("content", _PARTS, "\n\n", role == "system")
-                if role == "assistant":
-                    _extend(_turn(messages), "content", text)
-                else:
-                    messages.append({"role": role, "content": text})
-            case "reasoning":
-                parts = [*item.each("content")] or item.each("summary")
-                if thought := "\n\n".join(part.text_of_part(_THOUGHTS) for part in parts):
-                    _extend(_turn(messages), "reasoning_content", thought)
-            case "function_call" | "custom_tool_call" as kind:
-                arguments: Mapping[str, object]
-                if kind == "function_call":
-                    arguments = asking.read_arguments(item.required("arguments", str))
-                else:
-                    arguments = {"input": item.required("input", str)}
-                made = call(item.optional("call_id", str), _name_of(item), arguments)
-                _turn(messages).setdefault("tool_calls", []).append(made)
-            case "function_call_output" | "custom_tool_call_output":
-                output = item.text("output", _PARTS, "\n\n")
-                messages.append({"role": "tool", "content": output, "tool_call_id": item.optional("call_id", str)})
-            case "additional_tools":
-                pass  # they join the request's own
-            case "tool_search_call":
-                arguments = asking.object_in(item, "arguments").values
-                made = call(item.optional("call_id", str), "tool_search", arguments)
-                _turn(messages).setdefault("tool_calls", []).append(made)
-            case "tool_search_output":
-                output = f"Now available: {', '.join(tool.name for tool, _ in _tools(item, None)) or 'nothing new'}."
-                messages.append({"role": "tool", "content": output, "tool_call_id": item.optional("call_id", str)})
-            case kind if kind.startswith(_HOSTED):
-                pass  # from a session that began at OpenAI, whose messages say what came of it
-            case kind:
-                raise item.unsupported("", _STORED if kind == "item_reference" else f"items of type {kind[:40]!r}")
+
+    def add_call(id: str | None, name: str, arguments: Json) -> None:
+        _assistant_turn(messages).setdefault("tool_calls", []).append(call(id, name, arguments))
+
+    for item in request.input:
+        match item:
+            case protocol.MessageItem(role="assistant"):
+                _extend(_assistant_turn(messages), "content", joined(item.content, "\n\n"))
+            case protocol.MessageItem():
+                messages.append({"role": item.role, "content": joined(item.content, "\n\n", item.role == "system")})
+            case protocol.ReasoningItem():
+                if reasoning := joined(item.content or item.summary, "\n\n"):
+                    _extend(_assistant_turn(messages), "reasoning_content", reasoning)
+            case protocol.FunctionCall():
+                add_call(item.call_id, item.full_name, conversations.parse_arguments(item.arguments))
+            case protocol.CustomToolCall():
+                add_call(item.call_id, item.full_name, {"input": item.input})
+            case protocol.ToolSearchCall():
+                add_call(item.call_id, "tool_search", item.arguments)
+            case protocol.CallOutput():
+                messages.append({"role": "tool", "content": joined(item.output, "\n\n"), "tool_call_id": item.call_id})
+            case protocol.ToolSearchOutput():
+                names = ", ".join(tool.name for tool, _ in _flattened(item.tools)) or "nothing new"
+                messages.append({"role": "tool", "content": f"Now available: {names}.", "tool_call_id": item.call_id})
     return messages
 
 
-def _turn(messages: list[Json]) -> Json:
-    """The assistant's items in a row are one message."""
+def _assistant_turn(messages: list[Json]) -> Json:
+    """Consecutive items of the assistant's are one message."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]

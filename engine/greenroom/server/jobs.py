@@ -1,0 +1,150 @@
+"""Builds the job for a request: its prompt, sampling, grammar and stop conditions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from greenroom.chat.conversation import Conversation, Schema, Tool
+from greenroom.chat.dialect import Opening
+from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_patterns
+from greenroom.chat.parser import TagParser
+from greenroom.chat.prompt import ChatFormat, Prompt
+from greenroom.errors import UserError
+from greenroom.generation.answer import Answer
+from greenroom.generation.engine import PromptTooLong, check_prompt
+from greenroom.generation.guide import Guide
+from greenroom.generation.sampling import Sampling, default_sampling
+from greenroom.generation.steering import Budget, Steering
+from greenroom.kvcache.prompt_cache import common_length
+from greenroom.server.protocol import ConversationRequest, GenerationRequest, SamplingFields
+from greenroom.server.worker import Job, Loaded
+
+_CHUNK = 2**16  # characters
+_LONGEST_TOKENS = 32  # characters, on average. Only white space has more, and it is slow to count
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The fields that each API spells in its own way."""
+
+    max_tokens: int | None
+    stop_strings: Sequence[str] = ()
+    top_logprobs: int | None = None  # None: no log probabilities at all
+
+
+def chat_job(request: ConversationRequest, loaded: Loaded, conversation: Conversation, limits: Limits) -> Job:
+    opened, context = loaded.opened, loaded.engine.settings.max_context
+    chat, tokenizer, budget = opened.chat, opened.tokenizer, _budget(request)
+    prompt = bounded_prompt(loaded, conversation, context)
+    check_prompt(loaded.engine.model, prompt.ids, context)
+    reasons = prompt.opening != "answer"
+    sampling = _sampling(request, default_sampling(opened.file.metadata, reasons))
+    guide = _guide(loaded, conversation, prompt.opening)
+    lazy = {} if guide else _lazy_guides(loaded, conversation.tools)
+    steering = None
+    if reasons or lazy:
+        steering = Steering(chat, tokenizer, opened.model.vocab, conversation, prompt.opening, budget, lazy)
+    parser, ends = (
+        chat.parser(conversation, prompt.opening),
+        () if request.ignore_eos and not guide else chat.stop_tokens,
+    )
+    answer = Answer(parser, tokenizer, ends, limits.stop_strings, conversation.single_call)
+    preamble = partial(_preamble, chat, conversation, prompt.ids)
+    return Job(prompt.ids, limits.max_tokens, sampling, answer, guide, limits.top_logprobs, preamble, steering)
+
+
+def raw_job(
+    request: GenerationRequest, loaded: Loaded, prompt: str | list[int], limits: Limits, schema: Schema | None
+) -> Job:
+    tokenizer, sampling = loaded.opened.tokenizer, _sampling(request, loaded.opened.sampling)
+    context = loaded.engine.settings.max_context
+    if isinstance(prompt, str):
+        _refuse_far_too_long(loaded, context, prompt)
+        prompt = tokenizer.encode(prompt)
+    check_prompt(loaded.engine.model, prompt, context)
+    grammar = reply_grammar(Conversation((), schema=schema), None, "answer", tokenizer)
+    guide = _tried(loaded, [grammar])[0] if grammar else None
+    answer = Answer(
+        TagParser(), tokenizer, () if request.ignore_eos and not guide else tokenizer.stop_tokens, limits.stop_strings
+    )
+    return Job(prompt, limits.max_tokens, sampling, answer, guide, limits.top_logprobs)
+
+
+def bounded_prompt(loaded: Loaded, conversation: Conversation, context: int) -> Prompt:
+    """Refuses one that is far longer than `context`, at little cost."""
+    check = partial(_refuse_far_too_long, loaded, context)
+    # A template may drop the reasoning of earlier replies, so those count only once it has run.
+    check("".join(message["content"] for message in conversation.messages if message["role"] != "assistant"))
+    return loaded.opened.chat.prompt(conversation, check)
+
+
+def _preamble(chat: ChatFormat, conversation: Conversation, prompt_ids: Sequence[int]) -> int:
+    """How much of the prompt any conversation with these instructions and tools would have."""
+    conversation = replace(conversation, prefill="", prefill_reasoning="")
+    instructions = takewhile(lambda message: message["role"] in ("system", "developer"), conversation.messages)
+    try:
+        other = chat.prompt(replace(conversation, messages=[*instructions, {"role": "user", "content": "\u2042"}]))
+    except UserError:  # a template may refuse what nobody has asked
+        return 0
+    return common_length(np.array(prompt_ids, np.int32), np.array(other.ids, np.int32))
+
+
+def _guide(loaded: Loaded, asked: Conversation, opening: Opening) -> Guide | None:
+    syntax, tokenizer = loaded.opened.chat.dialect.syntax, loaded.opened.tokenizer
+    if not (grammar := reply_grammar(asked, syntax, opening, tokenizer)):
+        return None
+    try:
+        return _tried(loaded, [grammar])[0]
+    except UserError:
+        tools, forced = ([*map(without_patterns, each)] for each in (asked.tools, asked.forced))
+        if (
+            plainer := reply_grammar(replace(asked, tools=tools, forced=forced), syntax, opening, tokenizer)
+        ) == grammar:
+            raise
+        return _tried(loaded, [plainer or ""])[0]
+
+
+def _lazy_guides(loaded: Loaded, tools: Sequence[Tool]) -> dict[str, Guide]:
+    syntax, tokenizer = loaded.opened.chat.dialect.syntax, loaded.opened.tokenizer
+    grammars = lazy_grammars([tool for tool in tools if tool.strict], syntax, tokenizer)
+    return dict(zip(grammars, _tried(loaded, list(grammars.values())), strict=True)) if grammars else {}
+
+
+def _tried(loaded: Loaded, grammars: Sequence[str]) -> list[Guide]:
+    loaded.trial.check(grammars)
+    return [loaded.guides.guide(grammar) for grammar in grammars]
+
+
+def _budget(request: ConversationRequest) -> Budget:
+    given = request.reasoning_budget_tokens, request.thinking.budget_tokens, request.reasoning.max_tokens
+    return Budget(next((it for it in given if it is not None and it >= 0), None), request.reasoning_budget_message)
+
+
+def _sampling(request: SamplingFields, default: Sampling) -> Sampling:
+    given = {name: getattr(request, name) for name in SamplingFields.model_fields}
+    if request.repeat_last_n == 0:
+        given["repetition_penalty"] = 1
+    return default.changed(**given)
+
+
+def _refuse_far_too_long(loaded: Loaded, context: int, text: str) -> None:
+    """Tokenising megabytes at once takes seconds and gigabytes, so a long text is first counted piece by piece."""
+    if len(text) <= min(8 * context, 4 * context + _CHUNK):
+        return
+    step, count = min(8 * context, _CHUNK), 0
+    for pieces, start in enumerate(range(0, len(text) - step, step), 1):
+        count += len(loaded.opened.tokenizer.encode(text[start : start + step]))
+        if start > _LONGEST_TOKENS * context:
+            raise UserError(
+                f"The prompt has {len(text)} characters, and the context holds {context} tokens. Shorten it."
+            )
+        if count > context + 64 * pieces:  # a cut can change the tokens around it
+            raise PromptTooLong(
+                f"The first {start + step} of the prompt's {len(text)} characters already make {count} tokens, "
+                f"and the context holds {context}. Shorten it, or raise --max-context if the model allows.",
+                count,
+                context,
+            )
