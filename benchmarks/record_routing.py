@@ -28,9 +28,10 @@ def record(model: Model, tokens: range, threads: int) -> np.ndarray:
     with (
         patch("greenroom.backends.cpu.backend.note_routing", lambda _, routed: chunks.append(routed.astype(np.uint16))),
         closing(open_backend(model, settings)) as backend,
+        closing(backend.new_sequence()) as sequence,
     ):
         for start in range(0, len(tokens), CHUNK):
-            backend.prefill(embed(model, tokens, start, min(start + CHUNK, len(tokens))))
+            backend.prefill(sequence, embed(model, tokens, start, min(start + CHUNK, len(tokens))))
     return np.concatenate(chunks, axis=1).transpose(1, 0, 2)
 
 

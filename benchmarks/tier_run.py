@@ -63,8 +63,8 @@ def take_turns(file, names, link_limit, turns, seed):
     first = order.randrange(1000, 28000)
     with ExitStack() as stack:
         for name in order.sample(names, len(names)):
-            router = wrong_router if name == "wrong-router" else DecodeOps.foreseeing_router
-            with patch.object(DecodeOps, "foreseeing_router", router):
+            router = wrong_router if name == "wrong-router" else DecodeOps.prefetch_router
+            with patch.object(DecodeOps, "prefetch_router", router):
                 engines[name] = stack.enter_context(load(file, 4900, link_limit=link_limit, **COMMON | VARIANTS[name]))
             replies[name] = engines[name].generate(range(first, first + 48), None, GREEDY)
             for _ in range(WARM_UP):

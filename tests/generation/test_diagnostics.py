@@ -74,7 +74,7 @@ def test_the_dump_holds_the_state_and_not_the_prompt(fail, backend, home):
 
 def test_a_real_backend_is_described(tiny_granite, monkeypatch):
     with Engine(GgufFile(tiny_granite), Settings(max_context=40, expert_cache=8)) as engine:
-        monkeypatch.setattr("greenroom.generation.sampling.Sampler.pick", raising(EngineFault("Stalled.")))
+        monkeypatch.setattr("greenroom.generation.sampling.Sampler.sample", raising(EngineFault("Stalled.")))
         with pytest.raises(EngineFault) as caught:
             next(engine.generate([1, 2], 5, GREEDY))
     dump = dump_of(str(caught.value))

@@ -63,7 +63,7 @@ def babble(name, asked, seed, tokens=None):
     while not answer.finish:
         logits = random.standard_normal(VOCAB, np.float32)
         logits[[speaker.tokenizer.special(end) for end in ("</think>", "<|end|>")]] += 5
-        token = sampler.pick(logits, guide.allowed())
+        token = sampler.sample(logits, guide.allowed())
         guide.accept(token)
         if tokens is not None:
             tokens.append(token)

@@ -50,9 +50,9 @@ def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sam
     with Engine(GgufFile(tiny_qwen), replace(settings, draft=draft, spec=spec)) as engine:
         text, guess = prompt + ids(expected), engine._backend.draft
 
-        def prompted(step, short_head):
+        def prompted(sequence, step, short_head):
             """A random layer is hardly ever right, so most of its guesses are put right."""
-            made = guess(step, short_head)
+            made = guess(sequence, step, short_head)
             return made._replace(token=text[step.position + 1]) if rng.random() < 0.7 else made
 
         engine._backend.draft = prompted
@@ -91,8 +91,8 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
         for name in "prefill", "decode", "draft":
             monkeypatch.setattr(backend, name, failing(getattr(backend, name)))
 
-        found = Proposer.drafts  # lookup finds little in a random model's replies
-        monkeypatch.setattr(Proposer, "drafts", lambda self, most: found(self, most) or [0, 1][:most])
+        found = Proposer.propose  # lookup finds little in a random model's replies
+        monkeypatch.setattr(Proposer, "propose", lambda self, most: found(self, most) or [0, 1][:most])
 
         def whole():
             counted = engine.counters

@@ -59,7 +59,7 @@ def test_repetition_penalty_matches_transformers():
         processor = transformers.RepetitionPenaltyLogitsProcessor(1.3)
         expected = processor(torch.tensor([tokens]), torch.tensor(logits)[None])[0].numpy()
         np.testing.assert_allclose(sampler.penalised(logits), expected, rtol=1e-6)
-        tokens.append(sampler.pick(logits))
+        tokens.append(sampler.sample(logits))
         assert tokens[-1] == expected.argmax()
 
 
@@ -69,7 +69,7 @@ def test_presence_and_frequency_count_the_reply_only():
     sampler = Sampler(sampling, [int(logits.argmax())])
     for _ in range(40):
         expected = [logit - 0.25 * replied[token] - 0.5 * (replied[token] > 0) for token, logit in enumerate(logits)]
-        token = sampler.pick(logits)
+        token = sampler.sample(logits)
         assert token == np.argmax(expected)
         replied[token] += 1
     assert len(replied) > 2
@@ -82,7 +82,7 @@ def test_draws_follow_the_probabilities(top_k):
     logits = np.full(3000, -200, np.float32)
     logits[places] = np.log(shares)
     sampler = Sampler(Sampling(top_k=top_k, seed=1), [])
-    drawn = Counter(sampler.pick(logits) for _ in range(4000))
+    drawn = Counter(sampler.sample(logits) for _ in range(4000))
     assert sorted(drawn) == places
     np.testing.assert_allclose([drawn[place] / 4000 for place in places], shares, atol=0.025)
 
@@ -90,7 +90,7 @@ def test_draws_follow_the_probabilities(top_k):
 def test_a_seed_repeats_and_another_differs():
     def draws(seed):
         sampler = Sampler(Sampling(temperature=2, seed=seed), [])
-        return [sampler.pick(random_logits(500)) for _ in range(20)]
+        return [sampler.sample(random_logits(500)) for _ in range(20)]
 
     assert draws(-3) == draws(-3) != draws(3)
 
@@ -101,7 +101,7 @@ def test_logits_that_are_not_finite_are_a_fault(value, sampling):
     logits = random_logits(3000)
     logits[2001] = value
     with pytest.raises(EngineFault, match="not finite"):
-        Sampler(sampling, []).pick(logits)
+        Sampler(sampling, []).sample(logits)
 
 
 @pytest.mark.parametrize("given", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 2}, {"top_k": -2}])

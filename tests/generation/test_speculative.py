@@ -10,7 +10,7 @@ import pytest
 
 from greenroom.generation.sampling import GREEDY, Sampler, Sampling
 from greenroom.generation.speculative.policy import Policy
-from greenroom.generation.speculative.prompt_lookup import LONGEST, SHORTEST, Lookup
+from greenroom.generation.speculative.prompt_lookup import LONGEST, SHORTEST, PromptLookup
 from greenroom.generation.speculative.proposer import Proposer
 from greenroom.planner.cuda_memory import MTP_VOCAB
 from tests.support.scripted_requests import ids, reply
@@ -124,11 +124,11 @@ def test_a_chain_stops_before_an_unlikely_guess(start):
 def test_the_short_head_guesses_while_few_of_the_replys_last_tokens_are_beyond_it(monkeypatch):
     monkeypatch.setattr("greenroom.generation.speculative.proposer.embed_mtp", lambda *_: None)
     tokens, asked = [MTP_VOCAB + 9] * 5 + [0], []
-    backend = SimpleNamespace(draft=lambda _, short_head: asked.append(short_head) or (0, 1.0, None))
-    drafter = Proposer(None, backend, Policy(2, True, 0), tokens, 100)
+    backend = SimpleNamespace(draft=lambda _, inputs, short_head: asked.append(short_head) or (0, 1.0, None))
+    drafter = Proposer(None, backend, Policy(2, True, 0), SimpleNamespace(tokens=tokens), 100)
     for token in MTP_VOCAB - 1, *range(MTP_VOCAB, MTP_VOCAB + 3), *range(1, 65):
         tokens.append(token)
-        drafter.drafts(1)
+        drafter.propose(1)
     assert asked == [True] * 3 + [False] * 62 + [True] * 3
 
 
@@ -143,9 +143,9 @@ def test_the_nth_token_takes_the_nth_random_number_of_the_seed():
     sampler, numbers = Sampler(Sampling(top_k=4, seed=7), []), np.random.default_rng(7)
     for index in range(200):
         number = numbers.random()
-        assert sampler.draws([]).uniforms[0] == number
+        assert sampler.metadata([]).uniforms[0] == number
         if index % 3:
-            assert sampler.pick(np.zeros(4, np.float32)) == int(4 * number)
+            assert sampler.sample(np.zeros(4, np.float32)) == int(4 * number)
         else:
             sampler.accept(0)
 
@@ -154,7 +154,7 @@ def test_the_nth_token_takes_the_nth_random_number_of_the_seed():
 def test_lookup_drafts_what_followed_a_true_match_and_misses_none(known):
     text = Random(known).choices(range(4), k=400)
     tokens, missed = text[:known], 0
-    lookup = Lookup(tokens, 10000)  # with so much room, the 64 runs of three tokens do not collide
+    lookup = PromptLookup(tokens, 10000)  # with so much room, the 64 runs of three tokens do not collide
     for following in text[known:]:
         lookup.advance()
         if lookup.match:
@@ -172,6 +172,6 @@ def test_lookup_drafts_what_followed_a_true_match_and_misses_none(known):
     ids=["a long match beats a later one", "a repetition goes round"],
 )
 def test_what_lookup_drafts(tokens, drafts):
-    lookup = Lookup(tokens, 10)
+    lookup = PromptLookup(tokens, 10)
     lookup.advance()
     assert lookup.drafts(5) == drafts

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.generation.speculative.policy import Governor, Policy
+from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
 from greenroom.generation.speculative.proposer import Proposer
 
 GUESS_MS = 0.35
@@ -22,7 +22,7 @@ class Simulation:
         self.wrong_ms = 0  # more, for each row that is rejected
         self.sizes = []
         self._rng, self._noise, self._outliers = Random(seed), noise, outliers
-        self._policy = policy or Governor(True, 0)
+        self._policy = policy or AdaptivePolicy(True, 0)
         self._clock = self._spent = 0.0
         monkeypatch.setattr("greenroom.generation.speculative.proposer.perf_counter", lambda: self._clock)
         monkeypatch.setattr("greenroom.generation.speculative.proposer.embed_mtp", lambda _, token, position: position)
@@ -33,10 +33,12 @@ class Simulation:
         tokens, self._spent = self._text[: -length or None], 0.0
         self._claims = [self.right(self._rng) if callable(self.right) else self.right for _ in self._text]
         self._right = [self._rng.random() < claim for claim in self._claims]
-        drafter = Proposer(None, SimpleNamespace(draft=self._draft), self._policy, tokens, length)
+        drafter = Proposer(
+            None, SimpleNamespace(draft=self._draft), self._policy, SimpleNamespace(tokens=tokens), length
+        )
         while len(tokens) < len(self._text):
             began = self._clock
-            drafts = drafter.drafts(min(7, len(self._text) - len(tokens) - 1))
+            drafts = drafter.propose(min(7, len(self._text) - len(tokens) - 1))
             self.sizes.append(rows := len(drafts) + 1)
             before = len(tokens)
             for draft in [*drafts, None]:
@@ -44,10 +46,10 @@ class Simulation:
                 if draft != tokens[-1]:
                     break
             self._take(self.window_ms[rows - 1] + self.wrong_ms * (before + rows - len(tokens)))
-            self._policy.timed_window(rows, self._clock - began)
+            self._policy.record_step(rows, self._clock - began)
         return self._spent / length
 
-    def _draft(self, position, short_head):
+    def _draft(self, sequence, position, short_head):
         self._take(GUESS_MS)
         right = self._right[position + 1]
         claim = self._claims[position + 1] if callable(self.right) else 0.9  # else it tells nothing
@@ -119,7 +121,7 @@ def test_probabilities_that_tell_beat_every_fixed_size(monkeypatch, window_ms, w
 
 
 def test_a_given_floor_holds_for_the_governor_too(monkeypatch):
-    simulation = Simulation(monkeypatch, 0, CHEAP, 1, Governor(True, min_p=0.95))
+    simulation = Simulation(monkeypatch, 0, CHEAP, 1, AdaptivePolicy(True, min_p=0.95))
     simulation.reply()
     assert set(simulation.sizes) == {1}
 
@@ -131,7 +133,7 @@ def test_lookup_takes_over_from_the_layer_while_a_text_is_copied(monkeypatch):
 
 def test_lookup_that_is_always_wrong_gets_no_row(monkeypatch):
     text = [token for count in range(300) for token in (*range(12), 100 + count)]
-    simulation = Simulation(monkeypatch, 0, CHEAP, 0, Governor(False, 0))
+    simulation = Simulation(monkeypatch, 0, CHEAP, 0, AdaptivePolicy(False, 0))
     simulation.reply(3000, [token for count in range(900) for token in (0, 1, 2, 100 + count)])
     assert set(simulation.sizes) == {1}
     assert simulation.reply(3000, text) < 1.5

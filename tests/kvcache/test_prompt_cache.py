@@ -7,7 +7,7 @@ from threading import Event
 import pytest
 
 from greenroom.generation.sampling import GREEDY
-from greenroom.kvcache.offload import MOST_CONVERSATIONS
+from greenroom.kvcache.offload import MAX_PREFIXES
 from tests.support.scripted_requests import converse, ids, reply
 from tests.support.scripted_state import CHECKPOINT_BYTES, PAGE_BYTES, WORDS, checksum_engine
 
@@ -53,9 +53,9 @@ def test_any_history_gives_the_bytes_of_a_fresh_read(start, monkeypatch, cache_b
     fresh, _ = start(recurrent=options.get("recurrent", True), short_read=0)
 
     def check():
-        known = engine._cache._parking.conversations
+        known = engine._cache._offload.prefixes
         pieces = {piece for one in known for piece in (*one.pages, *(point.piece for point in one.checkpoints))}
-        assert sum(piece.nbytes for piece in pieces) == engine._cache._parking.held <= cache_bytes
+        assert sum(piece.nbytes for piece in pieces) == engine._cache._offload.held <= cache_bytes
         assert not backend.reading
 
     converse(Random(cache_bytes), engine, fresh, 80, 1000, WORDS, partial(setattr, backend, "steps_to_fault"), check)
@@ -180,7 +180,7 @@ def test_a_cancelled_read_goes_on_where_it_stopped(start):
 def test_side_requests_never_push_out_a_long_conversation(start, cache_bytes, recurrent):
     engine, _ = start(recurrent=recurrent, cache_bytes=cache_bytes, max_context=8192)
     chat = turn(engine, text(0, 8000))
-    for side in range(1, MOST_CONVERSATIONS + 20):
+    for side in range(1, MAX_PREFIXES + 20):
         turn(engine, text(side, 100 + 4 * side), 2)
     assert reused(engine, chat + text(1, 10)) == len(chat) - 1
 

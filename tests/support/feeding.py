@@ -18,9 +18,45 @@ def load(path, draft=None):
     return load_model(GgufFile(path), GgufFile(draft) if draft else None)
 
 
+class OneSequence:
+    """A backend with one sequence, which follows the inputs: where a pass starts says how many rows of the last step
+    were accepted, and any other position is sought. All other attributes are the backend's."""
+
+    def __init__(self, backend):
+        self.backend, self.sequence = backend, backend.new_sequence()
+        self._next_draft = None
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def prefill(self, inputs, *after_layer):
+        return self.backend.prefill(self.at(inputs.position), inputs, *after_layer)
+
+    def decode(self, inputs):
+        return self.backend.decode(self.at(inputs.position), inputs)
+
+    def draft(self, inputs, short_head=False):
+        if inputs.position != self._next_draft:
+            self.at(inputs.position)
+        self._next_draft = inputs.position + 1
+        return self.backend.draft(self.sequence, inputs, short_head)
+
+    def at(self, position):
+        sequence, self._next_draft = self.sequence, None
+        if 1 <= (accepted := position - sequence.position) <= sequence.step_rows:
+            self.backend.commit(sequence, accepted)
+        else:
+            sequence.seek(position)
+        return sequence
+
+    def close(self):
+        self.sequence.close()
+        self.backend.close()
+
+
 def opened(model, **settings):
-    """A context manager for a backend."""
-    return closing(open_backend(model, Settings(**{"max_context": 512, "prefill": 128} | settings)))
+    """A context manager for a backend with one sequence."""
+    return closing(OneSequence(open_backend(model, Settings(**{"max_context": 512, "prefill": 128} | settings))))
 
 
 def decode_logits(backend, model, tokens, rows=MAX_STEP_ROWS, start=0):
@@ -30,7 +66,7 @@ def decode_logits(backend, model, tokens, rows=MAX_STEP_ROWS, start=0):
 
 
 def prefill_logits(backend, model, tokens, stops):
-    """Reads a new sequence in batches that end at `stops`. The scaled logits of each batch's last token."""
+    """Prefills a new sequence in chunks that end at `stops`. The scaled logits of each chunk's last token."""
     steps = (embed(model, tokens, start, stop) for start, stop in zip([0, *stops], stops, strict=False))
     logits = np.stack([backend.prefill(step)() * np.float32(model.logit_scale) for step in steps])
     backend.end_prefill()
@@ -40,7 +76,9 @@ def prefill_logits(backend, model, tokens, stops):
 def reference_logits(model, tokens):
     """Every token's scaled logits, from one pass of the reference backend."""
     with opened(model, backend="reference") as backend:
-        return backend.prefill_all(embed(model, tokens, 0, len(tokens))) * np.float32(model.logit_scale)
+        return backend.prefill_all(backend.sequence, embed(model, tokens, 0, len(tokens))) * np.float32(
+            model.logit_scale
+        )
 
 
 def mean_kl(truth, logits):

@@ -7,12 +7,13 @@ import numpy as np
 from greenroom.backends.base import StepOutput
 from greenroom.experts.counters import Counters
 from greenroom.generation.engine import Engine
+from greenroom.kvcache.sequence import Sequence
 
 
 class ScriptedBackend:
     """After any prompt it says `script` again and again. A token of None gives logits that are not finite."""
 
-    sequence, cache_slots = None, 0
+    cache_slots = 0
 
     def __init__(self, monkeypatch, script):
         self.script = script
@@ -35,20 +36,32 @@ class ScriptedBackend:
         self._vocab = model.vocab
         return self
 
-    def _logits(self, kind, step):
-        self.calls.append((kind, step.position, step.rows))
+    def _logits(self, kind, inputs):
+        self.calls.append((kind, inputs.position, inputs.rows))
         self.running.wait()
-        logits = np.zeros((step.rows, self._vocab), np.float32)
-        for row in range(step.rows):
-            token = self.script[(step.position + row + 1 - self._prompt_length) % len(self.script)]
+        logits = np.zeros((inputs.rows, self._vocab), np.float32)
+        for row in range(inputs.rows):
+            token = self.script[(inputs.position + row + 1 - self._prompt_length) % len(self.script)]
             logits[row, token or 0] = np.nan if token is None else 1000
         return logits
 
-    def decode(self, step, draws=None):
-        return StepOutput(self._logits("decode", step).view, [None] * step.rows)
+    def new_sequence(self):
+        return Sequence()
 
-    def prefill(self, step, after_layer=None):
-        return self._logits("prefill", step)[-1].view
+    def decode(self, sequence, inputs, sampling=None):
+        sequence.begin_pass(inputs.position)
+        logits = self._logits("decode", inputs)
+        sequence.end_step(inputs.rows)
+        return StepOutput(logits.view, [None] * inputs.rows)
+
+    def commit(self, sequence, accepted):
+        sequence.commit(accepted)
+
+    def prefill(self, sequence, inputs, after_layer=None):
+        sequence.begin_pass(inputs.position)
+        logits = self._logits("prefill", inputs)
+        sequence.seek(inputs.position + inputs.rows)
+        return logits[-1].view
 
     def end_prefill(self):
         self.calls.append("end_prefill")

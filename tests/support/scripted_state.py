@@ -13,6 +13,7 @@ from greenroom.generation.engine import Engine
 from greenroom.generation.inputs import embed
 from greenroom.generation.sampling import Sampling, candidates
 from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.kvcache.sequence import Sequence
 from greenroom.models import load_model
 from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.gguf import GgufFile
@@ -39,18 +40,23 @@ class ChecksumBackend:
         self._running = np.zeros(CHECKPOINT_BYTES // 8, np.int64)  # the first position it serves, the last, their sums
         regions = [Region(keys.ctypes.data, keys.nbytes, PAGE_BYTES // 2) for keys in (self._keys, self._draft_keys)]
         regions += [Region(self._running.ctypes.data, CHECKPOINT_BYTES)] * recurrent
-        self.sequence = SequenceMemory(regions, RamSlots())
+        self._memory = SequenceMemory(regions, RamSlots())
         for name in "checkpoint", "restore", "save_page", "load_page":
-            setattr(self.sequence, name, self._noted(name, getattr(self.sequence, name)))
+            setattr(self._memory, name, self._noted(name, getattr(self._memory, name)))
         self._chain = range(0)
         self._outputs = 0
 
     def count(self, kind):
         return sum(call[0] == kind for call in self.calls)
 
-    def decode(self, step, draws=None):
+    def new_sequence(self):
+        return Sequence(self._memory)
+
+    def decode(self, sequence, step, draws=None):
         assert step.rows <= MAX_STEP_ROWS and not self.reading
+        sequence.begin_pass(step.position)
         logits = self._step("decode", step, step.rows)
+        sequence.end_step(step.rows)
         serial, drawn = self._outputs, [None] * step.rows
         if draws and self._draws:
             assert len(draws.uniforms) == step.rows
@@ -68,7 +74,11 @@ class ChecksumBackend:
 
         return StepOutput(fetch, drawn)
 
-    def prefill(self, step, after_layer):
+    def commit(self, sequence, accepted):
+        sequence.commit(accepted)
+
+    def prefill(self, sequence, step, after_layer):
+        sequence.begin_pass(step.position)
         settings, self.reading = self._settings, True
         assert step.rows <= max(settings.prefill, settings.prefill_span * (settings.device == "cuda"))
         logits = self._step("prefill", step, 1)[0]
@@ -76,12 +86,14 @@ class ChecksumBackend:
             whole, self._running[:] = self._running.copy(), -1  # as it is between two layers
             after_layer(0.5)
             self._running[:] = whole
+        sequence.seek(step.position + step.rows)
         return logits.view
 
     def end_prefill(self):
         self.reading = False
 
-    def draft(self, step, short_head=False):
+    def draft(self, sequence, step, short_head=False):
+        sequence.check_draft(step.position, step.rows)
         self.calls.append(("draft", step.position, short_head))
         if step.position != self._chain.stop or not self._chain:
             assert self._running[0] <= step.position <= self._running[1]
@@ -101,7 +113,7 @@ class ChecksumBackend:
         return {}
 
     def close(self):
-        self.sequence.close()
+        self._memory.close()
 
     def _noted(self, name, method):
         def noted(*arguments):

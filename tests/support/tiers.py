@@ -66,7 +66,7 @@ def ask(tier, model, routed, predicted=None, cancel_at=None):
             if layer == cancel_at:
                 raise Cancelled
             copies = decide(dispatch, layer, routed[layer], predicted[layer + 1] if layer + 1 < LAYERS else None)
-            for of_layer, slots in (layer, copies.fetched), (layer + 1, copies.ahead):
+            for of_layer, slots in (layer, copies.fetched), (layer + 1, copies.prefetched):
                 for expert, slot in slots.items():
                     RamSlots().copy(tier.host_copies.pieces(np.array([of_layer * EXPERTS + expert]), np.array([slot])))
             for expert in routed[layer, 0].tolist():

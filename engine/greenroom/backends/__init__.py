@@ -1,4 +1,9 @@
-"""Three implementations of one interface. Each is imported only when chosen, since two of them need torch."""
+"""Runs a model's operations: `reference`, `cpu` and `cuda` implement one interface.
+
+Each is imported only when chosen, since two of them need torch.
+"""
+
+from typing import Any
 
 from greenroom.backends.base import Backend
 from greenroom.models.blocks import Model
@@ -6,11 +11,11 @@ from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
 
 
-def open_backend(model: Model, settings: Settings, progress: Progress = silent) -> Backend:
+def open_backend(model: Model, settings: Settings, progress: Progress = silent) -> Backend[Any]:
     if settings.backend == "reference":
         from greenroom.backends.reference import ReferenceBackend
 
-        return ReferenceBackend(model, settings)
+        return ReferenceBackend(model)
     if settings.device == "cuda":
         from greenroom.backends.cuda.backend import CudaBackend
         from greenroom.backends.cuda.driver import CudaGpu

@@ -1,18 +1,21 @@
-"""What the rest of the engine asks of a backend."""
+"""The interface between generation and a backend."""
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.experts.counters import Counters, ExpertMap
-from greenroom.kvcache.device_state import SequenceMemory
+from greenroom.kvcache.sequence import Sequence
 
 Floats = NDArray[np.float32]
 Bitmasks = NDArray[np.int32]
 """(rows, words): a set bit for each token that may come next, from the lowest bit on."""
+
+OwnSequence = TypeVar("OwnSequence", bound=Sequence)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class ModelInput:
     def rows(self) -> int:
         return len(self.embeddings)
 
-    def parts(self, rows: int) -> list["ModelInput"]:
+    def chunks(self, rows: int) -> list["ModelInput"]:
         """Of at most `rows` tokens each."""
         cuts = (slice(first, first + rows) for first in range(0, self.rows, rows))
         ngram = self.ngram_rows
@@ -49,44 +52,43 @@ class Penalties:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How to draw each row's next token, by the rules of `generation.sampling`."""
+    """How to sample each row's next token, by the rules of `generation.sampling`."""
 
-    uniforms: Sequence[float]  # a random number in [0, 1) for each row
+    uniforms: abc.Sequence[float]  # a random number in [0, 1) for each row
     temperature: float = 0.0  # of the backend's own logits. 0 is greedy, and the three filters then have no effect
     top_k: int = 1  # 0: off
     top_p: float = 1.0
     min_p: float = 0.0
     penalties: Penalties | None = None
-    drafts: Sequence[int] = ()  # a row's penalties also count as many of these as there are rows before it
+    drafts: abc.Sequence[int] = ()  # a row's penalties also count as many of these as there are rows before it
     fill_masks: Callable[[Bitmasks], int] | None = None
     """A grammar's. It says how many rows it has filled, and the others are left to the caller. It may be slow."""
 
 
 class StepOutput(NamedTuple):
-    """Of a window, and valid until the next step or draft."""
+    """Of a decode step. It is valid until the backend's next pass or draft."""
 
-    logits: Callable[[], Floats]  # (rows, vocab). On a card, the first call fetches them
-    drawn: Sequence[int | None]  # by row. None leaves the row to the caller, as for logits that are not finite
+    logits: Callable[[], Floats]  # (rows, vocab). On a GPU, the first call copies them to the host
+    sampled: abc.Sequence[int | None]  # by row. None leaves the row to the caller, as for logits that are not finite
 
 
 class DraftToken(NamedTuple):
-    """A draft layer's likeliest token. Logits that are not finite give any valid token, with a probability of 0."""
+    """The MTP layer's likeliest token. Logits that are not finite give any valid token, with a probability of 0."""
 
     token: int
     probability: float
-    logits: Callable[[], Floats]  # (vocab,), valid until the next step or draft. Only comparisons need them
+    logits: Callable[[], Floats]  # (vocab,), valid until the next pass or draft. Only comparisons need them
 
 
-def carry_on(done: float) -> None:
-    """For a read that nobody watches or cancels."""
+def ignore_progress(done: float) -> None:
+    """For a prefill that nobody watches or cancels."""
 
 
-class Backend(Protocol):
-    """A loaded model and the state of one sequence. One thread at a time may use it.
+class Backend(Protocol[OwnSequence]):
+    """A loaded model. All that belongs to one conversation is in a `Sequence`. One thread at a time may use them.
 
-    A step starts where the last one ended, or after any row of the last window: the rows behind that are rejected,
-    and leave no trace. A step at position 0 begins a new sequence, also after one that failed.
-    Logits come before `Model.logit_scale`.
+    A *pass* is a prefill or a decode step, and starts at its sequence's position. Logits come before
+    `Model.logit_scale`.
     """
 
     @property
@@ -101,36 +103,40 @@ class Backend(Protocol):
     def cache_slots(self) -> int:
         """How many the cache has now: fewer than `expert_cache` while a prefill or another program needs the VRAM."""
 
-    @property
-    def sequence(self) -> SequenceMemory | None:
-        """The sequence's state, for a prompt cache to save and put back. None if this backend cannot offer it."""
+    def new_sequence(self) -> OwnSequence:
+        """An empty one, for the caller to close. CUDA has memory for one at a time, and refuses a second."""
 
-    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
-        """Decode 1 to `MAX_STEP_ROWS` tokens. A row's bits never depend on the number of rows."""
+    def prefill(
+        self, sequence: OwnSequence, inputs: ModelInput, after_layer: Callable[[float], None] = ignore_progress
+    ) -> Callable[[], Floats]:
+        """Runs and commits part of a prompt: one chunk of up to `Settings.prefill` tokens, or on a GPU any number.
 
-    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
-        """Read part of a prompt: up to `prefill` tokens, or on a card any number, in chunks of that many.
-
-        The result gives the last token's logits, (vocab,), until the next step. A card calls `after_layer` with the
-        share of the work that is done. That may raise, which leaves the running state as after a step that failed.
+        The result gives the last token's logits, (vocab,), until the next pass. A GPU calls `after_layer` with the
+        share of the work that is done. That may raise, which leaves the sequence as after a pass that failed.
         """
 
     def end_prefill(self) -> None:
-        """The prompt's last batch is done, or was given up: the cache gets back what the read borrowed."""
+        """The prompt's last chunk is done, or was cancelled: the expert cache gets back what the prefill borrowed."""
 
-    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
-        """The draft layer's guess of the token after this step's one token, which needs no n-gram rows.
+    def decode(self, sequence: OwnSequence, inputs: ModelInput, sampling: SamplingMetadata | None = None) -> StepOutput:
+        """A step of 1 to `MAX_STEP_ROWS` rows: a token and its drafts. A row's bits never depend on their number."""
 
-        The step stands where the next step could, position 0 apart, or just after the last draft, for at most
-        `WINDOW_ROWS - 1` in a row. Drafts change nothing for the steps that follow, from that first position on.
+    def commit(self, sequence: OwnSequence, accepted: int) -> None:
+        """Ends the step. Its first `accepted` rows, at least one, join the sequence. The others leave no trace."""
+
+    def draft(self, sequence: OwnSequence, inputs: ModelInput, short_head: bool = False) -> DraftToken:
+        """The MTP layer's draft of the token after the one in `inputs`, which needs no n-gram rows.
+
+        That one stands at the sequence's position, which may not be 0, or just after the last draft, for at most
+        `MAX_STEP_ROWS - 1` in a row. Drafts change nothing for the passes that follow.
         With `short_head` a backend may score only the vocabulary's first tokens, and then has only their logits.
         """
 
     def expert_map(self) -> ExpertMap | None:
-        """Where each expert is and how much it is wanted, or None without a tier. Another thread may call it."""
+        """Where each expert is and how much it is used, or None without an expert tier. Another thread may call it."""
 
     def describe(self) -> dict[str, Any]:
         """The state of the tier and the device, as JSON, for a diagnostic dump. It must work after a fault."""
 
     def close(self) -> None:
-        """Stop the threads and free the memory."""
+        """Stops the threads and frees the memory."""

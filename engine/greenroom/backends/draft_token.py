@@ -1,4 +1,4 @@
-"""A draft layer's guess, for backends whose logits are in RAM."""
+"""The MTP layer's draft token, for backends whose logits are in RAM."""
 
 import numpy as np
 

@@ -1,15 +1,17 @@
 """The mathematics in plain float32 torch, on the CPU: slow, and what the other backends are held to."""
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from math import sqrt
 from typing import Any
 
 import torch
 from torch.nn.functional import silu, softplus
 
-from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput, carry_on
+from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMetadata, StepOutput, ignore_progress
 from greenroom.backends.draft_token import draft_token_from
 from greenroom.experts.counters import Counters
+from greenroom.kvcache.sequence import Sequence
 from greenroom.models.blocks import (
     Attention,
     DeltaNet,
@@ -23,8 +25,7 @@ from greenroom.models.blocks import (
     RmsNorm,
     Rope,
 )
-from greenroom.models.forward import run_attention, run_head, run_layers, run_mtp, store_mtp_kv
-from greenroom.settings import Settings
+from greenroom.models.forward import run_head, run_layers, run_mtp, store_mtp_kv
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.types import Tensor
 
@@ -33,65 +34,91 @@ State = dict[tuple[object, str], torch.Tensor]
 of it is a snapshot."""
 
 
-class ReferenceBackend:
-    """It has no expert cache, so every lookup counts as a miss. Keys and values stay float32."""
+class ReferenceSequence(Sequence):
+    def __init__(self) -> None:
+        super().__init__()
+        self.snapshots: dict[int, State] = {}  # by each position where a pass may start
+        self.after_draft: dict[int, State] = {}  # the state that the last draft left, under the next one's position
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def close(self) -> None:
+        super().close()
+        self.snapshots, self.after_draft = {}, {}
+
+
+class ReferenceBackend:
+    """It has no expert cache, so every lookup counts as a miss. The KV cache stays float32."""
+
+    def __init__(self, model: Model) -> None:
         self.counters = Counters()
         self.notices: list[str] = []
-        self.sequence, self.cache_slots = None, 0
+        self.cache_slots = 0
         self._model = model
-        self._starts: dict[int, State] = {}  # by each position where a step may start
-        self._chain: dict[int, State] = {}  # after the last draft
 
-    def decode(self, step: ModelInput, draws: SamplingMetadata | None = None) -> StepOutput:
-        lookups = step.rows * len(self._model.layers) * self._model.experts_used
-        self.counters.expert_lookups += lookups
-        self.counters.cpu_experts += lookups
-        # One row at a time, because a matrix product's rounding depends on its shape.
-        logits = self._run(step, part_rows=1)
-        return StepOutput(lambda: logits, [None] * step.rows)
+    def new_sequence(self) -> ReferenceSequence:
+        return ReferenceSequence()
 
-    def prefill(self, step: ModelInput, after_layer: Callable[[float], None] = carry_on) -> Callable[[], Floats]:
-        last: Floats = self.prefill_all(step)[-1]
+    def prefill(
+        self, sequence: ReferenceSequence, inputs: ModelInput, after_layer: Callable[[float], None] = ignore_progress
+    ) -> Callable[[], Floats]:
+        last: Floats = self.prefill_all(sequence, inputs)[-1]
         return lambda: last
 
-    def prefill_all(self, step: ModelInput) -> Floats:
-        """`read`, with the logits of every token: (rows, vocab)."""
-        return self._run(step, step.rows)
+    def prefill_all(self, sequence: ReferenceSequence, inputs: ModelInput) -> Floats:
+        """`prefill`, with the logits of every token: (rows, vocab)."""
+        logits = self._run(sequence, inputs, inputs.rows)
+        sequence.seek(inputs.position + inputs.rows)
+        return logits
 
     def end_prefill(self) -> None:
-        """A read borrows nothing."""
+        """A prefill borrows nothing."""
 
-    def draft(self, step: ModelInput, short_head: bool = False) -> DraftToken:
+    def decode(
+        self, sequence: ReferenceSequence, inputs: ModelInput, sampling: SamplingMetadata | None = None
+    ) -> StepOutput:
+        # One row at a time, because a matrix product's rounding depends on its shape.
+        logits = self._run(sequence, inputs, chunk_rows=1)
+        sequence.end_step(inputs.rows)
+        lookups = inputs.rows * len(self._model.layers) * self._model.experts_used
+        self.counters.expert_lookups += lookups
+        self.counters.cpu_experts += lookups
+        return StepOutput(lambda: logits, [None] * inputs.rows)
+
+    def commit(self, sequence: ReferenceSequence, accepted: int) -> None:
+        sequence.commit(accepted)
+
+    def draft(self, sequence: ReferenceSequence, inputs: ModelInput, short_head: bool = False) -> DraftToken:
+        sequence.check_draft(inputs.position, inputs.rows)
         if self._model.mtp is None:
-            raise ValueError("This model has no draft layer")
-        state = dict(self._chain.get(step.position) or self._starts[step.position])
-        logits = run_mtp(self._model, self._model.mtp, ReferenceOps(self._model, state, step))
-        self._chain = {step.position + 1: state}
+            raise ValueError("This model has no MTP layer")
+        state = dict(
+            (sequence.snapshots if inputs.position == sequence.position else sequence.after_draft)[inputs.position]
+        )
+        logits = run_mtp(self._model, self._model.mtp, ReferenceOps(self._model, state, inputs))
+        sequence.after_draft = {inputs.position + 1: state}
         return draft_token_from(logits[0].numpy())
 
     def expert_map(self) -> None:
-        """There is no tier."""
+        """There is no expert tier."""
 
     def describe(self) -> dict[str, Any]:
         return {"backend": "reference"}
 
     def close(self) -> None:
-        self._starts, self._chain = {}, {}
+        """The weights stay in the mapped file."""
 
-    def _run(self, step: ModelInput, part_rows: int) -> Floats:
-        """The next step may start after any of the parts."""
-        state, logits = self._starts[step.position] if step.position else {}, []
-        self._starts, self._chain = {}, {}
-        for part in step.parts(part_rows):
+    def _run(self, sequence: ReferenceSequence, inputs: ModelInput, chunk_rows: int) -> Floats:
+        """The next pass may start after any of the chunks."""
+        sequence.begin_pass(inputs.position)
+        state, logits = sequence.snapshots[inputs.position] if inputs.position else {}, []
+        sequence.snapshots, sequence.after_draft = {}, {}
+        for chunk in inputs.chunks(chunk_rows):
             state = dict(state)
-            ops = ReferenceOps(self._model, state, part)
+            ops = ReferenceOps(self._model, state, chunk)
             run_layers(self._model, ops)
             logits.append(run_head(self._model, ops))
             if self._model.mtp:
                 store_mtp_kv(self._model, self._model.mtp, ops)
-            self._starts[part.position + part.rows] = state
+            sequence.snapshots[chunk.position + chunk.rows] = state
         return torch.cat(logits).numpy()
 
 
@@ -136,12 +163,12 @@ def best(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 
 class ReferenceOps:
-    """One pass over a step's T tokens."""
+    """One pass over T tokens."""
 
-    def __init__(self, model: Model, state: State, step: ModelInput) -> None:
-        self._model, self._state, self._step = model, state, step
-        self._positions = torch.arange(step.position, step.position + step.rows)
-        self.streams = torch.tensor(step.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)
+    def __init__(self, model: Model, state: State, inputs: ModelInput) -> None:
+        self._model, self._state, self._inputs = model, state, inputs
+        self._positions = torch.arange(inputs.position, inputs.position + inputs.rows)
+        self.streams = torch.tensor(inputs.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)
         self._write_weights = torch.tensor(model.residual_scale)
 
     def read(self, reader: Reader) -> torch.Tensor:
@@ -156,7 +183,7 @@ class ReferenceOps:
     def write(self, output: torch.Tensor) -> None:
         self.streams += self._write_weights * output[:, None]
 
-    def project(self, x: torch.Tensor, *matrices: Tensor) -> Sequence[torch.Tensor]:
+    def project(self, x: torch.Tensor, *matrices: Tensor) -> abc.Sequence[torch.Tensor]:
         return [linear(x, matrix) for matrix in matrices]
 
     def delta_net(
@@ -185,23 +212,18 @@ class ReferenceOps:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        index: Sequence[torch.Tensor],
+        index: abc.Sequence[torch.Tensor],
     ) -> torch.Tensor:
-        if not len(query):  # the draft layer's pass over a sequence's first token
-            return query.new_empty(0, block.output.columns)
-        size = block.head_size
+        self.store_kv(block, key, value, *index[1:])
+        size, k, v = block.head_size, self._state[block, "keys"], self._state[block, "values"]
         q, gate = split_heads(query, block.heads).tensor_split([size], dim=-1)
-        k, v = split_heads(key, block.kv_heads), split_heads(value, block.kv_heads)
-        if block.query_norm and block.key_norm:
-            q, k = self._norm(q, block.query_norm), self._norm(k, block.key_norm)
-        q, k = rotate(q, self._positions, block.rope), rotate(k, self._positions, block.rope)
-        k, v = self._append((block, "keys"), k), self._append((block, "values"), v)
+        q = rotate(self._norm(q, block.query_norm) if block.query_norm else q, self._positions, block.rope)
 
         visible = torch.arange(len(k)) <= self._positions[:, None]  # (T, context)
         if block.window:
             visible &= torch.arange(len(k)) > self._positions[:, None] - block.window
         if block.indexer:
-            visible &= self._select(block.indexer, block.rope, *index)
+            visible &= self._select(block.indexer, block.rope, index[0])
         scores = torch.einsum("tgqd,sgd->gqts", q.reshape(len(q), block.kv_heads, -1, size), k) * block.scale
         scores = scores.masked_fill(~visible, -torch.inf)
         if block.sinks:
@@ -211,8 +233,15 @@ class ReferenceOps:
         out = torch.einsum("gqts,sgd->tgqd", scores.softmax(-1)[..., : len(v)], v).flatten(1)
         return out * gate.flatten(1).sigmoid() if block.gated else out
 
-    def store_kv(self, block: Attention, x: torch.Tensor) -> None:
-        run_attention(block, x, self)
+    def store_kv(
+        self, block: Attention, key: torch.Tensor, value: torch.Tensor, index_key: torch.Tensor | None = None
+    ) -> None:
+        k, v = (x.view(len(x), block.kv_heads, block.head_size) for x in (key, value))
+        k = rotate(self._norm(k, block.key_norm) if block.key_norm else k, self._positions, block.rope)
+        self._append((block, "keys"), k)
+        self._append((block, "values"), v)
+        if index_key is not None:
+            self._append((block.indexer, "keys"), index_key)
 
     def mix_experts(self, block: Moe, x: torch.Tensor) -> torch.Tensor:
         logits = linear(x, block.router)
@@ -227,7 +256,7 @@ class ReferenceOps:
         return mixed
 
     def add_ngram(self, block: Ngram) -> None:
-        rows = torch.tensor(self._step.ngram_rows)
+        rows = torch.tensor(self._inputs.ngram_rows)
         keys = self._norm(linear(rows, block.key).view_as(self.streams), block.key_norm)
         match = (keys * self._norm(self.streams, block.query_norm)).sum(-1, keepdim=True) / sqrt(self._model.hidden)
         gated = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * linear(rows, block.value)[:, None]
@@ -238,19 +267,19 @@ class ReferenceOps:
         return self.streams.flatten(1) if self._model.streams > 1 else self.read(reader)
 
     def keep(self, states: torch.Tensor) -> None:
-        self._state[None, "last state"] = states[-1:]  # every row of a window has its own snapshot
+        self._state[None, "last state"] = states[-1:]  # every row of a step has its own snapshot
 
-    def join(self, draft: MtpLayer, states: torch.Tensor | None) -> None:
-        earlier = [self._state[None, "last state"]] if self._step.position else []
-        h = self._norm(torch.cat(earlier if states is None else [*earlier, states[:-1]]), draft.state_norm)
-        h, skipped = h.view(-1, self._model.streams, self._model.hidden), self._step.rows - len(h)
-        e = self._norm(torch.tensor(self._step.embeddings[skipped:]), draft.embedding_norm)
-        self.streams = linear(torch.cat([e[:, None].expand_as(h), h], -1), draft.join)
+    def join(self, mtp: MtpLayer, states: torch.Tensor | None) -> None:
+        earlier = [self._state[None, "last state"]] if self._inputs.position else []
+        h = self._norm(torch.cat(earlier if states is None else [*earlier, states[:-1]]), mtp.state_norm)
+        h, skipped = h.view(-1, self._model.streams, self._model.hidden), self._inputs.rows - len(h)
+        e = self._norm(torch.tensor(self._inputs.embeddings[skipped:]), mtp.embedding_norm)
+        self.streams = linear(torch.cat([e[:, None].expand_as(h), h], -1), mtp.join)
         self._positions = self._positions[skipped:] - 1
 
-    def _select(self, indexer: Indexer, rope: Rope, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    def _select(self, indexer: Indexer, rope: Rope, query: torch.Tensor) -> torch.Tensor:
         """The tokens that each query keeps, (T, context): its best whole blocks, and all after the last whole one."""
-        span, raw = indexer.block_tokens, self._append((indexer, "keys"), key)
+        span, raw = indexer.block_tokens, self._state[indexer, "keys"]
         blocks = torch.arange(len(raw) // span)
         pooled = raw[: len(blocks) * span].view(len(blocks), span, indexer.head_size).mean(1, keepdim=True)
         k = rotate(self._norm(pooled, indexer.key_norm), blocks * span, rope)[:, 0]
@@ -273,6 +302,5 @@ class ReferenceOps:
         self._state[taps, "history"] = padded[-reach:]
         return (padded.unfold(0, reach + 1, 1)[..., ::dilation] * weight(taps)).sum(-1)
 
-    def _append(self, key: tuple[object, str], rows: torch.Tensor) -> torch.Tensor:
+    def _append(self, key: tuple[object, str], rows: torch.Tensor) -> None:
         self._state[key] = torch.cat([self._state.get(key, rows[:0]), rows])
-        return self._state[key]

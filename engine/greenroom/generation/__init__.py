@@ -1,1 +1,1 @@
-"""From a prompt's tokens to a reply: reading, decode windows and sampling."""
+"""Turns a prompt's tokens into a reply: prefill, decode steps, sampling and speculative decoding."""

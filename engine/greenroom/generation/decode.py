@@ -1,10 +1,11 @@
-"""The loop of decode windows. All of it lies between two windows, where the card waits."""
+"""The loop of decode steps. All of it runs between two steps, while the GPU waits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from greenroom.generation.speculative.policy import Policy
 from greenroom.generation.speculative.proposer import Proposer
 from greenroom.generation.steering import Steering
 from greenroom.kvcache.prompt_cache import NoCache
+from greenroom.kvcache.sequence import Sequence
 from greenroom.models.blocks import Model
 from greenroom.settings import MAX_STEP_ROWS, Settings
 
@@ -30,72 +32,76 @@ class Token:
 
     @property
     def logits(self) -> Floats:
-        """(vocab,), before penalties and temperature. Ask before the next token, and only if needed: a card must
-        send them."""
+        """(vocab,), before penalties and temperature. Ask before the next token, and only if needed: a GPU must
+        copy them to the host."""
         logits: Floats = self._output.logits()[self._row]
         return logits if self._scale == 1 else logits * np.float32(self._scale)
 
 
 @dataclass
 class DecodeLoop:
-    """One reply. Each token is chosen just as without drafts, and a draft only decides whether the next row counts."""
+    """One reply. Each token is sampled as if there were no drafts, which only decide whether the next row counts."""
 
     model: Model
     settings: Settings
-    backend: Backend
+    backend: Backend[Any]
     cache: NoCache
-    policy: Policy | None  # None: no drafts
+    sequence: Sequence  # has run its whole prompt. The reply is appended to its tokens
+    policy: Policy | None  # None: no speculative decoding
     counters: Counters
-    tokens: list[int]  # the prompt, to which the reply is appended
     sampler: Sampler
     guide: Guide | None
     steering: Steering | None
 
-    def run(self, output: StepOutput, count: int, stop_tokens: Collection[int], cancel: Event) -> Iterator[Token]:
-        """At most `count` tokens. The first comes from the last row of `output`."""
-        tokens, cache, policy, end = self.tokens, self.cache, self.policy, len(self.tokens) + count
-        yield self._choose(output, len(output.drawn) - 1)
-        drafter, reach = None, (self.settings.spec or MAX_STEP_ROWS)
+    def run(
+        self, output: StepOutput, count: int, stop_tokens: Collection[int], cancel: Event
+    ) -> Generator[Token, None, None]:
+        """At most `count` tokens. The first comes from the last row of `output`. Closing it commits its last step."""
+        sequence, tokens, policy = self.sequence, self.sequence.tokens, self.policy
+        proposer, max_rows, end = None, (self.settings.spec or MAX_STEP_ROWS), len(tokens) + count
+        yield self._choose(output, len(output.sampled) - 1)
         while len(tokens) < end and tokens[-1] not in stop_tokens and not cancel.is_set():
-            position, most = len(tokens) - 1, min(reach, end - len(tokens))
-            cache.claim(position + most)
-            if policy and not drafter:  # only now, so that the first token does not wait for its index
-                drafter = Proposer(self.model, self.backend, policy, tokens, count)
+            most = min(max_rows, end - len(tokens))
+            self.cache.allocate(sequence.position + most)
+            if policy and not proposer:  # only now, so that the first token does not wait for prompt lookup's index
+                proposer = Proposer(self.model, self.backend, policy, sequence, count)
             began = perf_counter()
-            drafts = drafter.drafts(most - 1) if drafter else []
-            output = self._window(position, drafts)
-            if policy:
-                policy.timed_window(len(drafts) + 1, perf_counter() - began)
-                self.counters.drafts_offered += len(drafts)
-            for row in range(len(drafts) + 1):
-                token = self._choose(output, row)
-                cache.reached(position + 1, position + row + 1)
-                accepted = row < len(drafts) and token.id == drafts[row]
-                self.counters.drafts_accepted += accepted
-                yield token
-                if not accepted or token.id in stop_tokens or cancel.is_set():
-                    break
+            drafts = proposer.propose(most - 1) if proposer else []
+            output, row = self._step(drafts), 0
+            try:
+                if policy:
+                    policy.record_step(len(drafts) + 1, perf_counter() - began)
+                    self.counters.drafts_offered += len(drafts)
+                for row in range(len(drafts) + 1):
+                    token = self._choose(output, row)
+                    accepted = row < len(drafts) and token.id == drafts[row]
+                    self.counters.drafts_accepted += accepted
+                    yield token
+                    if not accepted or token.id in stop_tokens or cancel.is_set():
+                        break
+            finally:
+                self.backend.commit(sequence, row + 1)
 
-    def _window(self, position: int, drafts: list[int]) -> StepOutput:
-        tokens, rows = self.tokens, len(drafts) + 1
+    def _step(self, drafts: list[int]) -> StepOutput:
+        tokens, position = self.sequence.tokens, self.sequence.position
         tokens += drafts
-        step = embed(self.model, tokens, position, position + rows)
+        inputs = embed(self.model, tokens, position, len(tokens))
         del tokens[position + 1 :]
         fill_masks = partial(self.guide.fill_masks, drafts) if self.guide else None
-        return self.backend.decode(step, self.sampler.draws(drafts, fill_masks))
+        return self.backend.decode(self.sequence, inputs, self.sampler.metadata(drafts, fill_masks))
 
     def _choose(self, output: StepOutput, row: int) -> Token:
         token, guide, steering = Token(output, row, self.model.logit_scale), self.guide, self.steering
         allowed = steering.allowed() if steering and not guide else None
-        if (drawn := output.drawn[row]) is None or allowed is not None:
-            token.id = self.sampler.pick(token.logits, guide.allowed() if guide else allowed)
+        if (sampled := output.sampled[row]) is None or allowed is not None:
+            token.id = self.sampler.sample(token.logits, guide.allowed() if guide else allowed)
         else:
-            token.id = drawn
-            self.sampler.accept(drawn)
+            token.id = sampled
+            self.sampler.accept(sampled)
         if steering:
             token.id = steering.steer(token.id)
             self.sampler.amend(token.id)
         if guide:
             guide.accept(token.id)
-        self.tokens.append(token.id)
+        self.sequence.tokens.append(token.id)
         return token

@@ -1,4 +1,4 @@
-"""The file that a fault leaves behind. It holds no prompt and no reply, so that it can go into a bug report."""
+"""The diagnostic dump of a fault. It holds no prompt and no reply, so that it can go into a bug report."""
 
 import json
 import platform
@@ -72,7 +72,7 @@ def _versions() -> dict[str, str]:
 
 
 def _threads() -> list[dict[str, object]]:
-    """Python's threads. The pool's are native, and have no stack here."""
+    """Python's threads. Those of the CPU thread pool are native, and have no stack here."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return [
         {"name": names.get(ident), "stack": "".join(traceback.format_stack(frame)).splitlines()}

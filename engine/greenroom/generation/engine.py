@@ -1,6 +1,7 @@
-"""A loaded model that continues one prompt at a time."""
+"""A loaded model and the one sequence on which it continues prompts, one at a time."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections import abc
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from dataclasses import asdict, replace
 from threading import Event
@@ -18,10 +19,11 @@ from greenroom.generation.diagnostics import Sections, with_dump
 from greenroom.generation.guide import Guide
 from greenroom.generation.prefill import PrefillLoop
 from greenroom.generation.sampling import Sampler, Sampling
-from greenroom.generation.speculative.policy import Governor, Policy
+from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
 from greenroom.generation.steering import Steering
 from greenroom.hub.checksums import verify
 from greenroom.kvcache.prompt_cache import NoCache, PromptCache
+from greenroom.kvcache.segments import Prompt
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress, silent
@@ -38,7 +40,7 @@ class PromptTooLong(UserError):
         self.context = context
 
 
-def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
+def check_prompt(model: Model, prompt_ids: abc.Sequence[int], context: int) -> None:
     """Refuses a prompt that the model cannot continue within `context` tokens. Needs no weights."""
     length = len(prompt_ids)
     if not length:
@@ -59,6 +61,17 @@ def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
             raise UserError(f"Token id {token} is outside this model's vocabulary. Use ids 0 to {model.vocab - 1}.")
 
 
+def _checked_prompt(model: Model, given: abc.Sequence[int] | Prompt, context: int) -> Prompt:
+    if not isinstance(given, Prompt):
+        check_prompt(model, given, context)
+        return Prompt(given)
+    check_prompt(model, given.tokens, context)
+    for segment in given.segments:
+        if segment.embeddings and (shape := segment.embeddings.rows.shape)[1:] != (model.hidden,):
+            raise UserError(f"This model takes embedded rows of {model.hidden} values, not an array of shape {shape}.")
+    return given
+
+
 class Engine:
     """One thread at a time may generate. Any thread may read the rates, the counters and `report`."""
 
@@ -69,27 +82,28 @@ class Engine:
         self.model = load_model(file, draft)
         self._files = file.mappings + (draft.mappings if draft else [])
         self.settings = settings
-        self.prompt_tok_s = 0.0  # of the latest prompt: the tokens that were read, over the time to the reply's first
+        self.prompt_tok_s = 0.0  # of the latest prompt: its uncached tokens, over the time to the first token
         self.decode_tok_s = 0.0  # of the latest reply: its tokens after the first, over the time since the first
         self.decode_tokens = 0  # those that `decode_tok_s` counts
-        self.prompt_tokens_reused = 0  # of the latest prompt: those that the cache supplied
-        self.prefill_progress: tuple[int, int] | None = (
-            None  # while a prompt is read: of its new tokens, those done and all
-        )
+        self.prompt_tokens_reused = 0  # of the latest prompt: those that the prompt cache supplied
+        self.prefill_progress: tuple[int, int] | None = None  # of a running prompt's uncached tokens: done, and all
         try:
             self._backend = self.open_backend(progress)
+            self._sequence = sequence = self._backend.new_sequence()
         except EngineFault as fault:
             self._check_files()
             raise with_dump(fault, self._setup()) from fault
-        sequence, layer = self._backend.sequence, (self.model.mtp is not None, settings.spec_min_p)
-        self._cache = PromptCache(sequence, settings) if sequence and settings.prompt_cache else NoCache()
+        self._cache = (
+            PromptCache(sequence, settings) if sequence.memory and settings.prompt_cache else NoCache(sequence)
+        )
         self._policy: Policy | None = None
         if settings.spec != 1:
-            self._policy = Policy(settings.spec, *layer) if settings.spec else Governor(*layer)
+            mtp = self.model.mtp is not None, settings.spec_min_p
+            self._policy = Policy(settings.spec, *mtp) if settings.spec else AdaptivePolicy(*mtp)
         self._counted = Counters()  # what the backend does not see
         self._running: Generator[Token, None, None] | None = None
 
-    def open_backend(self, progress: Progress) -> Backend:
+    def open_backend(self, progress: Progress) -> Backend[Any]:
         return open_backend(self.model, self.settings, progress)
 
     def __enter__(self) -> Self:
@@ -103,12 +117,13 @@ class Engine:
                 raise
 
     def close(self) -> None:
-        """Also saves what the cache has learnt."""
+        """Also saves what the expert cache has learnt."""
         self.forget()
+        self._sequence.close()
         self._backend.close()
 
     def forget(self) -> None:
-        """Empties the prompt cache, so that the next prompt is read from its start. An unfinished reply ends."""
+        """Empties the prompt cache, so that the next prompt is prefilled from its start. An unfinished reply ends."""
         self._end_reply()
         self._cache.forget()
 
@@ -127,7 +142,7 @@ class Engine:
         return list(self._backend.notices)
 
     def expert_map(self) -> ExpertMap:
-        """A backend without a cache has every expert at home, and counts no uses."""
+        """A backend without an expert cache has every expert in RAM, and counts no uses."""
         shape = len(self.model.layers), self.model.experts_per_layer
         return self._backend.expert_map() or ExpertMap(np.zeros(shape, np.uint8), np.zeros(shape, np.float32))
 
@@ -143,7 +158,7 @@ class Engine:
 
     def generate(
         self,
-        prompt_ids: Sequence[int],
+        prompt: abc.Sequence[int] | Prompt,
         max_tokens: int | None,
         sampling: Sampling,
         stop_tokens: Collection[int] = (),
@@ -156,18 +171,18 @@ class Engine:
     ) -> Generator[Token, None, None]:
         """Yields tokens up to a stop token (yielded too), `max_tokens` or the context's end, whichever is first.
 
-        Once `cancel` is set, it ends after the window, batch or layer that is running. An EngineFault names its dump.
-        `preamble` counts the prompt's first tokens that other conversations will share, if the cache wants to know.
+        Once `cancel` is set, it ends after the step, chunk or layer that is running. An EngineFault names its dump.
+        `preamble` counts the prompt's first tokens that other conversations will share, if the prompt cache asks.
         An earlier reply that is unfinished ends here.
         """
-        check_prompt(self.model, prompt_ids, self.settings.max_context)
+        prompt = _checked_prompt(self.model, prompt, self.settings.max_context)
         if max_tokens is not None and max_tokens < 1:
             raise UserError(f"The reply's length must be at least 1 token, not {max_tokens}.")
-        room = self.settings.max_context - len(prompt_ids)
+        room = self.settings.max_context - len(prompt.tokens)
         count = room if max_tokens is None else min(max_tokens, room)
-        sampler = Sampler(sampling, prompt_ids, self.model.logit_scale, guided=guide is not None)
+        sampler = Sampler(sampling, prompt.tokens, self.model.logit_scale, has_grammar=guide is not None)
         cancel = cancel or Event()
-        run = self._run(list(prompt_ids), count, sampler, guide, steering, stop_tokens, cancel, progress, preamble)
+        run = self._run(prompt, count, sampler, guide, steering, stop_tokens, cancel, progress, preamble)
         self._end_reply()
         self._running = self._guarded(run)
         return self._running
@@ -196,7 +211,7 @@ class Engine:
         except GeneratorExit:  # comes only between two tokens
             raise
         except BaseException as fault:
-            self._cache.forget()  # a step may be half done, or what it wrote may not be finite
+            self._cache.forget()  # a pass may be half done, or what it wrote may not be finite
             if isinstance(fault, Exception):
                 self._check_files()  # a file that has changed is the cause
             if not isinstance(fault, EngineFault):
@@ -211,7 +226,7 @@ class Engine:
 
     def _run(
         self,
-        tokens: list[int],
+        prompt: Prompt,
         count: int,
         sampler: Sampler,
         guide: Guide | None,
@@ -226,27 +241,29 @@ class Engine:
         self.decode_tokens = self.prompt_tokens_reused = 0
         if cancel.is_set():
             return
-        parts = self.model, self.settings, self._backend, self._cache
-        start = self.prompt_tokens_reused = self._cache.begin(tokens)
-        self._counted.prompt_tokens_reused += start
-        read = len(tokens) - start
+        self._cache.begin(prompt)
+        self.prompt_tokens_reused = self._sequence.position
+        self._counted.prompt_tokens_reused += self.prompt_tokens_reused
+        uncached = len(prompt.tokens) - self.prompt_tokens_reused
 
         def report(done: int) -> None:
-            self.prefill_progress = done, read
-            progress("Reading the prompt", done, read)
+            self.prefill_progress = done, uncached
+            progress("Reading the prompt", done, uncached)
 
-        self.prefill_progress = 0, read
+        common = self.model, self.settings, self._backend, self._cache, self._sequence
+        self.prefill_progress = 0, uncached
         try:
-            output = PrefillLoop(*parts, tokens, start, cancel, report).run(sampler, preamble)
+            output = PrefillLoop(*common, cancel, report).run(sampler, preamble)
         finally:
             self.prefill_progress = None
         if output is None:
             return
-        decoding = DecodeLoop(*parts, self._policy, self._counted, tokens, sampler, guide, steering)
-        for made, token in enumerate(decoding.run(output, count, stop_tokens, cancel)):
-            if made:
-                self.decode_tok_s, self.decode_tokens = made / (perf_counter() - first), made
-            else:
-                first = perf_counter()
-                self.prompt_tok_s = read / (first - began)
-            yield token
+        loop = DecodeLoop(*common, self._policy, self._counted, sampler, guide, steering)
+        with closing(loop.run(output, count, stop_tokens, cancel)) as tokens:
+            for made, token in enumerate(tokens):
+                if made:
+                    self.decode_tok_s, self.decode_tokens = made / (perf_counter() - first), made
+                else:
+                    first = perf_counter()
+                    self.prompt_tok_s = uncached / (first - began)
+                yield token

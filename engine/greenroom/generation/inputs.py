@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.backends.base import Floats, ModelInput
+from greenroom.kvcache.segments import Prompt
 from greenroom.models.blocks import Model, NgramHash
 from greenroom.native import dequantize_rows
 
 
 def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: int = 1) -> ModelInput:
-    """The step for `tokens[start:stop]`. `tokens` is the whole sequence, since n-grams reach back before `start`."""
+    """The input for `tokens[start:stop]`. `tokens` is the whole text, since n-grams reach back before `start`."""
     embeddings = _embeddings(model, tokens[start:stop], threads)
     if (ngram := model.ngram) is None:
         return ModelInput(start, embeddings, None)
@@ -20,8 +21,18 @@ def embed(model: Model, tokens: Sequence[int], start: int, stop: int, threads: i
     return ModelInput(start, embeddings, dequantize_rows(ngram.table, rows, threads).reshape(len(rows), -1))
 
 
+def embed_prompt(model: Model, prompt: Prompt, start: int, stop: int, threads: int = 1) -> ModelInput:
+    """Like `embed`, with an embedded segment's own rows in place of its placeholder's."""
+    inputs = embed(model, prompt.tokens, start, stop, threads)
+    for segment in prompt.segments:
+        at = segment.positions.start
+        if segment.embeddings and (first := max(start, at)) < (last := min(stop, segment.positions.stop)):
+            inputs.embeddings[first - start : last - start] = segment.embeddings.rows[first - at : last - at]
+    return inputs
+
+
 def embed_mtp(model: Model, token: int, position: int) -> ModelInput:
-    """A draft layer's step, which has no n-gram rows."""
+    """The MTP layer's input, which has no n-gram rows."""
     return ModelInput(position, _embeddings(model, (token,)), None)
 
 
@@ -46,7 +57,7 @@ def ngram_row_numbers(hashing: NgramHash, tokens: Sequence[int], start: int, sto
 
 @cache
 def _constants(hashing: NgramHash) -> list[NDArray[np.int64]]:
-    """As arrays, which would cost more to make for each window than its hashing does."""
+    """As arrays, which would cost more to make for each step than its hashing does."""
     reach = len(hashing.multipliers) - 1
     orders = np.arange(1, reach + 1).repeat(len(hashing.head_sizes) // reach)  # how far back each head looks
     lists = range(reach, -1, -1), hashing.multipliers, orders, hashing.head_sizes, hashing.head_offsets

@@ -1,4 +1,4 @@
-"""What comes before loading weights: finding the file, reading its header and settling on a plan."""
+"""What comes before loading weights: finding the file, reading its header and choosing a plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class OpenedModel:
     """All that a model's header gives."""
 
     file: GgufFile
-    model: Model  # with the draft layer that is on offer. The plan decides on its use
+    model: Model  # with its MTP layer, if one is available. The plan decides on its use
     tokenizer: Tokenizer
     chat: ChatFormat
     sampling: Sampling  # for the template's usual reply
@@ -61,8 +61,8 @@ def serving_plan(model: Model, overrides: Overrides, hardware: Hardware | None =
             break
         longer = plan(hardware, model, {**overrides, "max_context": context})
         decodes = longer.expected_decode_tok_s >= _AGENT_SPEED * usual.expected_decode_tok_s
-        reads = longer.expected_prompt_tok_s >= _AGENT_SPEED * usual.expected_prompt_tok_s
-        if longer.fits and decodes and reads and longer.settings.device == usual.settings.device:
+        prefills = longer.expected_prompt_tok_s >= _AGENT_SPEED * usual.expected_prompt_tok_s
+        if longer.fits and decodes and prefills and longer.settings.device == usual.settings.device:
             reason = "The model's own limit." if context == model.context else "Room for a coding agent's conversation."
             return replace(longer, reasons={**longer.reasons, "max_context": reason})
     return usual

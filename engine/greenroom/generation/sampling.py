@@ -1,4 +1,4 @@
-"""Chooses the next token. It runs between two decode windows, so it avoids sorting or copying the whole vocabulary."""
+"""Samples the next token. It runs between two decode steps, so it avoids sorting or copying the whole vocabulary."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -95,38 +95,38 @@ def _recommended(metadata: Mapping[str, Any], sampling: Sampling) -> Sampling:
 
 class Sampler:
     """The random state and the penalty counts of one reply. The reply's nth token takes the nth random number,
-    whichever row of a window it comes from, and whether it is drawn here or by the backend."""
+    whichever row of a step it comes from, and whether it is sampled here or by the backend."""
 
     def __init__(
-        self, sampling: Sampling, prompt_ids: Sequence[int], logit_scale: float = 1.0, guided: bool = False
+        self, sampling: Sampling, prompt_ids: Sequence[int], logit_scale: float = 1.0, has_grammar: bool = False
     ) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
-        self._guided = guided
+        self._has_grammar = has_grammar
         self._reply: list[int] = []
         if sampling.repeat_last_n is not None:
             prompt_ids = prompt_ids[max(len(prompt_ids) - sampling.repeat_last_n, 0) :]
         self._seen: Ids = np.unique(np.array(prompt_ids if sampling.repetition_penalty != 1 else [], np.intp))
         self._replied = np.zeros(len(self._seen), np.float32)  # how often each of `_seen` is in the reply
-        self._counted = 0  # tokens of the reply. These counts catch up only when a token is picked here
+        self._counted = 0  # tokens of the reply. These counts catch up only when a token is sampled here
         self._penalties: Penalties | None = None
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             subtracted = sampling.presence_penalty / logit_scale, sampling.frequency_penalty / logit_scale
             self._penalties = Penalties(sampling.repetition_penalty, *subtracted, self._seen, self._reply)
         self._uniforms: list[float] = []  # those of the next tokens
         temperature = 0.0 if sampling.temperature < _COLDEST else sampling.temperature / logit_scale
-        self._rule = temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._penalties
+        self._parameters = temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._penalties
 
-    def draws(self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None) -> SamplingMetadata:
-        """What lets a backend draw the next token itself, and the one after each of these drafts."""
-        return SamplingMetadata(self._upcoming()[: len(drafts) + 1], *self._rule, drafts, fill_masks)
+    def metadata(self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None) -> SamplingMetadata:
+        """What lets a backend sample the next token itself, and the one after each of these drafts."""
+        return SamplingMetadata(self._upcoming()[: len(drafts) + 1], *self._parameters, drafts, fill_masks)
 
-    def first_draws(self, rows: int) -> SamplingMetadata | None:
-        """For a prompt's last window, whose last row gives the next token. Under a grammar that one is picked here."""
-        return None if self._guided else SamplingMetadata(self._upcoming()[:1] * rows, *self._rule)
+    def first_token_metadata(self, rows: int) -> SamplingMetadata | None:
+        """For a prompt's last step, whose last row gives the first token. Under a grammar that one is sampled here."""
+        return None if self._has_grammar else SamplingMetadata(self._upcoming()[:1] * rows, *self._parameters)
 
     def accept(self, token: int) -> None:
-        """The backend has drawn the next token."""
+        """The backend has sampled the next token."""
         del self._uniforms[0]
         self._reply.append(token)
 
@@ -139,7 +139,7 @@ class Sampler:
             self._uniforms += self._random.random(64).tolist()
         return self._uniforms
 
-    def pick(self, logits: Floats, allowed: Ids | None = None) -> int:
+    def sample(self, logits: Floats, allowed: Ids | None = None) -> int:
         """The next token, out of those `allowed` if they are given. `logits` are left as they are."""
         token = int(logits.argmax())  # the first NaN, if there is one
         if not (math.isfinite(logits[token]) and math.isfinite(logits.min())):
@@ -156,8 +156,8 @@ class Sampler:
         uniform = self._upcoming().pop(0)
         if self._sampling.temperature >= _COLDEST:
             ids, weights = candidates(logits, float(logits[token]), self._sampling)
-            drawn = _draw(weights, uniform)
-            token = drawn if ids is None else int(ids[drawn])
+            index = _inverse_cdf(weights, uniform)
+            token = index if ids is None else int(ids[index])
         if allowed is not None:
             token = int(allowed[token])
         self._reply.append(token)
@@ -247,7 +247,7 @@ def _block_starts(values: Floats) -> Ids:
     return np.arange(0, len(values), _BLOCK)
 
 
-def _draw(weights: Floats, uniform: float) -> int:
+def _inverse_cdf(weights: Floats, uniform: float) -> int:
     """The index at which the running sum passes `uniform` of the total: first the block, then the place in it."""
     blocks = np.add.reduceat(weights, _block_starts(weights)).cumsum(dtype=np.float64)
     target = uniform * blocks[-1]

@@ -1,1 +1,1 @@
-"""Keeps KV cache pages and recurrent checkpoints, so that a prompt reuses the prefix of an earlier one."""
+"""Holds a sequence's KV pages and recurrent state, so that a prompt reuses the prefix of an earlier one."""

@@ -1,7 +1,7 @@
-"""A sequence's state as plain bytes, so that a prompt cache can save it and put it back on any device."""
+"""A sequence's state as plain bytes, so that a prompt cache can offload and restore it on any device."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ PAGE_TOKENS = 256
 
 
 class DeviceMemory(Protocol):
-    """The copies take rows of (target, source, bytes), and return when they have landed."""
+    """The copies take rows of (target, source, bytes), and return when they are complete."""
 
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Zeroed RAM that the device reaches at full speed."""
@@ -31,42 +31,42 @@ class DeviceMemory(Protocol):
 class Region:
     address: int
     nbytes: int
-    page_bytes: int = 0  # what each PAGE_TOKENS positions take, in order. 0 for a running state
-    in_ram: bool = False  # although the device is a card
+    page_bytes: int = 0  # what each PAGE_TOKENS positions take, in order. 0 for recurrent state
+    in_ram: bool = False  # although the device is a GPU
 
 
 class SequenceMemory:
-    """The state has two parts. *Pages* hold what each position left behind, such as keys and values. The *running*
-    state sums up all positions so far, so it can only go back to a checkpoint. Without one, a step may start at any
-    position whose pages are in place.
+    """The state has two parts. *KV pages* hold what each position left behind. The *recurrent state* is all the rest,
+    the rings of sliding attention included: it sums up the positions so far, so it can only go back to a checkpoint.
 
-    A step at position p writes to the pages from that of p - 1 on, since a draft layer runs one position behind.
-    Call these between steps only.
+    A pass at position p writes to the pages from that of p - 1 on, since the MTP layer runs one position behind.
+    Call these between passes only.
     """
 
     def __init__(
-        self, regions: Sequence[Region], memory: DeviceMemory, settle: Callable[[bool], None] = lambda _: None
+        self, regions: list[Region], memory: DeviceMemory, before_copy: Callable[[bool], None] = lambda _: None
     ) -> None:
-        """`settle` is called before each copy, with whether it is a page on its way in."""
-        self._running = [region for region in regions if not region.page_bytes]
+        """`before_copy` is told whether the copy replaces a page on the device."""
+        self._recurrent = [region for region in regions if not region.page_bytes]
         self._paged = [region for region in regions if region.page_bytes]
-        self.checkpoint_bytes = sum(region.nbytes for region in self._running)  # 0: there is no running state
+        self.checkpoint_bytes = sum(region.nbytes for region in self._recurrent)  # 0: there is no recurrent state
         self.page_bytes = sum(region.page_bytes for region in self._paged)
-        self._memory, self._settle = memory, settle
+        self._memory, self._before_copy = memory, before_copy
         self._staging: Bytes = memory.shared((self.checkpoint_bytes,), np.uint8)
         self._copier = ThreadPoolExecutor(1, "checkpoints")
+        self._is_closed = False
 
     def checkpoint(self) -> Future[Bytes]:
-        """The running state. After `restore`, a step may start wherever it could now, given the pages up to there.
+        """The recurrent state. After `restore`, the sequence may seek wherever it could now, given its pages.
 
-        Fresh RAM is slow to touch, so the caller waits only for a copy to a buffer that is used again and again.
+        Fresh RAM is slow to touch, so the caller waits only for a copy to a staging buffer that is reused.
         """
         self._copier.submit(lambda: None).result()  # the last checkpoint must have left the buffer
-        self._copy(self._running, 0, self._staging, to_device=False)
+        self._copy(self._recurrent, 0, self._staging, to_device=False)
         return self._copier.submit(self._staging.copy)
 
     def restore(self, checkpoint: Future[Bytes]) -> None:
-        self._copy(self._running, 0, checkpoint.result(), to_device=True)
+        self._copy(self._recurrent, 0, checkpoint.result(), to_device=True)
 
     def save_page(self, page: int) -> Bytes:
         data = np.empty(self.page_bytes, np.uint8)
@@ -77,10 +77,14 @@ class SequenceMemory:
         self._copy(self._paged, page, data, to_device=True)
 
     def close(self) -> None:
+        """Comes before the regions are freed."""
+        self._is_closed = True
         self._copier.shutdown()
 
-    def _copy(self, regions: Sequence[Region], page: int, data: Bytes, to_device: bool) -> None:
-        self._settle(to_device and regions is self._paged)
+    def _copy(self, regions: Iterable[Region], page: int, data: Bytes, to_device: bool) -> None:
+        if self._is_closed:
+            raise ValueError("The sequence's memory has been closed")
+        self._before_copy(to_device and regions is self._paged)
         pieces: dict[bool, list[tuple[int, int, int]]] = {False: [], True: []}
         at = data.ctypes.data
         for region in regions:

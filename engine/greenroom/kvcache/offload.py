@@ -1,4 +1,4 @@
-"""The conversations that the prompt cache knows, the RAM that they hold, and what is given up when it runs out."""
+"""The prompt cache's prefixes, the RAM that their offloaded state takes, and what is evicted when it runs out."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
@@ -6,22 +6,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from greenroom.kvcache.device_state import PAGE_TOKENS
+from greenroom.kvcache.segments import Hashes
 
-Tokens = NDArray[np.int32]
-
-MOST_CONVERSATIONS = 64
+MAX_PREFIXES = 64
 """Each prompt is compared with all of them."""
 
-_SIDE_SHARE = 16  # a request this many times shorter than a conversation does not age it
+_SIDE_SHARE = 16  # a request this many times shorter than a prefix does not age it
 
 
 @dataclass(eq=False)
 class Piece:
-    """A page or a checkpoint. It never changes, so conversations with a common start share it."""
+    """A KV page or a checkpoint. It never changes, so prefixes with a common start share it."""
 
     data: Any = None  # None for a page that only the device holds
     nbytes: int = 0  # of `data`
@@ -29,7 +25,7 @@ class Piece:
 
 
 class Checkpoint(NamedTuple):
-    """From it, a step may start at any position from `first` to `last`."""
+    """From it, a sequence can go on at any position from `first` to `last`."""
 
     first: int
     last: int
@@ -37,8 +33,10 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass(eq=False)
-class Conversation:
-    tokens: Tokens  # the first `length` are in the pages
+class CachedPrefix:
+    """A conversation, as far as its state is kept."""
+
+    hashes: Hashes  # the first `length` are in the pages
     prompt_length: int  # of its latest request
     length: int = 0
     pages: list[Piece] = field(default_factory=list)
@@ -59,24 +57,24 @@ def pages_for(tokens: int) -> int:
 
 
 class KvOffload:
-    """What is worth least goes first: the tokens that would have to be read again, divided by the age."""
+    """What is worth least is evicted first: the tokens that would have to be prefilled again, divided by the age."""
 
     def __init__(self, budget: int, needs_checkpoints: bool) -> None:
-        self.conversations: list[Conversation] = []  # the last is the one on the device
+        self.prefixes: list[CachedPrefix] = []  # the last is the live one, on the device
         self.held = 0  # bytes
         self.budget = budget
         self._needs_checkpoints = needs_checkpoints
 
-    def branch(self, source: Conversation | None, length: int, prompt: Tokens) -> Conversation:
-        """Adds a conversation that has the first `length` tokens of `source`."""
-        for other in self.conversations:
+    def branch(self, source: CachedPrefix | None, length: int, prompt: Hashes) -> CachedPrefix:
+        """Adds a prefix that has the first `length` tokens of `source`."""
+        for other in self.prefixes:
             other.age += len(prompt) * _SIDE_SHARE >= other.length
-        new = Conversation(prompt, len(prompt), length)
+        new = CachedPrefix(prompt, len(prompt), length)
         if source:
             new.pages, new.checkpoints = source.pages[: pages_for(length)], _up_to(source.checkpoints, length)
         for piece in _pieces(new):
             piece.users += 1
-        self.conversations.append(new)
+        self.prefixes.append(new)
         return new
 
     def fill(self, piece: Piece, data: object, nbytes: int) -> None:
@@ -89,60 +87,60 @@ class KvOffload:
             if not piece.users:
                 self.fill(piece, None, 0)
 
-    def cut(self, conversation: Conversation, length: int) -> None:
-        """Gives up all behind `length`."""
-        kept, pages = _up_to(conversation.checkpoints, length), pages_for(length)
-        self.release([*conversation.pages[pages:], *(point.piece for point in conversation.checkpoints[len(kept) :])])
-        conversation.length, conversation.pages, conversation.checkpoints = length, conversation.pages[:pages], kept
+    def truncate(self, prefix: CachedPrefix, length: int) -> None:
+        """Releases all beyond `length`."""
+        kept, pages = _up_to(prefix.checkpoints, length), pages_for(length)
+        self.release([*prefix.pages[pages:], *(point.piece for point in prefix.checkpoints[len(kept) :])])
+        prefix.length, prefix.pages, prefix.checkpoints = length, prefix.pages[:pages], kept
         if not length:
-            self.conversations.remove(conversation)
+            self.prefixes.remove(prefix)
 
     def limit_count(self) -> None:
-        if len(self.conversations) > MOST_CONVERSATIONS:
-            self.cut(min(self.conversations[:-1], key=_worth), 0)
+        if len(self.prefixes) > MAX_PREFIXES:
+            self.truncate(min(self.prefixes[:-1], key=_worth), 0)
 
     def evict(self, waiting: Piece) -> None:
-        """Gives up one thing for the sake of `waiting`, which may be that piece itself."""
+        """Evicts one thing to make room for `waiting`, which may be that piece itself."""
         min(self._choices(waiting), key=lambda choice: choice[0])[1]()
 
     def _choices(self, waiting: Piece) -> Iterator[tuple[float, Callable[[], None]]]:
-        for conversation in self.conversations:
-            worth, points = _worth(conversation), conversation.checkpoints
-            parked = conversation is not self.conversations[-1]
-            if parked:
-                yield worth, partial(self._shorten, conversation, waiting)
+        for prefix in self.prefixes:
+            worth, points = _worth(prefix), prefix.checkpoints
+            is_offloaded = prefix is not self.prefixes[-1]
+            if is_offloaded:
+                yield worth, partial(self._shorten, prefix, waiting)
             for index, point in enumerate(points):
                 later = len(points) - 1 - index
-                if point.piece.users > 1 or (parked and not later):
+                if point.piece.users > 1 or (is_offloaded and not later):
                     continue
                 # A follow-up needs one of the last two. The others serve only an edit or another conversation.
                 gap = point.last - (points[index - 1].last if index else 0)
-                value = worth / (1 + later) if later < 2 else min(worth, gap / (1 + conversation.age)) / 4
-                yield value, partial(self._drop, conversation, index)
+                value = worth / (1 + later) if later < 2 else min(worth, gap / (1 + prefix.age)) / 4
+                yield value, partial(self._drop, prefix, index)
 
-    def _drop(self, conversation: Conversation, checkpoint: int) -> None:
-        self.release([conversation.checkpoints.pop(checkpoint).piece])
+    def _drop(self, prefix: CachedPrefix, checkpoint: int) -> None:
+        self.release([prefix.checkpoints.pop(checkpoint).piece])
 
-    def _shorten(self, conversation: Conversation, waiting: Piece) -> None:
+    def _shorten(self, prefix: CachedPrefix, waiting: Piece) -> None:
         """By the least that frees a page, since its start may still serve."""
-        pages = conversation.pages
+        pages = prefix.pages
         costly = (i for i in reversed(range(len(pages))) if pages[i] is waiting or _frees_ram(pages[i]))
         length = next(costly, 0) * PAGE_TOKENS
         if self._needs_checkpoints:
-            length = max((point.last for point in _up_to(conversation.checkpoints, length)), default=0)
-        self.cut(conversation, length)
+            length = max((point.last for point in _up_to(prefix.checkpoints, length)), default=0)
+        self.truncate(prefix, length)
 
 
-def _worth(conversation: Conversation) -> float:
-    return max(conversation.length - conversation.shared_pages * PAGE_TOKENS, 1) / (1 + conversation.age)
+def _worth(prefix: CachedPrefix) -> float:
+    return max(prefix.length - prefix.shared_pages * PAGE_TOKENS, 1) / (1 + prefix.age)
 
 
 def _frees_ram(page: Piece) -> bool:
     return page.users == 1 and page.nbytes > 0
 
 
-def _pieces(conversation: Conversation) -> list[Piece]:
-    return [*conversation.pages, *(point.piece for point in conversation.checkpoints)]
+def _pieces(prefix: CachedPrefix) -> list[Piece]:
+    return [*prefix.pages, *(point.piece for point in prefix.checkpoints)]
 
 
 def _up_to(checkpoints: list[Checkpoint], length: int) -> list[Checkpoint]:

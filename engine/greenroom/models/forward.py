@@ -30,7 +30,7 @@ class Ops(Protocol[Rows]):
     def attend(self, block: Attention, query: Rows, key: Rows, value: Rows, index: Sequence[Rows]) -> Rows:
         """Norms, RoPE, selection, attention and gate. `index` is the indexer's query and key, or empty."""
 
-    def store_kv(self, block: Attention, x: Rows) -> None:
+    def store_kv(self, block: Attention, key: Rows, value: Rows, index_key: Rows | None = None) -> None:
         """Fill the KV cache as `attend` would, without computing the attention."""
 
     def mix_experts(self, block: Moe, x: Rows) -> Rows:
@@ -66,7 +66,8 @@ def store_mtp_kv(model: Model, mtp: MtpLayer, ops: Ops[Rows]) -> None:
     states = ops.states(model.head_reader)
     ops.join(mtp, states)
     ops.keep(states)
-    ops.store_kv(mtp.attention, ops.read(mtp.layer.mixer_reader))
+    block, x = mtp.attention, ops.read(mtp.layer.mixer_reader)
+    ops.store_kv(block, *ops.project(x, block.key, block.value, *([block.indexer.key] if block.indexer else [])))
 
 
 def run_mtp(model: Model, mtp: MtpLayer, ops: Ops[Rows], head: Tensor | None = None) -> Rows:

@@ -50,7 +50,7 @@ def with_window_copies(monkeypatch, copy):
 
     class Slots(RamSlots):
         def copy(self, pieces):
-            if threading.current_thread().name.startswith("window-copies"):
+            if threading.current_thread().name.startswith("step-fetches"):
                 copy(lambda: RamSlots.copy(self, pieces))
             else:
                 super().copy(pieces)
@@ -145,7 +145,7 @@ def test_a_failed_copy_leaves_nothing_running(model, expected, monkeypatch):
     with opened(model, verify=True, **BUSY) as backend:
         with pytest.raises(OSError, match="disk is gone"):
             decode_logits(backend, model, TOKENS)
-        assert not running and backend.describe()["window_copies_under_way"] == 0
+        assert not running and backend.describe()["fetches_under_way"] == 0
         assert decode_logits(backend, model, TOKENS).tobytes() == expected.tobytes()
 
 
@@ -160,7 +160,7 @@ def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, ex
                     step(embed(model, TOKENS, 0, 8))
         freed.set()
         for _ in range(1000):
-            if not backend.describe()["window_copies_under_way"]:
+            if not backend.describe()["fetches_under_way"]:
                 break
             time.sleep(0.01)
         assert decode_logits(backend, model, TOKENS).tobytes() == expected.tobytes()

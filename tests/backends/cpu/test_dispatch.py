@@ -69,7 +69,7 @@ def test_layers_of_one_size_go_round_their_landing_slots():
 def test_foreseen_experts_enter_the_next_layers_table():
     dispatch = offered(landing=0, ahead=2)
     dispatch.sources[1, 4] = 0
-    assert decide(dispatch, 0, choices([0, 1, 2]), choices([0, 4, 6], [6, 9, 1])).ahead == {6: 102, 9: 103}
+    assert decide(dispatch, 0, choices([0, 1, 2]), choices([0, 4, 6], [6, 9, 1])).prefetched == {6: 102, 9: 103}
     assert dispatch.filled.tolist() == [-1, -1, 16, 19, -1, -1, -1, -1]
     decide(dispatch, 1, choices([9, 1, 0]), None)
     assert dispatch.placement[1, 0].tolist() == [T, H, T]

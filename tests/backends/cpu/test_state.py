@@ -63,27 +63,28 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, acc
     with opened(model, **settings) as first, opened(model, **settings) as second:
         prefill_logits(first, model, TOKENS, [64, 128, 192, start])
         first.decode(embed(model, TOKENS, start, start + MAX_STEP_ROWS))
-        checkpoint, pages = first.sequence.checkpoint(), [first.sequence.save_page(page) for page in range(2)]
-        assert (first.sequence.checkpoint_bytes == 0) == (model.architecture == "granitemoe")
+        memory = first.sequence.memory
+        checkpoint, pages = memory.checkpoint(), [memory.save_page(page) for page in range(2)]
+        assert (memory.checkpoint_bytes == 0) == (model.architecture == "granitemoe")
         for position in (start + rows for rows in accepted):
             prefill_logits(second, model, OTHERS, [64, 128, 192, 256, 270])
-            second.sequence.restore(checkpoint)
+            second.sequence.memory.restore(checkpoint)
             for page in range(-(-position // PAGE_TOKENS)):
-                second.sequence.load_page(page, pages[page])
+                second.sequence.memory.load_page(page, pages[page])
             prefill_logits(first, model, TOKENS, [64, 128, 192, 250, position])
             assert going_on(second, position) == going_on(first, position), position
     with pytest.raises(ValueError, match="closed"):
-        first.sequence.save_page(0)
+        memory.save_page(0)
 
 
 def test_only_a_model_without_running_state_can_go_back_anywhere(model):
     with opened(model) as backend:
         expected = decode_logits(backend, model, TOKENS[:40])
-        if backend.sequence.checkpoint_bytes:
+        if backend.sequence.memory.checkpoint_bytes:
             for position in 32, 41:
                 with pytest.raises(ValueError, match=f"from positions 33 to 40, not from {position}"):
                     backend.decode(embed(model, TOKENS, position, position + 1))
-        start = 33 if backend.sequence.checkpoint_bytes else 5
+        start = 33 if backend.sequence.memory.checkpoint_bytes else 5
         assert decode_logits(backend, model, TOKENS[:40], start=start).tobytes() == expected[start:].tobytes()
 
 
@@ -91,10 +92,10 @@ def test_only_a_model_without_running_state_can_go_back_anywhere(model):
 def test_int8_keys_and_values_are_near_f16_and_the_same_however_they_are_run(family, head_size, tmp_path):
     model, tokens = load(write_tiny(tmp_path / "model.gguf", family, "F32", **SIZES, head_size=head_size)), TOKENS[:70]
     with opened(model) as backend:
-        exact, f16_bytes = decode_logits(backend, model, tokens), backend.sequence.page_bytes
+        exact, f16_bytes = decode_logits(backend, model, tokens), backend.sequence.memory.page_bytes
     with opened(model, kv="int8", cpu_isa="scalar", pool_workers=1) as backend:
         expected = decode_logits(backend, model, tokens, rows=1)
-        assert 0.53 < backend.sequence.page_bytes / f16_bytes < 0.54
+        assert 0.53 < backend.sequence.memory.page_bytes / f16_bytes < 0.54
     assert 0 < mean_kl(exact, expected) < 5e-4
     for isa in native.supported_isas():
         with opened(model, kv="int8", cpu_isa=isa, pool_workers=2) as backend:

@@ -8,6 +8,7 @@ from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.backends.cuda.driver import CudaGpu
 from greenroom.settings import Settings
 from tests.support import emulator
+from tests.support.feeding import OneSequence
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +30,6 @@ def new_gpu(request):
 def open_cuda(new_gpu):
     def open_with(model, **chosen):
         settings = Settings(**{"device": "cuda", "max_context": 256} | chosen)
-        return closing(CudaBackend(model, settings, new_gpu(settings.link_limit)))
+        return closing(OneSequence(CudaBackend(model, settings, new_gpu(settings.link_limit))))
 
     return open_with

@@ -53,7 +53,7 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
                 assert experts[: rows * USED].tolist() == routed.ravel().tolist()
                 expected = [copies.fetched.get(e, dispatch.table[layer, e]) for e in routed.ravel().tolist()]
                 assert slots[: rows * USED].tolist() == expected
-                for which, chosen in enumerate([copies.fetched, copies.ahead][: 1 + foresees]):
+                for which, chosen in enumerate([copies.fetched, copies.prefetched][: 1 + foresees]):
                     words = [word for e, slot in chosen.items() for word in (slot, dispatch.sources[layer + which, e])]
                     assert lists[which, : 1 + len(words)].tolist() == [len(chosen), *words]
             for name in "table", "placement", "filled", "fetches":

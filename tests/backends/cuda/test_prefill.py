@@ -12,13 +12,13 @@ from greenroom.generation.inputs import embed, embed_mtp
 from greenroom.planner import cuda_memory
 from greenroom.settings import Settings
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
-from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
+from tests.support.feeding import OneSequence, decode_logits, load, prefill_logits, reference_logits
 from tests.support.tiers import Cancelled
 from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def opened_on(gpu, model, **chosen):
-    return closing(CudaBackend(model, Settings(**{"device": "cuda", "max_context": 256} | chosen), gpu))
+    return closing(OneSequence(CudaBackend(model, Settings(**{"device": "cuda", "max_context": 256} | chosen), gpu)))
 
 
 def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, tmp_path):

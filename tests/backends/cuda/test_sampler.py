@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from greenroom.backends.base import SamplingMetadata
+from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.backends.cuda.ops import Activation
 from greenroom.backends.cuda.sampler import GpuSampler
 from greenroom.backends.cuda.transfer import to_device
@@ -32,7 +33,7 @@ def drawing_on(new_gpu, vocab):
             raw[:rows] = torch.from_numpy(logits)
             drawing.prepare(draws)
             gpu.launch(to_device(drawing.inbound))
-            drawing.draw(rows, draws)
+            drawing.sample(rows, draws)
             gpu.synchronize()
             assert drawing.logits(rows)().tobytes() == logits.tobytes()
             return drawing.tokens(rows)
@@ -117,9 +118,9 @@ def test_penalties_and_masks_follow_a_reply_through_accepted_and_rejected_rows(n
                 logits[:, likely] += 30
                 right, guided = rng.integers(2, MAX_STEP_ROWS + 1), window % 2
                 allowed = rng.random((right, vocab)) < (0.7 if guided else 1)
-                expected = [host.pick(row, np.flatnonzero(mask)) for row, mask in zip(logits, allowed, strict=False)]
+                expected = [host.sample(row, np.flatnonzero(mask)) for row, mask in zip(logits, allowed, strict=False)]
                 drafts = [*expected[:-1], *rng.choice(likely, MAX_STEP_ROWS - right).tolist()]
-                tokens = drawn(logits / np.float32(scale), card.draws(drafts, filling(allowed) if guided else None))
+                tokens = drawn(logits / np.float32(scale), card.metadata(drafts, filling(allowed) if guided else None))
                 assert tokens[:right] == expected and tokens.count(None) == guided * (MAX_STEP_ROWS - right)
                 for token in expected:
                     card.accept(token)
@@ -146,12 +147,15 @@ class EvenThenAny:
         self.length += 1
 
 
-def test_a_reply_with_drafts_is_what_the_host_picks_from_its_logits(open_cuda, tmp_path, monkeypatch):
+def test_a_reply_with_drafts_is_what_the_host_picks_from_its_logits(new_gpu, tmp_path, monkeypatch):
+    on_gpu = Settings(device="cuda", max_context=256)
     file = GgufFile(write_tiny(tmp_path / "model.gguf", "qwen35moe", "F32", mtp=True, **SMALL))
-    monkeypatch.setattr("greenroom.generation.engine.open_backend", lambda model, *_: open_cuda(model).thing)
+    monkeypatch.setattr(
+        "greenroom.generation.engine.open_backend", lambda model, *_: CudaBackend(model, on_gpu, new_gpu())
+    )
     sampling, prompt = Sampling(top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5, seed=3), [5, 6, 7]
-    pick, picks = Sampler.pick, []
-    monkeypatch.setattr(Sampler, "pick", lambda *given: picks.append(1) or pick(*given))
+    pick, picks = Sampler.sample, []
+    monkeypatch.setattr(Sampler, "sample", lambda *given: picks.append(1) or pick(*given))
     with Engine(file, Settings(max_context=256, spec=3, spec_min_p=0, draft=str(tmp_path / "model.gguf"))) as engine:
         host, grammar = Sampler(sampling, prompt), EvenThenAny(engine.model.vocab)
         for token in engine.generate(prompt, 8, sampling, guide=EvenThenAny(engine.model.vocab)):

@@ -44,7 +44,7 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(open_cuda, tmp
     model = small(tmp_path, family, "F32")
     tokens = some_tokens(model, 28)
     with open_cuda(model, expert_cache=9, max_context=PAGE_TOKENS + 8, **chosen) as backend:
-        memory, plain = backend.sequence, decode_logits(backend, model, tokens)
+        memory, plain = backend.sequence.memory, decode_logits(backend, model, tokens)
         decode_logits(backend, model, tokens[:24])
         checkpoint, pages = memory.checkpoint(), [memory.save_page(0), memory.save_page(1)]
         decode_logits(backend, model, tokens[::-1])

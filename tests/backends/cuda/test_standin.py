@@ -23,8 +23,8 @@ TOKENS = list(range(1000, 1000 + PROMPT + 24))
 @pytest.fixture(scope="module")
 def standin(tmp_path_factory):
     path = tmp_path_factory.mktemp("standin") / "standin.gguf"
-    script = Path(__file__).parents[2] / "bench" / "standin.py"
-    subprocess.run([sys.executable, script, path, "--layers", "4", "--experts", "40"], check=True)
+    command = [sys.executable, "-m", "benchmarks.standin", path, "--layers", "4", "--experts", "40"]
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     yield load(path)
     if sys.platform != "win32":  # which cannot delete a mapped file
         path.unlink()
@@ -83,7 +83,7 @@ def test_logits_match_the_reference(standin):
     torch.set_num_threads(8)
     try:
         with opened(standin, backend="reference", max_context=4096, prefill=2048) as backend:
-            every_row = backend.prefill_all(embed(standin, TOKENS, 0, len(TOKENS)))
+            every_row = backend.prefill_all(backend.sequence, embed(standin, TOKENS, 0, len(TOKENS)))
     finally:
         torch.set_num_threads(threads)
     truth = every_row[[2047, *range(PROMPT - 1, len(TOKENS))]]

@@ -107,7 +107,7 @@ class EmulatedGpu(SpoilingSlots):
             if launch.joins:
                 assert aside, "CUDA cannot join a branch that was never forked"
                 in_order, aside = in_order + aside, []
-            (aside if launch.aside else in_order).append(launch)
+            (aside if launch.forks else in_order).append(launch)
         assert not aside, "CUDA cannot end a capture with a branch still open"
         return lambda: (self.workshop.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
 

@@ -1,1 +1,1 @@
-"""The backend for a PC without a GPU. All its arithmetic is native; Python only lists the calls."""
+"""Runs a model without a GPU. All its arithmetic is native; Python only lists the calls."""

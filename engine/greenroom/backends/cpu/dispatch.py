@@ -1,6 +1,6 @@
-"""Which experts a window copies, and where to: the rules in `Dispatch`'s docstring, with no copying and no native code.
+"""Which experts a decode step copies, and where to: the rules in `Dispatch`'s docstring, in plain Python.
 
-A GPU's routing kernel must decide the same.
+It copies nothing. The GPU's routing kernel must decide the same.
 """
 
 from dataclasses import dataclass
@@ -17,25 +17,25 @@ Choices = NDArray[np.int32]  # (rows, used): experts, numbered within their laye
 class Copies:
     """Each is {expert: the address of its slot}, in the order of the copies."""
 
-    fetched: dict[int, int]  # this layer's experts, to landing slots
-    ahead: dict[int, int]  # the next layer's
+    fetched: dict[int, int]  # this layer's experts, to staging slots
+    prefetched: dict[int, int]  # the next layer's
 
 
-def decide(dispatch: Dispatch, layer: int, routed: Choices, foreseen: Choices | None) -> Copies:
-    """Call it for each layer in turn. `foreseen` is the next layer's routing of this layer's input, if that was run.
+def decide(dispatch: Dispatch, layer: int, routed: Choices, predicted: Choices | None) -> Copies:
+    """Call it for each layer in turn. `predicted` is the next layer's routing of this layer's input, if that was run.
 
     It writes this layer's `routing`, `placement` and `fetches`, and `filled`, the carry and the next layer's `table`.
     """
-    fetched = _fetch(dispatch, layer, _lacking(dispatch, layer, routed))
+    fetched = _fetch(dispatch, layer, _missing(dispatch, layer, routed))
     placement = np.where(dispatch.table[layer, routed], Placement.SLOT.value, Placement.CPU.value)
     for expert in fetched:
         placement[routed == expert] = Placement.FETCH.value
     dispatch.routing[layer, : len(routed)], dispatch.placement[layer, : len(routed)] = routed, placement
     dispatch.fetches[layer] = len(fetched)
-    return Copies(fetched, {} if foreseen is None else _look_ahead(dispatch, layer + 1, foreseen))
+    return Copies(fetched, {} if predicted is None else _prefetch(dispatch, layer + 1, predicted))
 
 
-def _lacking(dispatch: Dispatch, layer: int, experts: Choices) -> list[int]:
+def _missing(dispatch: Dispatch, layer: int, experts: Choices) -> list[int]:
     return list(dict.fromkeys(experts[dispatch.table[layer, experts] == 0].tolist()))
 
 
@@ -64,14 +64,14 @@ def _fetch(dispatch: Dispatch, layer: int, misses: list[int]) -> dict[int, int]:
     }
 
 
-def _look_ahead(dispatch: Dispatch, layer: int, foreseen: Choices) -> dict[int, int]:
+def _prefetch(dispatch: Dispatch, layer: int, predicted: Choices) -> dict[int, int]:
     start, count = dispatch.slot_ranges[layer, [SlotRange.PREFETCH_START, SlotRange.PREFETCH_COUNT]].tolist()
-    wanted = _with_source(dispatch, layer, _lacking(dispatch, layer, foreseen))[:count]
-    copies = {expert: _fill(dispatch, offer, layer, expert) for offer, expert in enumerate(wanted, start)}
+    wanted = _with_source(dispatch, layer, _missing(dispatch, layer, predicted))[:count]
+    copies = {expert: _fill(dispatch, index, layer, expert) for index, expert in enumerate(wanted, start)}
     dispatch.table[layer, wanted] = list(copies.values())
     return copies
 
 
-def _fill(dispatch: Dispatch, offer: int, layer: int, expert: int) -> int:
-    dispatch.filled[offer] = layer * dispatch.table.shape[1] + expert
-    return int(dispatch.reserved[offer])
+def _fill(dispatch: Dispatch, index: int, layer: int, expert: int) -> int:
+    dispatch.filled[index] = layer * dispatch.table.shape[1] + expert
+    return int(dispatch.reserved[index])

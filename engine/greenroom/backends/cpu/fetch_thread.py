@@ -1,4 +1,4 @@
-"""The copies that a window makes for itself, on a side thread that stands for a GPU's side stream."""
+"""The copies that a decode step makes for itself, on a side thread that stands for a GPU's side stream."""
 
 import time
 from collections.abc import Callable
@@ -18,41 +18,41 @@ from greenroom.waiting import wait_awake
 
 
 class FetchThread:
-    """`places` is the table of slots that the native calls read: the window's, and what was just fetched."""
+    """`slots` is the table of slots that the native calls read: the step's, and what was just fetched."""
 
     def __init__(
-        self, dispatch: Dispatch, host_copies: HostCopies, memory: SlotMemory, places: NDArray[np.int64]
+        self, dispatch: Dispatch, host_copies: HostCopies, memory: SlotMemory, slots: NDArray[np.int64]
     ) -> None:
-        self._window, self._host_copies, self._memory, self._places = dispatch, host_copies, memory, places
-        self._thread = CopyThread("window-copies", TIMEOUT_S)
+        self._dispatch, self._host_copies, self._memory, self._slots = dispatch, host_copies, memory, slots
+        self._thread = CopyThread("step-fetches", TIMEOUT_S)
         self._copies: list[Future[None]] = []  # oldest first
         self._is_stuck = False
 
     def serve(
-        self, layer: int, routed: Choices, foresee: Callable[[], Choices], compute: Callable[[Choices], None]
+        self, layer: int, routed: Choices, predict: Callable[[], Choices], compute: Callable[[Choices], None]
     ) -> None:
-        """One layer's experts. `foresee` runs the next router, and `compute` the pairs that are not negative."""
-        dispatch = self._window
+        """One layer's experts. `predict` runs the next router, and `compute` the pairs that are not negative."""
+        dispatch = self._dispatch
         dispatch.timeline[layer, Timestamp.ROUTED] = time.perf_counter_ns()
         prefetches = layer + 1 < len(dispatch.slot_ranges) and dispatch.slot_ranges[layer + 1, SlotRange.PREFETCH_COUNT]
-        copies = decide(dispatch, layer, routed, foresee() if prefetches else None)
+        copies = decide(dispatch, layer, routed, predict() if prefetches else None)
         self._start(layer, copies.fetched, Timestamp.FETCH_BEGAN, Timestamp.FETCH_ENDED)
         needed = len(self._copies)
-        self._start(layer + 1, copies.ahead, Timestamp.PREFETCH_BEGAN, Timestamp.PREFETCH_ENDED)
+        self._start(layer + 1, copies.prefetched, Timestamp.PREFETCH_BEGAN, Timestamp.PREFETCH_ENDED)
 
-        self._places[layer] = dispatch.table[layer]
-        self._places[layer, list(copies.fetched)] = list(copies.fetched.values())
-        at_home = dispatch.placement[layer, : len(routed)] == Placement.CPU.value
-        at_home_ns = _timed(compute, np.where(at_home, routed, -1)) if at_home.any() else 0
+        self._slots[layer] = dispatch.table[layer]
+        self._slots[layer, list(copies.fetched)] = list(copies.fetched.values())
+        on_host = dispatch.placement[layer, : len(routed)] == Placement.CPU.value
+        on_host_ns = _timed(compute, np.where(on_host, routed, -1)) if on_host.any() else 0
         for copy in self._join(needed):
             copy.result()
-        from_slots_ns = _timed(compute, np.where(at_home, -1, routed))
-        # The same threads compute both, so a slot saves only what a home takes longer, as when it must be paged in.
-        misses = int(np.count_nonzero(at_home))
-        dispatch.pool_ns += max(at_home_ns - from_slots_ns * misses // max(at_home.size - misses, 1), misses)
+        from_slots_ns = _timed(compute, np.where(on_host, -1, routed))
+        # The same threads compute both, so a slot saves only what a host copy takes longer, as when it is paged in.
+        misses = int(np.count_nonzero(on_host))
+        dispatch.pool_ns += max(on_host_ns - from_slots_ns * misses // max(on_host.size - misses, 1), misses)
 
     def finish(self) -> None:
-        """Leaves no copy running, or raises. Until it has returned, the tier must not hand out the window's slots."""
+        """Leaves no copy running, or raises. Until it has returned, the tier must not hand out the step's slots."""
         if self._copies:
             self._copies = [copy for copy in self._copies if not copy.cancel()]
             self._join(len(self._copies))
@@ -65,17 +65,17 @@ class FetchThread:
         """A copy that is stuck keeps this object, and so both of its ends, alive."""
         self._thread.shutdown(wait=not self._copies, cancel_futures=True)
 
-    def _start(self, layer: int, slots: dict[int, int], began: Timestamp, ended: Timestamp) -> None:
-        if slots:
-            experts = np.array(list(slots), np.int64) + layer * self._places.shape[1]
-            pieces = self._host_copies.pieces(experts, np.array(list(slots.values()), np.int64))
+    def _start(self, layer: int, targets: dict[int, int], began: Timestamp, ended: Timestamp) -> None:
+        if targets:
+            experts = np.array(list(targets), np.int64) + layer * self._slots.shape[1]
+            pieces = self._host_copies.pieces(experts, np.array(list(targets.values()), np.int64))
             self._copies.append(self._thread.submit(self._copy, pieces, layer, began, ended))
 
     def _copy(self, pieces: Pieces, layer: int, began: Timestamp, ended: Timestamp) -> None:
-        self._window.timeline[layer, began] = time.perf_counter_ns()
+        self._dispatch.timeline[layer, began] = time.perf_counter_ns()
         self._host_copies.read_ahead(pieces)
         self._memory.copy(pieces)
-        self._window.timeline[layer, ended] = time.perf_counter_ns()
+        self._dispatch.timeline[layer, ended] = time.perf_counter_ns()
 
     def _join(self, count: int) -> list[Future[None]]:
         """Waits for the oldest copies, and hands them over."""
@@ -83,7 +83,9 @@ class FetchThread:
         patience = 0 if self._is_stuck else TIMEOUT_S
         self._is_stuck = bool(oldest) and not wait_awake(patience, lambda timeout: not wait(oldest, timeout).not_done)
         if self._is_stuck:
-            raise LastingFault(f"A window's copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk.")
+            raise LastingFault(
+                f"A decode step's copies of experts did not finish in {TIMEOUT_S:.0f} s. Check the disk."
+            )
         del self._copies[:count]
         return oldest
 

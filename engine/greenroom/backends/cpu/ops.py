@@ -1,4 +1,4 @@
-"""The forward pass as a list of native calls: written down once for a number of rows, then run for every step."""
+"""The forward pass as a list of native calls: recorded once for a number of rows, then run for every step."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from greenroom.backends.base import Floats, ModelInput
-from greenroom.backends.cpu.blocks import NativeBlocks
 from greenroom.backends.cpu.dispatch import Choices
 from greenroom.backends.cpu.fetch_thread import FetchThread
-from greenroom.backends.cpu.memory import Workspace
+from greenroom.backends.cpu.state import SequenceState
+from greenroom.backends.cpu.weights import NativeWeights
+from greenroom.backends.cpu.workspace import Workspace
 from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, MtpLayer, Ngram, Reader, RmsNorm
 from greenroom.native import Pool
 from greenroom.native.library import library
@@ -25,43 +26,44 @@ Calls = list[tuple[Callable[..., int | None], list[object]]]
 class CpuOps:
     """Each operation adds calls to the list, and returns the buffer that they will fill.
 
-    A buffer is overwritten by the next operation that asks the workspace for the same role. Without a `courier`,
-    each expert runs from where `blocks` finds it, and nothing is copied. With a draft layer, a step at position 0
+    A buffer is overwritten by the next operation that asks the workspace for the same role. Without a `fetcher`,
+    each expert runs from where `weights` finds it, and nothing is copied. With an MTP layer, a pass at position 0
     needs a list of its own, `at_start`.
     """
 
     def __init__(
         self,
         model: Model,
-        blocks: NativeBlocks,
+        weights: NativeWeights,
+        state: SequenceState,
         pool: Pool,
         workspace: Workspace,
         rows: int,
-        courier: FetchThread | None,
+        fetcher: FetchThread | None,
         at_start: bool,
     ) -> None:
-        self._model, self._blocks, self._pool, self._workspace, self._rows = model, blocks, pool, workspace, rows
-        self._courier, self._at_start = courier, at_start
+        self._model, self._weights, self._state, self._pool = model, weights, state, pool
+        self._workspace, self._rows, self._fetcher, self._at_start = workspace, rows, fetcher, at_start
         self._library = library()
         self._calls: Calls = []
-        # The calls hold these objects, so they see each step's values.
-        self._step_position, self._draft_position, self._accepted, self._certain = (ctypes.c_int() for _ in range(4))
-        self._position = self._step_position
+        # The calls hold these objects, so they see each pass's values.
+        self._input_position, self._mtp_position, self._accepted, self._certain = (ctypes.c_int() for _ in range(4))
+        self._position = self._input_position
         self._embeddings: Floats | None = None
         self._inject: Floats | None = None
         self._ngram_rows: Floats | None = None
         self.streams = self._streams = self._buffer("streams", model.streams * model.hidden)  # `join` leaves the first
         self.routing = np.empty((len(model.layers), rows, model.experts_used), np.int32)
 
-    def load(self, step: ModelInput, accepted: int = 0, certain: int = 0) -> None:
-        """The step follows `accepted` rows that might have been rejected, and its own first `certain` cannot be."""
-        self._step_position.value, self._draft_position.value = step.position, max(step.position - 1, 0)
+    def load(self, inputs: ModelInput, accepted: int = 0, certain: int = 0) -> None:
+        """The pass follows `accepted` rows that might have been rejected, and its own first `certain` cannot be."""
+        self._input_position.value, self._mtp_position.value = inputs.position, max(inputs.position - 1, 0)
         self._accepted.value, self._certain.value = accepted, certain
-        self.streams.reshape(step.rows, self._model.streams, -1)[:] = step.embeddings[:, None]
+        self.streams.reshape(inputs.rows, self._model.streams, -1)[:] = inputs.embeddings[:, None]
         if self._embeddings is not None:
-            self._embeddings[:] = step.embeddings[int(self._at_start) :]
+            self._embeddings[:] = inputs.embeddings[int(self._at_start) :]
         if self._ngram_rows is not None:
-            self._ngram_rows[:] = step.ngram_rows
+            self._ngram_rows[:] = inputs.ngram_rows
 
     def run(self) -> None:
         self._run(self._calls)
@@ -87,43 +89,46 @@ class CpuOps:
 
     def delta_net(self, block: DeltaNet, qkv: Floats, gate: Floats, alpha: Floats, beta: Floats) -> Floats:
         out = self._buffer("mixed", block.output.columns)
-        inputs = self._convolve(qkv, block.conv), gate, alpha, beta
+        projected = self._convolve(qkv, block.conv), gate, alpha, beta
         rows = self._position, self._rows, self._accepted, self._certain
-        self._pooled(self._library.gr_run_delta_net, self._blocks[block], *rows, *inputs, out)
+        self._pooled(self._library.gr_run_delta_net, self._state[block], *rows, *projected, out)
         return out
 
     def attend(self, block: Attention, query: Floats, key: Floats, value: Floats, index: Sequence[Floats]) -> Floats:
         kept, rows = None, (self._position, self._rows)
         if block.indexer:
             kept = self._workspace.rows("kept", self._rows, block.indexer.kept_blocks, np.int32)
-            self._pooled(self._library.gr_select_blocks, self._blocks[block.indexer], *rows, *index, kept)
+            self._pooled(self._library.gr_select_blocks, self._state[block.indexer], *rows, *index, kept)
         out = self._buffer("mixed", block.output.columns)
-        self._pooled(self._library.gr_attend, self._blocks[block], *rows, query, key, value, kept, out)
+        self._pooled(self._library.gr_attend, self._state[block], *rows, query, key, value, kept, out)
         return out
 
-    def store_kv(self, block: Attention, x: Floats) -> None:
-        key, value, *index = self.project(x, block.key, block.value, *([block.indexer.key] if block.indexer else []))
+    def store_kv(self, block: Attention, key: Floats, value: Floats, index_key: Floats | None = None) -> None:
         rows = self._position, self._rows
         if block.indexer:
-            self._pooled(self._library.gr_select_blocks, self._blocks[block.indexer], *rows, None, *index, None)
-        self._pooled(self._library.gr_attend, self._blocks[block], *rows, None, key, value, None, None)
+            self._pooled(self._library.gr_select_blocks, self._state[block.indexer], *rows, None, index_key, None)
+        self._pooled(self._library.gr_attend, self._state[block], *rows, None, key, value, None, None)
 
     def mix_experts(self, block: Moe, x: Floats) -> Floats:
         rows, used, hidden = self._rows, block.used, self._model.hidden
         logits, *gate = self._project("router", x, block.router, *([block.shared.gate] if block.shared else []))
         in_tier, weights = block.layer < len(self.routing), self._buffer("weights", used)
-        chosen = self.routing[block.layer] if in_tier else self._workspace.rows("draft routing", rows, used, np.int32)
+        chosen = self.routing[block.layer] if in_tier else self._workspace.rows("MTP routing", rows, used, np.int32)
         self._pooled(self._library.gr_route, logits, rows, block.router.rows, used, chosen, weights)
         outputs = self._buffer("experts", used * hidden)
-        if self._courier:
-            self._through(self._courier, block, x, outputs)
+        if self._fetcher:
+            self._run_with_fetches(self._fetcher, block, x, outputs)
         else:
-            self._pooled(self._library.gr_run_experts, self._blocks[block.experts], x, rows, chosen, used, outputs)
+            self._pooled(
+                self._library.gr_run_experts, self._weights.experts[block.experts], x, rows, chosen, used, outputs
+            )
         shared = None
         if block.shared:
             shared = self._buffer("shared", hidden)
             first = self._workspace.rows("zeros", rows, 1, np.int32)
-            self._pooled(self._library.gr_run_experts, self._blocks[block.shared.expert], x, rows, first, 1, shared)
+            self._pooled(
+                self._library.gr_run_experts, self._weights.experts[block.shared.expert], x, rows, first, 1, shared
+            )
         out, shared_gate = self._buffer("mixed", hidden), gate[0] if gate else None
         self._pooled(self._library.gr_weigh_experts, outputs, weights, shared, shared_gate, rows, used, hidden, out)
         return out
@@ -143,7 +148,7 @@ class CpuOps:
         return self._streams if self._model.streams > 1 else self.read(reader)
 
     def keep(self, states: Floats) -> None:
-        ring, position = self._blocks.kept_states, self._step_position
+        ring, position = self._state.kept_states, self._input_position
         last = np.arange(len(states))[-MAX_STEP_ROWS:]
 
         def store() -> None:
@@ -151,10 +156,10 @@ class CpuOps:
 
         self._calls.append((store, []))
 
-    def join(self, draft: MtpLayer, states: Floats | None) -> None:
+    def join(self, mtp: MtpLayer, states: Floats | None) -> None:
         self._rows -= self._at_start
-        self._position = self._draft_position
-        (rows, streams, hidden), ring, position = self._shape, self._blocks.kept_states, self._draft_position
+        self._position = self._mtp_position
+        (rows, streams, hidden), ring, position = self._shape, self._state.kept_states, self._mtp_position
         earlier, kept = self._buffer("earlier states", streams * hidden), int(not self._at_start)
 
         def recall() -> None:
@@ -164,41 +169,43 @@ class CpuOps:
 
         self._calls.append((recall, []))
         self._embeddings = self._buffer("embeddings", hidden)
-        for x, weight in (self._embeddings, draft.embedding_norm), (earlier, draft.state_norm):
-            scales = self._blocks.floats(weight)
+        for x, weight in (self._embeddings, mtp.embedding_norm), (earlier, mtp.state_norm):
+            scales = self._weights.floats(weight)
             self._pooled(self._library.gr_rms_norm, x, scales, rows, 1, x.shape[1], self._model.epsilon, x)
         joined = self._buffer("joined", streams * 2 * hidden).reshape(rows, streams, 2, hidden)
         self._calls.append((np.copyto, [joined[:, :, 0], self._embeddings[:, None]]))
         self._calls.append((np.copyto, [joined[:, :, 1], earlier.reshape(rows, streams, hidden)]))
-        self._streams = self._buffer("draft streams", streams * hidden)
-        self._project_into([self._streams], joined.reshape(rows * streams, 2 * hidden), [draft.join])
+        self._streams = self._buffer("MTP streams", streams * hidden)
+        self._project_into([self._streams], joined.reshape(rows * streams, 2 * hidden), [mtp.join])
 
-    def _through(self, courier: FetchThread, block: Moe, x: Floats, outputs: Floats) -> None:
-        """Leaves it to the courier when each of a layer's experts runs, and whether the next layer's router does."""
+    def _run_with_fetches(self, fetcher: FetchThread, block: Moe, x: Floats, outputs: Floats) -> None:
+        """Leaves it to the fetcher when each of a layer's experts runs, and whether the next layer's router does."""
         rows, used = self._rows, block.used
-        some, foreseen = (self._workspace.rows(role, rows, used, np.int32) for role in ("some pairs", "foreseen"))
+        some, predicted = (self._workspace.rows(role, rows, used, np.int32) for role in ("some pairs", "predicted"))
         with self._apart() as experts:
-            self._pooled(self._library.gr_run_experts, self._blocks[block.experts], x, rows, some, used, outputs)
+            self._pooled(
+                self._library.gr_run_experts, self._weights.experts[block.experts], x, rows, some, used, outputs
+            )
         with self._apart() as next_router:
             if block.layer + 1 < len(self._model.layers):
                 router = self._model.layers[block.layer + 1].moe.router
                 (logits,) = self._project("next router", x, router)
-                weights = self._buffer("foreseen weights", used)
-                self._pooled(self._library.gr_route, logits, rows, router.rows, used, foreseen, weights)
+                weights = self._buffer("predicted weights", used)
+                self._pooled(self._library.gr_route, logits, rows, router.rows, used, predicted, weights)
 
-        def foresee() -> Choices:
+        def predict() -> Choices:
             self._run(next_router)
-            return foreseen
+            return predicted
 
         def compute(pairs: Choices) -> None:
             some[:] = pairs
             self._run(experts)
 
-        self._calls.append((courier.serve, [block.layer, self.routing[block.layer], foresee, compute]))
+        self._calls.append((fetcher.serve, [block.layer, self.routing[block.layer], predict, compute]))
 
     @contextmanager
     def _apart(self) -> Iterator[Calls]:
-        """Writes calls down in a list of their own."""
+        """Records calls in a list of their own."""
         calls, self._calls = self._calls, []
         yield self._calls
         self._calls = calls
@@ -217,12 +224,12 @@ class CpuOps:
 
     def _norm(self, role: str, x: Floats, weight: Tensor) -> Floats:
         out = self._buffer(role, x.shape[1])
-        self._pooled(self._library.gr_rms_norm, x, self._blocks.floats(weight), *self._shape, self._model.epsilon, out)
+        self._pooled(self._library.gr_rms_norm, x, self._weights.floats(weight), *self._shape, self._model.epsilon, out)
         return out
 
     def _convolve(self, x: Floats, taps: Tensor) -> Floats:
         out = self._buffer("convolved", x.shape[1])
-        self._pooled(self._library.gr_convolve, self._blocks[taps], self._position, self._rows, x, out)
+        self._pooled(self._library.gr_convolve, self._state[taps], self._position, self._rows, x, out)
         return out
 
     def _project(self, role: str, x: Floats, *matrices: Tensor) -> list[Floats]:
@@ -233,7 +240,7 @@ class CpuOps:
     def _project_into(self, outs: Sequence[Floats], x: Floats, matrices: Sequence[Tensor]) -> None:
         projections = (Projection * len(matrices))()
         for number, (matrix, out) in enumerate(zip(matrices, outs, strict=True)):
-            bias = matrix.bias and self._blocks.floats(matrix.bias)
+            bias = matrix.bias and self._weights.floats(matrix.bias)
             projections[number] = Projection(matrix.address, out.ctypes.data, matrix.type.id, matrix.rows, bias)
         self._pooled(self._library.gr_project, projections, len(matrices), x, *x.shape)
 
@@ -241,7 +248,7 @@ class CpuOps:
         self._call(function, self._pool.handle, *arguments)
 
     def _call(self, function: Callable[..., int], *arguments: object) -> None:
-        if self._rows:  # a sequence's first token alone gives the draft layer nothing to do
+        if self._rows:  # a sequence's first token alone gives the MTP layer nothing to do
             self._calls.append((function, [_by_address(argument) for argument in arguments]))
 
 

@@ -1,1 +1,1 @@
-"""The CUDA backend: NVRTC kernels, one graph a decode window, and batched prompts on tensor cores."""
+"""Runs a model on an NVIDIA GPU: NVRTC kernels, CUDA graphs for decode steps, and tensor cores for prefill."""

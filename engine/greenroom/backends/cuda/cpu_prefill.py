@@ -1,4 +1,4 @@
-"""The experts of a short prompt that the CPU computes, while the link carries the others to the card."""
+"""The experts of a short prompt that the CPU computes, while PCIe carries the others to the GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,7 @@ class CpuShare:
         self._layers = [describe_experts(layer.moe.experts, host_copies) for layer, host_copies in layers]
 
     def rows_arrive_with(self, launch: Callable[[int], None]) -> None:
-        """Begins a layer. `launch` has the card write the chunk's inputs, as floats, to the address that it gets."""
+        """Begins a layer. `launch` has the GPU write the chunk's inputs, as floats, to the address that it gets."""
         launch(self._rows.ctypes.data)
         self._arrived, self._done = self._gpu.mark(), 0
 
@@ -62,7 +62,7 @@ class CpuShare:
         self._pairs[taken], self._done = pairs, taken.stop
 
     def scatter(self, outputs: torch.Tensor) -> None:
-        """Ends the layer: has the card put what was computed among the other pairs' `outputs`."""
+        """Ends the layer: has the GPU put what was computed among the other pairs' `outputs`."""
         if self._done:
             arguments = (self._pairs.ctypes.data, self._outputs.ctypes.data, self._outputs[0].nbytes // QUAD)
             self._gpu.launch(Launch(_SCATTER, (self._done,), _THREADS, *arguments, self._gpu.link, outputs))

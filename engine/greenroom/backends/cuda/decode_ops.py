@@ -1,4 +1,4 @@
-"""A decode window's launches, recorded once for each number of rows and then replayed as a graph."""
+"""A decode step's launches, recorded once for each number of rows and then replayed as a CUDA graph."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +19,7 @@ from greenroom.backends.cuda.ops import (
     Units,
     expert_template,
 )
+from greenroom.backends.cuda.state import SequenceState
 from greenroom.experts.dispatch import Timestamp
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import GROUP, DeltaNet, FeedForward, HyperMixer, Moe
@@ -28,12 +29,12 @@ from greenroom.weights.types import Tensor
 _PROJECT_THREADS, _DISPATCH_THREADS = 256, 512
 _MOST_FETCH_BLOCKS, _FETCH_THREADS = 12, 512  # 384 KiB in flight fill PCIe 5
 _UNITS_A_LANE = 6
-_DRAFTING_ROWS = (1, 2, 3, 4, 6, 8)  # that dense kernels are compiled for. A window in between computes idle rows
+_COMPILED_ROWS = (1, 2, 3, 4, 6, 8)  # that dense kernels are compiled for. A step in between computes idle rows
 _LOWER_OUTPUTS = 10  # of a block
 
 
 class Scratch:
-    """The buffers that all the graphs share, one for each role. They never move."""
+    """The buffers that all the CUDA graphs share, one for each role. They never move."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -50,15 +51,21 @@ class DecodeOps(CudaOps):
     score_splits = 512
 
     def __init__(
-        self, loaded: Loaded, rows: int, scratch: Scratch, dispatch: DeviceDispatch, prefetches: bool = False
+        self,
+        loaded: Loaded,
+        state: SequenceState,
+        rows: int,
+        scratch: Scratch,
+        dispatch: DeviceDispatch,
+        prefetches: bool = False,
     ) -> None:
         model = loaded.model
         self.embeddings = scratch.buffer("embeddings", model.hidden)
         self.ngram_rows = scratch.buffer("ngram rows", model.ngram.key.columns if model.ngram else 0)
-        super().__init__(loaded, rows, loaded.state.places, lambda: self.embeddings, lambda: self.ngram_rows)
+        super().__init__(loaded, state, rows, state.places, lambda: self.embeddings, lambda: self.ngram_rows)
         self.launches: list[Launch] = []
-        self._scratch, self.dispatch, self._looks_ahead = scratch, dispatch, prefetches
-        compiled = (1, MAX_STEP_ROWS) if loaded.settings.spec == 1 else _DRAFTING_ROWS
+        self._scratch, self.dispatch, self._prefetches = scratch, dispatch, prefetches
+        compiled = (1, MAX_STEP_ROWS) if loaded.settings.spec == 1 else _COMPILED_ROWS
         self._computed_rows = next(count for count in compiled if count >= rows)
 
     def submit(self, launch: Launch) -> None:
@@ -122,11 +129,9 @@ class DecodeOps(CudaOps):
     def mix_experts(self, block: Moe, x: Activation) -> Activation:
         hidden, used, dispatch, layer = self.model.hidden, block.used, self.dispatch, block.layer
         if layer == len(self.model.layers):
-            return self._mix_draft_experts(block, x)
-        foreseen = (
-            self.model.layers[layer + 1].moe if self._looks_ahead and layer + 1 < len(self.model.layers) else None
-        )
-        routers = (block.router, block.shared.gate if block.shared else None, self.foreseeing_router(foreseen))
+            return self._mix_mtp_experts(block, x)
+        next_moe = self.model.layers[layer + 1].moe if self._prefetches and layer + 1 < len(self.model.layers) else None
+        routers = (block.router, block.shared.gate if block.shared else None, self.prefetch_router(next_moe))
         present = [router for router in routers if router]
         projected = dict(zip(present, self.project(x, *present), strict=True))
         logits, shared_logit, next_logits = (projected[router].values if router else None for router in routers)
@@ -136,33 +141,33 @@ class DecodeOps(CudaOps):
             (dispatch.routed[layer], self.buffer("weights", used), slots),
             (dispatch.doorbell, dispatch.mailbox),
         )
-        lists = (dispatch.copy_lists[layer, 0], dispatch.copy_lists[layer + 1, 1] if foreseen else None)
-        name, orders = template("dispatch_experts", block.router.rows, used, hidden), dispatch.orders(layer)
+        lists = (dispatch.copy_lists[layer, 0], dispatch.copy_lists[layer + 1, 1] if next_moe else None)
+        name, buffers = template("dispatch_experts", block.router.rows, used, hidden), dispatch.buffers(layer)
         arguments = (
             logits,
             next_logits,
             self.rows,
             layer,
             routing,
-            orders,
+            buffers,
             *lists,
             _forms_read(x, block.experts),
             *pool,
         )
         self.run("dispatch", name, (1,), _DISPATCH_THREADS, *arguments)
 
-        # A window's copies take turns: this layer's look-ahead, its fetches, and then the next layer's look-ahead.
+        # A step's copies take turns: this layer's prefetches, its fetches, and then the next layer's prefetches.
         first = len(self.launches)
         if dispatch.fetches:
             self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
-        if foreseen:
-            self._fetch(foreseen, lists[1], Timestamp.PREFETCH_BEGAN)
-            self.launches[-1].aside = True
+        if next_moe:
+            self._fetch(next_moe, lists[1], Timestamp.PREFETCH_BEGAN)
+            self.launches[-1].forks = True
         outputs, shared_output = self.run_experts(block, x, dispatch.routed[layer], slots)
-        self.launches[first].joins = self._looks_ahead and layer > 0
+        self.launches[first].joins = self._prefetches and layer > 0
         return self.combine_experts(routing, outputs, (shared_output, shared_logit), pool)
 
-    def foreseeing_router(self, block: Moe | None) -> Tensor | None:
+    def prefetch_router(self, block: Moe | None) -> Tensor | None:
         """What predicts a block's routing from the input of the layer before. A benchmark swaps in a poor one."""
         return block.router if block else None
 
@@ -178,16 +183,16 @@ class DecodeOps(CudaOps):
 
     def _outputs_each(self, matrix: Tensor) -> int:
         """Two outputs that share their loads of activations are faster, if that leaves enough threads to fill the
-        card. It changes no sum."""
+        GPU. It changes no sum."""
         enough = self.loaded.gpu.multiprocessors * (400 if self._computed_rows > 1 else 6000)
         return 2 if matrix.rows % 2 == 0 and matrix.rows * _lanes(matrix) >= enough else 1
 
-    def _mix_draft_experts(self, block: Moe, x: Activation) -> Activation:
+    def _mix_mtp_experts(self, block: Moe, x: Activation) -> Activation:
         logits, *shared_logit = self.project(x, block.router, *([block.shared.gate] if block.shared else []))
         experts, slots = self.buffer("experts", block.used, torch.int32), self.buffer("slots", block.used, torch.int64)
         routing = (experts, self.buffer("weights", block.used), slots)
         block = replace(block, experts=self.weights.mtp_experts)
-        self.route(block, logits, routing, self.weights.first_draft_slot)
+        self.route(block, logits, routing, self.weights.first_mtp_slot)
         outputs, shared_output = self.run_experts(block, x, experts, slots)
         return self.combine_experts(routing, outputs, (shared_output, shared_logit[0].values if shared_logit else None))
 
@@ -232,6 +237,6 @@ def _lanes(matrix: Tensor) -> int:
 
 
 def _forms_read(x: Activation, experts: FeedForward) -> Activation:
-    """Only what the CPU will read has to cross the link."""
+    """Only what the CPU will read has to cross PCIe."""
     floats = {experts.gate.type.is_float, experts.up.type.is_float}
     return x._replace(runs=x.runs if True in floats else (None, None), scales=x.scales if False in floats else None)

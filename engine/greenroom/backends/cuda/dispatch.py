@@ -1,4 +1,4 @@
-"""What ties a window's graph to the expert tier and to the CPU pool: the card's copy of its orders and reports."""
+"""The GPU's copy of the dispatch buffers, which tie a step's CUDA graph to the expert tier and the CPU thread pool."""
 
 from typing import Any
 
@@ -43,10 +43,10 @@ class DeviceDispatch:
         self.routed, self.timeline, self.doorbell = (self._mirrors[n][1] for n in ("routing", "timeline", "doorbell"))
         self.mailbox = gpu.shared((mailbox_bytes(model.hidden, model.experts_used),), np.uint8).ctypes.data
         self.copy_lists = torch.zeros(len(model.layers), 2, _COPY_LIST_WORDS, dtype=torch.int64, device=gpu.device)
-        """For each layer's experts: the fetches, and the look-ahead's copies."""
+        """For each layer's experts: the fetches, and the prefetches."""
 
     def inbound(self) -> list[Mirror]:
-        """What a window starts by copying from the host. `landed` is zero there, and stays so."""
+        """What a step starts by copying from the host. `landed` is zero there, and stays so."""
         names = (
             ["table", "sources", "reserved", "slot_ranges", "fetch_rule", "filled", "landed"]
             if self._copies
@@ -58,21 +58,21 @@ class DeviceDispatch:
         names = ["routing", "placement", "doorbell", *(["filled", "fetches", "timeline"] if self._copies else [])]
         return [self._mirrors[name] for name in names]
 
-    def orders(self, layer: int) -> Argument:
+    def buffers(self, layer: int) -> Argument:
         """As dispatch.cuh's Orders."""
-        card = {name: tensor for name, (_, tensor) in self._mirrors.items()}
+        on_gpu = {name: tensor for name, (_, tensor) in self._mirrors.items()}
         given = (
-            card["table"],
-            card["sources"] if self._copies else None,
-            card["reserved"],
-            card["slot_ranges"],
-            card["fetch_rule"],
+            on_gpu["table"],
+            on_gpu["sources"] if self._copies else None,
+            on_gpu["reserved"],
+            on_gpu["slot_ranges"],
+            on_gpu["fetch_rule"],
         )
-        reported = (card["placement"], card["filled"], card["fetches"], card["timeline"])
-        return (*given, *reported, card["landed"][self._size_of_layer[layer] :])
+        reported = (on_gpu["placement"], on_gpu["filled"], on_gpu["fetches"], on_gpu["timeline"])
+        return (*given, *reported, on_gpu["landed"][self._size_of_layer[layer] :])
 
     def take_stall(self) -> bool:
-        """Whether the last window gave up waiting for the pool. The next will wait again."""
+        """Whether the last step gave up waiting for the CPU. The next will wait again."""
         if stalled := bool(self._mirrors["doorbell"][0][_STALLED]):
             self.doorbell[_STALLED] = 0
         return stalled

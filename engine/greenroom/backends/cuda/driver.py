@@ -1,4 +1,4 @@
-"""An NVIDIA card, through torch for memory, streams and graphs, and through the driver for kernels and copies."""
+"""An NVIDIA GPU, through torch for memory, streams and CUDA graphs, and the driver for kernels and copies."""
 
 import ctypes
 import gc
@@ -36,14 +36,14 @@ _PAGE = 4096
 _SHARED_BYTES = 64 * 2**20
 
 _STUCK: list["CudaGpu"] = []
-"""Kept for good, with their memory: the card may yet use it, and freeing it would wait for the card."""
+"""Kept for good, with their memory: the GPU may yet use it, and freeing it would wait for the GPU."""
 
 
 class Context(NamedTuple):
     handle: Any
     stream: Any  # torch's current one
     multiprocessors: int
-    starts_early: bool  # see await_inputs in intrinsics.cuh
+    starts_early: bool  # programmatic dependent launch: see await_inputs in intrinsics.cuh
 
 
 class CudaGpu:
@@ -52,17 +52,18 @@ class CudaGpu:
     def __init__(self, link_limit: float | None = None, graphs: bool = True, pdl: bool = True) -> None:
         if not torch.cuda.is_available():
             raise UserError(
-                "torch cannot use an NVIDIA card here. Run `greenroom probe` to see why, or use --device cpu."
+                "torch cannot use an NVIDIA GPU here. Run `greenroom probe` to see why, or use --device cpu."
             )
-        gc.collect()  # an earlier engine's page-locked RAM must not be freed in the middle of a graph's capture
+        gc.collect()  # an earlier engine's pinned RAM must not be freed in the middle of a CUDA graph's capture
         self.device = torch.device("cuda", 0)
-        card = torch.cuda.get_device_properties(self.device)
-        self._name, self._architecture, self._uuid = card.name, f"sm_{card.major}{card.minor}", f"GPU-{card.uuid}"
+        properties = torch.cuda.get_device_properties(self.device)
+        self._name, self._uuid = properties.name, f"GPU-{properties.uuid}"
+        self._architecture = f"sm_{properties.major}{properties.minor}"
         self._context, self._main, self.multiprocessors, has_pdl = self.open_context()
         self._uses_graphs, self._starts_early = graphs, pdl and has_pdl
         # Copies have priority only for the sake of the kernel that paces them.
         streams: list[Any] = [torch.cuda.Stream(self.device, p) for p in (-1, -1, 0)]  # type: ignore[no-untyped-call]
-        self._copies, self._copies_back, self._aside = streams
+        self._copies, self._copies_back, self._branch = streams
         self._budget = open_vram_budget(self._uuid, _luid() if sys.platform == "win32" else None)
         self._elastic: dict[int, ElasticMemory] = {}
         self._copier = CopyThread("prefill-copies", TIMEOUT_S)
@@ -71,7 +72,7 @@ class CudaGpu:
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
         with self.working():
-            # A window cannot do without shared RAM, so it is locked before the homes can use up the system's allowance.
+            # A step cannot do without shared RAM, so it is pinned before the host copies use up the system's limit.
             self._spare = _pinned(_SHARED_BYTES)
             self._shared = [self._spare]  # launches hold only addresses
             self.link, self.link_back = (paced_link(link_limit, self.device) for _ in range(2))
@@ -80,13 +81,15 @@ class CudaGpu:
                 self.synchronize()  # the clocks are used on other streams
 
     def open_context(self) -> Context:
-        card = torch.cuda.get_device_properties(self.device)
+        properties = torch.cuda.get_device_properties(self.device)
         primary = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))
-        return Context(primary, torch.cuda.default_stream(self.device), card.multi_processor_count, card.major >= 9)
+        return Context(
+            primary, torch.cuda.default_stream(self.device), properties.multi_processor_count, properties.major >= 9
+        )
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._insist()
+        self._refuse_if_stuck()
         checked(driver.cuCtxSetCurrent(self._context))
         try:
             yield
@@ -124,7 +127,7 @@ class CudaGpu:
             torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Kernels reach page-locked memory from the driver at its own address."""
+        """Kernels reach pinned memory from the driver at its own address."""
         size = prod(shape) * np.dtype(dtype).itemsize
         taken = ceil_div(size + QUAD, _PAGE) * _PAGE
         if taken > len(self._spare):
@@ -134,7 +137,7 @@ class CudaGpu:
         return part.view(dtype).reshape(shape)
 
     def lock(self, store: NDArray[np.uint8]) -> int | None:
-        """On Windows and in WSL the card finds registered RAM at another address than the CPU does."""
+        """On Windows and in WSL the GPU finds registered RAM at another address than the CPU does."""
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
         if driver.cuMemHostRegister(store.ctypes.data, store.nbytes, flags)[0]:
             return None
@@ -174,7 +177,7 @@ class CudaGpu:
         return self._main.record_event()
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> Future[Any]:
-        """A thread queues them, since the driver keeps its caller while it copies RAM that is not page-locked."""
+        """A thread queues them, since the driver keeps its caller while it copies RAM that is not pinned."""
 
         def queue() -> Any:
             with self.working():
@@ -204,7 +207,7 @@ class CudaGpu:
 
     def synchronize(self, mark: Any = None) -> None:
         """The driver's own wait has no limit, and polling in Python would keep the copy threads from running."""
-        self._insist()
+        self._refuse_if_stuck()
         event, pending = mark or self.mark(), driver.CUresult.CUDA_ERROR_NOT_READY
 
         def has_passed(timeout: float) -> bool:
@@ -240,12 +243,12 @@ class CudaGpu:
             torch.cuda.empty_cache()
 
     def _wait(self, wait: Callable[[float], bool]) -> None:
-        self._insist()
+        self._refuse_if_stuck()
         if not wait_awake(TIMEOUT_S, wait):
             _STUCK.append(self)
-            self._insist()
+            self._refuse_if_stuck()
 
-    def _insist(self) -> None:
+    def _refuse_if_stuck(self) -> None:
         """Work that was given up on may yet write to any slot."""
         if self in _STUCK:
             raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
@@ -253,11 +256,11 @@ class CudaGpu:
     def _launch_all(self, main: Any, launches: Sequence[Launch]) -> None:
         for number, launch in enumerate(launches):
             if launch.joins:
-                main.wait_stream(self._aside)
-            if launch.aside:
-                self._aside.wait_stream(main)
-            early = self._starts_early and number > 0 and not launch.aside
-            self._launch_on(self._aside if launch.aside else main, launch, early)
+                main.wait_stream(self._branch)
+            if launch.forks:
+                self._branch.wait_stream(main)
+            early = self._starts_early and number > 0 and not launch.forks
+            self._launch_on(self._branch if launch.forks else main, launch, early)
 
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:
@@ -283,7 +286,7 @@ class CudaGpu:
 
 
 def _luid() -> bytes:
-    """Windows' name for the card. The bindings' own call cuts it at its first zero byte."""
+    """Windows' name for the GPU. The bindings' own call cuts it at its first zero byte."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
     query = signature(int(checked(driver.cuGetProcAddress(b"cuDeviceGetLuid", 12000, 0)[:2])))
     luid, nodes = ctypes.create_string_buffer(8), ctypes.c_uint()
@@ -305,7 +308,7 @@ def _pinned(size: int) -> NDArray[np.uint8]:
     status, address = driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise UserError(
-            f"The system would not page-lock {size / 2**20:,.0f} MiB of RAM. "
+            f"The system would not pin {size / 2**20:,.0f} MiB of RAM. "
             "Close other programs, or choose a smaller --max-context."
         )
     pages = (ctypes.c_uint8 * size).from_address(int(checked((status, address))))
@@ -315,5 +318,5 @@ def _pinned(size: int) -> NDArray[np.uint8]:
 
 
 def _sleep_until_done(stream: Any) -> None:
-    """Waiting for the stream itself would spin, on a core that the pool could use."""
+    """Waiting for the stream itself would spin, on a core that the CPU thread pool could use."""
     stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]

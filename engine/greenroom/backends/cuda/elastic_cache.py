@@ -61,20 +61,26 @@ class ElasticCache:
                 self._tier.refill()
         self.is_due = False
 
-    def for_prefill(self, tokens: int) -> PrefillMemory:
-        """What a prefill may have now. A cache of every expert has no homes, so it lends as little as it can."""
-        is_full = self._settings.expert_cache == self._model.expert_count
-        return cuda_memory.prefill_memory(self._model, self._settings, tokens, 0 if is_full else self._room_now())
+    def room(self) -> int:
+        """Reads the budget: what the cache and a prefill may have together now."""
+        spare = self._spare()
+        return self._room(0 if spare is not None and -SLACK_BYTES <= spare < 0 else spare)
 
-    def lend(self, nbytes: int) -> None:
-        """Sets this much aside for a prefill, instead of what it had. With 0 the cache gets it all back."""
-        room = self._room_now()
+    def for_prefill(self, tokens: int, room: int) -> PrefillMemory:
+        """A prefill's part of the `room`. A cache of every expert has no host copies, so it lends the least it can."""
+        is_full = self._settings.expert_cache == self._model.expert_count
+        return cuda_memory.prefill_memory(self._model, self._settings, tokens, 0 if is_full else room)
+
+    def lend(self, nbytes: int, room: int) -> None:
+        """Sets this much of the `room` aside for a prefill, instead of what it had. The cache gets the rest."""
         self._gpu.synchronize()
-        self._gpu.set_aside(0)
-        self._lent = 0
-        self._resize(room - nbytes)
+        if cache_shrinks := room - nbytes < self._tier.nbytes:  # whichever of the two gives up VRAM goes first
+            self._resize(room - nbytes)
+        self._lent = 0  # should there be no room after all
         self._gpu.set_aside(nbytes)
         self._lent = nbytes
+        if not cache_shrinks:
+            self._resize(room - nbytes)
 
     def close(self) -> None:
         self._closing.set()
@@ -93,12 +99,8 @@ class ElasticCache:
         may_grow = tier.nbytes < self._most_cache and not self._lent and monotonic() > self._shrunk_at + HEADROOM_S
         return spare if may_grow and spare > min(SLACK_BYTES, self._most_cache - tier.nbytes) else 0
 
-    def _room_now(self) -> int:
-        spare = self._spare()
-        return self._room(0 if spare is not None and -SLACK_BYTES <= spare < 0 else spare)
-
     def _room(self, spare: int | None) -> int:
-        """For the cache and a prefill together. It is more than the plan gave them only if the card has more."""
+        """For the cache and a prefill together. It is more than the plan gave them only if the GPU has more."""
         if spare is None:
             return self._planned
         room = self._tier.nbytes + self._lent + spare

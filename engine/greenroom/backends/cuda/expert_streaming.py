@@ -1,4 +1,4 @@
-"""Brings a prefill's uncached experts to the card, through a ring of slots."""
+"""Brings a prefill's uncached experts to the GPU, through a ring of slots."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -20,10 +20,10 @@ from greenroom.planner.cuda_memory import EXACT_ROWS
 Integers = NDArray[np.int64]
 
 _LOADS_IN_FLIGHT, _MOST_IN_A_LOAD, _MOST_FOR_THE_CPU = 3, 10, 4
-"""Where the link and the CPU share a layer, the link has enough in hand to outlast the CPU's turn."""
+"""Where PCIe and the CPU share a layer, PCIe has enough copies queued to outlast the CPU's turn."""
 
 _TURNS_LEFT = 12  # both take less towards the end, so that they end together
-_NOTED_ROWS = 2048  # what came before a span's last rows has faded from the cache's counts
+_RECORDED_ROWS = 2048  # what came before a span's last rows has faded from the cache's counts
 
 
 class Wave(NamedTuple):
@@ -48,10 +48,10 @@ class ExpertStream:
     def __init__(self, model: Model, tier: ExpertTier, gpu: Gpu, most_rows: int) -> None:
         """`most_rows` is that of a chunk."""
         self._tier, self._gpu, self._per_layer = tier, gpu, model.experts_per_layer
-        # A row for each layer, since the host runs ahead of the card.
+        # A row for each layer, since the host runs ahead of the GPU.
         self._jobs = gpu.shared((len(model.layers), self._per_layer, 2), np.int64)
-        self._jobs_on_card = twin_of(gpu, self._jobs[0])
-        self._routing = gpu.shared(((most_rows + _NOTED_ROWS) * (model.experts_used + 3),), np.int32)
+        self._jobs_on_gpu = twin_of(gpu, self._jobs[0])
+        self._routing = gpu.shared(((most_rows + _RECORDED_ROWS) * (model.experts_used + 3),), np.int32)
         self._share: CpuShare | None = None
         self.cpu_share: CpuShare | None = None
         """While a span leaves some experts to the CPU."""
@@ -63,7 +63,7 @@ class ExpertStream:
         self._rows = self._rows_routed = self._pairs = self._listed = 0
         self._reports: list[NDArray[np.int32]] = []
         self._is_routed: Any = None
-        self._is_short = self._runs_ahead = self._warms_cache = False
+        self._is_short = self._copies_ahead = self._warms_cache = False
 
     def begin(self, ring: Integers, rows: int, is_short: bool, share: CpuShare | None, warms_cache: bool) -> None:
         """A span of `rows` tokens. `ring` has the addresses of slots that hold any expert."""
@@ -76,12 +76,12 @@ class ExpertStream:
         tier.synchronize()
         uncached = tier.table[layer:] == 0
         most = int(np.count_nonzero(uncached, axis=1).max())
-        self._runs_ahead = most == 0 or (most <= len(self._ring) and not self._is_short)
-        self.cpu_share = self._share if self._is_short and not self._runs_ahead else None
+        self._copies_ahead = most == 0 or (most <= len(self._ring) and not self._is_short)
+        self.cpu_share = self._share if self._is_short and not self._copies_ahead else None
         self._free = deque((address, None) for address in self._ring.tolist())
-        self._unstarted = np.flatnonzero(uncached & self._runs_ahead) + layer * self._per_layer
+        self._unstarted = np.flatnonzero(uncached & self._copies_ahead) + layer * self._per_layer
         self._rows_routed = 0
-        self._run_ahead()
+        self._copy_ahead()
 
     def drain(self) -> None:
         """Waits until nothing uses the ring, and forgets what it holds."""
@@ -96,8 +96,8 @@ class ExpertStream:
         if not self._rows_routed:
             self._reports, self._listed = [], 0
         self._rows_routed, self._pairs = self._rows_routed + len(routed), routed.numel()
-        is_noted = self._notes and self._rows - self._rows_routed < _NOTED_ROWS
-        if is_noted or not self._runs_ahead:
+        is_recorded = self._records_routing and self._rows - self._rows_routed < _RECORDED_ROWS
+        if is_recorded or not self._copies_ahead:
             start = sum(4 * -(-report.size // 4) for report in self._reports)  # in whole quads
             self._reports.append(self._routing[start : start + routed.numel()].reshape(routed.shape))
             self._gpu.launch(to_host((self._reports[-1], routed)))
@@ -105,12 +105,12 @@ class ExpertStream:
 
     def waves(self, layer: int) -> Iterator[Wave]:
         """They cover the chunk's experts, but for those that `cpu_share` computes."""
-        yield from self._whole_layer(layer) if self._runs_ahead else self._as_asked(layer)
+        yield from self._whole_layer(layer) if self._copies_ahead else self._on_demand(layer)
         if self._rows_routed == self._rows:
             self._rows_routed = 0
 
     @property
-    def _notes(self) -> bool:
+    def _records_routing(self) -> bool:
         return self._warms_cache and self._tier.adapts
 
     def _whole_layer(self, layer: int) -> Iterator[Wave]:
@@ -121,14 +121,14 @@ class ExpertStream:
                 addresses[load.experts] = load.addresses
             self._await(layer, loads)
             self._list(layer, np.arange(self._per_layer), addresses)
-        yield Wave(self._jobs_on_card.data_ptr(), self._per_layer, self._pairs)
+        yield Wave(self._jobs_on_gpu.data_ptr(), self._per_layer, self._pairs)
         if self._rows_routed == self._rows:
-            self._note(layer)
+            self._record_routing(layer)
             self._release(layer, loads)
-            self._run_ahead()
+            self._copy_ahead()
 
-    def _as_asked(self, layer: int) -> Iterator[Wave]:
-        """The link takes the missing experts from the one with the most rows on, and the CPU from the other end."""
+    def _on_demand(self, layer: int) -> Iterator[Wave]:
+        """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end."""
         tier, share, half = self._tier, self.cpu_share, len(self._ring) // 2
         self._gpu.synchronize(self._is_routed)
         routing = self._reports[-1].ravel()
@@ -148,13 +148,13 @@ class ExpertStream:
 
         first, end = min(max(heavy, _MOST_IN_A_LOAD), half, len(missing)), len(missing)
         waiting: list[_Load] = []  # for a wave
-        flying: deque[Any] = deque()
+        in_flight: deque[Any] = deque()
         if first:
             waiting.append(self._load(layer, missing[:first]))
-            flying.append(self._landed)
+            in_flight.append(self._landed)
         if len(cached := np.flatnonzero((counts > 0) & (addresses != 0))):
             yield wave(cached)
-        self._note(layer)
+        self._record_routing(layer)
         place = np.full(self._per_layer, len(missing))
         place[missing] = np.arange(len(missing))
         pairs, starts = np.argsort(place[routing], kind="stable"), np.append(0, np.cumsum(counts[missing])).tolist()
@@ -166,12 +166,12 @@ class ExpertStream:
                 yield from run(waiting)
                 waiting = []
                 continue
-            while flying and self._gpu.has_landed(flying[0]):
-                flying.popleft()
+            while in_flight and self._gpu.has_landed(in_flight[0]):
+                in_flight.popleft()
             turn = -(-(end - first) // _TURNS_LEFT)
             last = max(end - min(turn, _MOST_FOR_THE_CPU), heavy)
-            is_link_busy = len(flying) >= _LOADS_IN_FLIGHT
-            if share and is_link_busy and first >= heavy and share.has_room_for(starts[end] - starts[last]):
+            is_pcie_busy = len(in_flight) >= _LOADS_IN_FLIGHT
+            if share and is_pcie_busy and first >= heavy and share.has_room_for(starts[end] - starts[last]):
                 taken = pairs[starts[last] : starts[end]]
                 share.compute(layer, taken, routing[taken])
                 tier.counters.prompt_experts_on_cpu += end - last
@@ -179,10 +179,10 @@ class ExpertStream:
             else:
                 count = min(max(heavy - first, min(turn, _MOST_IN_A_LOAD)) if share else end - first, half - held)
                 waiting.append(self._load(layer, missing[first : first + count]))
-                flying.append(self._landed)
+                in_flight.append(self._landed)
                 first += count
 
-    def _run_ahead(self) -> None:
+    def _copy_ahead(self) -> None:
         starting, self._unstarted = np.split(self._unstarted, [len(self._free)])
         layers, experts = np.divmod(starting, self._per_layer)
         for layer in np.unique(layers).tolist():
@@ -206,18 +206,18 @@ class ExpertStream:
             prefill.check_streamed(self._tier, numbers, load.addresses, self._gpu.synchronize)
 
     def _list(self, layer: int, experts: Integers, addresses: Integers) -> int:
-        """Sends the card more of the layer's jobs, and says where they start."""
+        """Sends the GPU more of the layer's jobs, and says where they start."""
         part = slice(self._listed, self._listed + len(experts))
         self._jobs[layer, part], self._listed = np.stack([experts, addresses], -1), part.stop
-        self._gpu.launch(to_device((self._jobs[layer, part], on_card := self._jobs_on_card[part])))
-        return on_card.data_ptr()
+        self._gpu.launch(to_device((self._jobs[layer, part], on_gpu := self._jobs_on_gpu[part])))
+        return on_gpu.data_ptr()
 
     def _release(self, layer: int, loads: list[_Load]) -> None:
         """These are the oldest loads, and their kernels have been launched. The cache keeps what it wants of them."""
         if not loads:
             return
         experts, addresses = (np.concatenate(each) for each in zip(*(load[:2] for load in loads), strict=True))
-        if self._notes:
+        if self._records_routing:
             order = experts.argsort()
             numbers = layer * self._per_layer + experts[order]
             prefill.keep(self._tier, numbers, addresses[order], self._rows, self._copy_in_vram)
@@ -229,7 +229,7 @@ class ExpertStream:
     def _copy_in_vram(self, pieces: Pieces) -> None:
         copy_now(self._gpu, pieces.tolist())
 
-    def _note(self, layer: int) -> None:
-        if self._notes:
+    def _record_routing(self, layer: int) -> None:
+        if self._records_routing:
             self._gpu.synchronize(self._is_routed)
-            prefill.note_routing(self._tier, np.concatenate(self._reports)[None, -_NOTED_ROWS:], layer)
+            prefill.note_routing(self._tier, np.concatenate(self._reports)[None, -_RECORDED_ROWS:], layer)

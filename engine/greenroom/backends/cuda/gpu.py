@@ -1,4 +1,4 @@
-"""All that the CUDA backend asks of a card. `driver.CudaGpu` is the real one."""
+"""All that the CUDA backend asks of a GPU. `driver.CudaGpu` is the real one."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -36,7 +36,7 @@ class Gpu(SlotMemory, Protocol):
     def link(self) -> Link: ...
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds any use of the card from a thread, and turns CUDA's errors into the engine's."""
+        """Surrounds any use of the GPU from a thread, and turns CUDA's errors into the engine's."""
 
     def load(self, kernels: Iterable[Kernel], progress: Progress) -> None:
         """Get these kernels ready together, which is faster than one at each first launch."""
@@ -44,7 +44,7 @@ class Gpu(SlotMemory, Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that starts all of these as one graph, with a second branch for those that are `aside`."""
+        """A function that starts all of these as one CUDA graph, with a second branch for each that `forks`."""
 
     def multiply(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`x @ weights.T` for halves, summed and returned as floats."""
@@ -53,7 +53,7 @@ class Gpu(SlotMemory, Protocol):
         """An event for the kernels launched so far."""
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> Any:
-        """Start these copies once the event `after` (if not None) has passed. Returns the event of their landing."""
+        """Start these copies once the event `after` (if not None) has passed. Returns the event of their completion."""
 
     def await_copies(self, landed: Any) -> None:
         """Later kernels wait for this event of `copy_ahead`, and so for all copies before it."""

@@ -30,7 +30,7 @@ class Launch:
 
     def __init__(self, kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Argument) -> None:
         self.kernel, self.grid, self.threads = kernel, (*grid, 1, 1)[:3], threads
-        self.aside = False  # in a graph: runs beside the launches that follow it, up to one that `joins`
+        self.forks = False  # in a CUDA graph: runs beside the launches that follow it, up to one that `joins`
         self.joins = False
         cells: list[int] = []
         starts = []

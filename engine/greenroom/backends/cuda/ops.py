@@ -1,4 +1,4 @@
-"""The operations that decode windows and prompt batches share: they launch the same kernels for these."""
+"""The operations that decode steps and prefill share: they launch the same kernels for these."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -36,13 +36,13 @@ _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
 _TILE_LINES = MAX_HEADS_PER_KV_HEAD  # of attention: one for each query head, of one row or of several
 
 _PAIRS_A_LAUNCH, _LEAST_ROWS_A_LAUNCH = 2**27, 1024
-"""Of rows and keys. Windows may reset a card after a kernel of 2 s, and fewer rows would leave much of it idle."""
+"""Of rows and keys. Windows may reset a GPU after a kernel of 2 s, and fewer rows would leave much of it idle."""
 
 
 Units = tuple[torch.Tensor | None, torch.Tensor | None]
 
 Input = Callable[[], torch.Tensor]
-"""Gives a step's rows on the card. A batch sends them each time, so that they take no VRAM in between."""
+"""Gives a pass's input rows on the GPU. A prefill sends them each time, so that they take no VRAM in between."""
 
 
 class Activation(NamedTuple):
@@ -58,13 +58,12 @@ class Activation(NamedTuple):
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model on the card."""
+    """A model on the GPU."""
 
     model: Model
     settings: Settings
     gpu: Gpu
     weights: Weights
-    state: SequenceState
 
 
 class Residual(NamedTuple):
@@ -87,13 +86,21 @@ class CudaOps(ABC):
     attention_splits: int  # the warps that share one query's keys
     score_splits: int  # the blocks that share the indexer's scores for 8 queries
 
-    def __init__(self, loaded: Loaded, rows: int, places: torch.Tensor, embeddings: Input, ngram_rows: Input) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        state: SequenceState,
+        rows: int,
+        places: torch.Tensor,
+        embeddings: Input,
+        ngram_rows: Input,
+    ) -> None:
         """`places` is as `state.Places`."""
-        self.loaded, self.model, self.weights, self.state = loaded, loaded.model, loaded.weights, loaded.state
+        self.loaded, self.model, self.weights, self.state = loaded, loaded.model, loaded.weights, state
         self.rows, self._embeddings, self._ngram_rows = rows, embeddings, ngram_rows
         self.residual = Residual(None, embeddings())
-        self._step_place, self._draft_place = places[:4], places[4:]
-        self.place = self._step_place
+        self._input_place, self._mtp_place = places[:4], places[4:]
+        self.place = self._input_place
 
     @abstractmethod
     def submit(self, launch: Launch) -> None: ...
@@ -149,13 +156,13 @@ class CudaOps(ABC):
     def attend_in(self, cache: KvCache, block: Attention, inputs: tuple[torch.Tensor | None, ...]) -> Activation:
         """`inputs` is as heads.cuh's HeadInputs."""
         settings, indexer, splits = self.loaded.settings, block.indexer, self.attention_splits
-        heads, width = _heads(block, settings.kv == "int8", bool(cache.home)), block.heads * block.head_size
+        heads, width = _heads(block, settings.kv == "int8", bool(cache.host_copy)), block.heads * block.head_size
 
         queries = self.buffer("queries", width, torch.float16)
         index_queries = self.buffer("index queries", indexer.query.rows, torch.float16) if indexer else None
         self._prepare_heads(cache, block, inputs, queries, index_queries)
         selected = self._select_blocks(indexer, heads, index_queries, cache.block_keys) if indexer else None
-        if indexer and cache.home:
+        if indexer and cache.host_copy:
             grid = (indexer.kept_blocks + 1, self.rows)
             self.run("attention", template("stage_blocks", heads), grid, _STAGE_THREADS, cache, selected, self.place)
 
@@ -174,9 +181,10 @@ class CudaOps(ABC):
         self.run("attention", name, (block.heads, self.rows), block.head_size, *joining)
         return out
 
-    def store_kv(self, block: Attention, x: Activation) -> None:
-        key, value, *index = self.project(x, block.key, block.value, *([block.indexer.key] if block.indexer else []))
-        inputs = (None, key.values, value.values, None, index[0].values if index else None)
+    def store_kv(
+        self, block: Attention, key: Activation, value: Activation, index_key: Activation | None = None
+    ) -> None:
+        inputs = (None, key.values, value.values, None, index_key.values if index_key else None)
         self._prepare_heads(self.state.kv[block], block, inputs, None, None)
 
     def add_ngram(self, block: Ngram) -> None:
@@ -190,7 +198,7 @@ class CudaOps(ABC):
         arguments = (key, value, query, floats(block.key_norm), floats(block.conv_norm), self.model.epsilon, gates)
         self.run("ngram", template("gate_ngram", hidden, streams, threads), (streams, self.rows), threads, *arguments)
         name = template("add_ngram", hidden, streams, block.conv.columns, block.dilation)
-        adding = (floats(block.conv), *self.state.running[block], self.place, self.rows, self.residual.streams)
+        adding = (floats(block.conv), *self.state.recurrent[block], self.place, self.rows, self.residual.streams)
         self.run_elementwise("ngram", name, streams * hidden, key, value, gates, *adding)
 
     def states(self, reader: Reader) -> Activation:
@@ -204,17 +212,17 @@ class CudaOps(ABC):
     def keep(self, states: Activation) -> None:
         width, first = self.model.streams * self.model.hidden, max(self.rows - MAX_STEP_ROWS, 0)
         grid = (ceil_div(width, ELEMENTWISE_THREADS), self.rows - first)
-        arguments = (states.values, self._step_place, first, *self.state.running[self.model.mtp])
+        arguments = (states.values, self._input_place, first, *self.state.recurrent[self.model.mtp])
         self.run("mtp", template("keep_states", width), grid, ELEMENTWISE_THREADS, *arguments)
 
-    def join(self, draft: MtpLayer, states: Activation | None) -> None:
+    def join(self, mtp: MtpLayer, states: Activation | None) -> None:
         hidden, streams, threads = self.model.hidden, self.model.streams, _threads_for(self.model.hidden)
         joined = self.activation("joined", streams * 2 * hidden)
-        inputs = (self._embeddings(), states.values if states else None, *self.state.running[draft], self._step_place)
-        norms = (self.weights.floats(draft.embedding_norm), self.weights.floats(draft.state_norm), self.model.epsilon)
+        inputs = (self._embeddings(), states.values if states else None, *self.state.recurrent[mtp], self._input_place)
+        norms = (self.weights.floats(mtp.embedding_norm), self.weights.floats(mtp.state_norm), self.model.epsilon)
         name = template("join_states", hidden, streams, threads)
         self.run("mtp", name, (streams, self.rows), threads, *inputs, *norms, joined)
-        self.residual, self.place = Residual(self.project_streams(joined, draft.join)), self._draft_place
+        self.residual, self.place = Residual(self.project_streams(joined, mtp.join)), self._mtp_place
 
     def route(self, block: Moe, logits: Activation, routing: Argument, first_slot: int = 0) -> None:
         name, grid = template("route_rows", block.router.rows, block.used), (ceil_div(self.rows, _ROUTED_ROWS),)
@@ -240,7 +248,7 @@ class CudaOps(ABC):
         """As delta_net.cuh's DeltaNet, DeltaNetWeights and DeltaNetState."""
         sizes = (block.key_heads, block.value_heads, block.head_size, block.conv.columns, block.silu_gate)
         weights = tuple(map(self.weights.floats, (block.conv, block.decay_rate, block.time_bias, block.norm)))
-        return template("DeltaNet", *sizes), weights, self.state.running[block]
+        return template("DeltaNet", *sizes), weights, self.state.recurrent[block]
 
     def write_and_normalize(self, norm: Tensor, out: Activation) -> None:
         model, streams, threads = self.model, self.residual.streams, _threads_for(self.model.hidden)
@@ -256,11 +264,11 @@ class CudaOps(ABC):
     ) -> None:
         settings, indexer = self.loaded.settings, block.indexer
         if block.window and cache.tokens < min(settings.max_context, block.window + self.rows):
-            raise ValueError(f"A step of {self.rows} rows is more than was planned for")
+            raise ValueError(f"A pass of {self.rows} rows is more than was planned for")
         norms = (block.query_norm, block.key_norm, *((indexer.query_norm, indexer.key_norm) if indexer else [None] * 2))
         weights: Argument = (*map(self.weights.floats, norms), self.weights.frequencies(block.rope))
         query_heads = 0 if queries is None else block.heads + (indexer.heads if indexer else 0)
-        name = template("prepare_heads", _heads(block, settings.kv == "int8", bool(cache.home)))
+        name = template("prepare_heads", _heads(block, settings.kv == "int8", bool(cache.host_copy)))
         arguments = (inputs, weights, cache, self.place, self.model.epsilon, queries, index_queries)
         self.run("heads", name, (query_heads + block.kv_heads + bool(indexer), self.rows), 32, *arguments)
 
@@ -289,11 +297,11 @@ def expert_template(expert: FeedForward | None) -> str:
     return template("Expert", *types, expert.width, bool(expert.gate.bias), expert.clamped)
 
 
-def _heads(block: Attention, int8: bool, streamed: bool) -> str:
+def _heads(block: Attention, int8: bool, offloaded: bool) -> str:
     index = block.indexer
     indexing = (index.heads, index.head_size, index.block_tokens, index.kept_blocks) if index else (0, 0, 1, 0)
     sizes, rope = (block.heads, block.kv_heads, block.head_size), (block.rope.dims, block.rope.adjacent)
-    return template("Heads", *sizes, block.gated, *rope, *indexing, block.window, bool(block.sinks), int8, streamed)
+    return template("Heads", *sizes, block.gated, *rope, *indexing, block.window, bool(block.sinks), int8, offloaded)
 
 
 def _threads_for(width: int) -> int:

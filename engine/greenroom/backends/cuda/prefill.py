@@ -1,4 +1,4 @@
-"""Reads a prompt layer by layer over spans of chunks, so that an uncached expert crosses the link once a span."""
+"""Prefills layer by layer over spans of chunks, so that an uncached expert crosses PCIe once a span."""
 
 from collections.abc import Callable
 from traceback import clear_frames
@@ -14,6 +14,7 @@ from greenroom.backends.cuda.expert_streaming import ExpertStream
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.backends.cuda.ops import Loaded, Residual
 from greenroom.backends.cuda.prefill_ops import PrefillOps
+from greenroom.backends.cuda.state import SequenceState
 from greenroom.experts import prefill
 from greenroom.experts.layout import layer_sizes
 from greenroom.experts.tier import ExpertTier
@@ -34,21 +35,24 @@ class Prefill:
         self._memory: PrefillMemory | None = None
         self._ring: torch.Tensor | None = None
 
-    def run(self, step: ModelInput, after_layer: Callable[[float], None], warms_cache: bool = True) -> Residual:
-        """The last row's streams. What it borrows from the cache is kept until `end`."""
-        chunks, done = step.parts(self._chunk_rows), 0
+    def run(
+        self, state: SequenceState, inputs: ModelInput, after_layer: Callable[[float], None], warms_cache: bool = True
+    ) -> Residual:
+        """The last row's streams. What it borrows from the expert cache is kept until `end`."""
+        chunks, done = inputs.chunks(self._chunk_rows), 0
         while True:
-            memory = self._elastic.for_prefill(step.rows - done)
+            room = self._elastic.room()
+            memory = self._elastic.for_prefill(inputs.rows - done, room)
             count = -(-memory.span // self._chunk_rows)
             span, chunks = chunks[:count], chunks[count:]
             rows = sum(chunk.rows for chunk in span)
 
             def report(share: float, before: int = done, rows: int = rows) -> None:
-                after_layer((before + share * rows) / step.rows)
+                after_layer((before + share * rows) / inputs.rows)
 
-            self._begin(memory, rows, warms_cache)
+            self._begin(memory, room, rows, warms_cache)
             try:
-                last_row, done = self._read_span(span, report), done + rows
+                last_row, done = self._run_span(state, span, report), done + rows
             except BaseException as error:
                 clear_frames(error.__traceback__)  # their tensors would keep the borrowed VRAM from going back
                 raise
@@ -59,24 +63,26 @@ class Prefill:
         self._stream.drain()
         self._tier.synchronize()
         self._ring = self._memory = None
-        self._elastic.lend(0)
+        self._elastic.lend(0, self._elastic.room())
         prefill.end_prefill(self._tier)
 
-    def _begin(self, memory: PrefillMemory, rows: int, warms_cache: bool) -> None:
+    def _begin(self, memory: PrefillMemory, room: int, rows: int, warms_cache: bool) -> None:
         self._stream.drain()
         if memory != self._memory or self._ring is None:
             self._ring = self._memory = None
-            self._elastic.lend(memory.nbytes)
+            self._elastic.lend(memory.nbytes, room)
             size = memory.expert_slots * self._slot_bytes + QUAD
             self._ring, self._memory = torch.empty(size, dtype=torch.uint8, device=self._loaded.gpu.device), memory
         ring = self._ring.data_ptr() + np.arange(memory.expert_slots) * self._slot_bytes
         short = is_short(self._loaded.model, self._loaded.settings, rows)
         self._stream.begin(ring, rows, short, self._share, warms_cache)
 
-    def _read_span(self, chunks: list[ModelInput], report: Callable[[float], None]) -> Residual:
+    def _run_span(self, state: SequenceState, chunks: list[ModelInput], report: Callable[[float], None]) -> Residual:
         loaded, model, gpu = self._loaded, self._loaded.model, self._loaded.gpu
-        places = loaded.state.begin_span(chunks)
-        passes = [self._ops(loaded, chunk, place, self._stream) for chunk, place in zip(chunks, places, strict=True)]
+        places = state.begin_span(chunks)
+        passes = [
+            self._ops(loaded, state, chunk, place, self._stream) for chunk, place in zip(chunks, places, strict=True)
+        ]
         self._stream.resume(0)
         earlier: Any = None
         for number, layer in enumerate(model.layers):
@@ -86,11 +92,11 @@ class Prefill:
                     self._stream.drain()
                     self._elastic.follow()
                     self._stream.resume(number)
-            # All the mixers come first, which gives the link the most time for the layer's experts.
+            # All the mixers come first, which gives PCIe the most time for the layer's experts.
             for half in run_mixer, run_moe:
                 for ops in passes:
                     half(layer, ops)
-            if earlier is not None:  # the host keeps one layer ahead of the card, and so can stop it soon
+            if earlier is not None:  # the host keeps one layer ahead of the GPU, and so can stop it soon
                 gpu.synchronize(earlier)
             earlier = gpu.mark()
         last_row = passes[-1].residual.last_row()

@@ -1,4 +1,4 @@
-"""A prompt batch's operations: cuBLAS for dense matrices, and tensor-core kernels for the experts."""
+"""A prefill chunk's operations: cuBLAS for dense matrices, and tensor-core kernels for the experts."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from greenroom.backends.cuda.ops import (
     Units,
     expert_template,
 )
-from greenroom.backends.cuda.state import KvCache
+from greenroom.backends.cuda.state import KvCache, SequenceState
 from greenroom.backends.cuda.transfer import copy_now
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, HyperMixer, Moe
@@ -36,12 +36,14 @@ class PrefillOps(CudaOps):
     attention_splits = 1
     score_splits = 4
 
-    def __init__(self, loaded: Loaded, step: ModelInput, places: torch.Tensor, stream: ExpertStream) -> None:
+    def __init__(
+        self, loaded: Loaded, state: SequenceState, chunk: ModelInput, places: torch.Tensor, stream: ExpertStream
+    ) -> None:
         def sent(rows: Floats | None) -> Input:
             return lambda: torch.from_numpy(rows).to(loaded.gpu.device)
 
-        super().__init__(loaded, step.rows, places, sent(step.embeddings), sent(step.ngram_rows))
-        self._position, self._stream = step.position, stream
+        super().__init__(loaded, state, chunk.rows, places, sent(chunk.embeddings), sent(chunk.ngram_rows))
+        self._position, self._stream = chunk.position, stream
 
     def submit(self, launch: Launch) -> None:
         self.loaded.gpu.launch(launch)
@@ -91,17 +93,17 @@ class PrefillOps(CudaOps):
         return out
 
     def attend_in(self, cache: KvCache, block: Attention, inputs: tuple[torch.Tensor | None, ...]) -> Activation:
-        """A batch's queries read all of a streamed layer many times over, so they get a whole copy of it in VRAM."""
-        if not cache.home:
+        """A chunk's queries read all of an offloaded KV cache many times, so they get a whole copy of it in VRAM."""
+        if not cache.host_copy:
             return super().attend_in(cache, block, inputs)
         position, size = self._position, record_bytes(block, self.loaded.settings)
         whole = torch.empty(
             offloaded_kv_bytes(block, self.loaded.settings), dtype=torch.uint8, device=self.loaded.gpu.device
         )
         copy = whole.data_ptr()
-        copy_now(self.loaded.gpu, [(copy, cache.home, position * size)])
-        out = super().attend_in(cache._replace(records=copy, home=0), block, inputs)
-        copy_now(self.loaded.gpu, [(cache.home + position * size, copy + position * size, self.rows * size)])
+        copy_now(self.loaded.gpu, [(copy, cache.host_copy, position * size)])
+        out = super().attend_in(cache._replace(records=copy, host_copy=0), block, inputs)
+        copy_now(self.loaded.gpu, [(cache.host_copy + position * size, copy + position * size, self.rows * size)])
         return out
 
     def mix_experts(self, block: Moe, x: Activation) -> Activation:
@@ -173,7 +175,7 @@ class PrefillOps(CudaOps):
         self.run("experts_prefill", name, grid, CONTRACT_THREADS, work, down_offset, expanded, outputs, biases)
 
     def _exact_forms(self, count: int, *readers: Tensor) -> Activation:
-        """Buffers for `count` values, in the forms that these matrices read in a window."""
+        """Buffers for `count` values, in the forms that these matrices read in a decode step."""
         device, floats = self.loaded.gpu.device, {matrix.type.is_float for matrix in readers}
 
         def units(dtype: torch.dtype) -> Units:

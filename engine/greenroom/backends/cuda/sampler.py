@@ -24,17 +24,17 @@ class GpuSampler:
 
     def __init__(self, vocab: int, gpu: Gpu) -> None:
         self._gpu, self._vocab = gpu, vocab
-        self.inbound = _mirror(gpu, (len(_rule(_GREEDY)),), np.float32)
+        self.inbound = _mirror(gpu, (len(_parameters(_GREEDY)),), np.float32)
         """The rule. It must reach the card between `prepare` and the draw."""
         self._counts = _mirror(gpu, (vocab,), np.int32)  # as in sampling.cuh's Logits
         self._masks = _mirror(gpu, (MAX_STEP_ROWS, ceil_div(vocab, 32)), np.int32)
-        self._drawn = gpu.shared((MAX_STEP_ROWS, 2), np.int32)  # its Drawn
+        self._sampled = gpu.shared((MAX_STEP_ROWS, 2), np.int32)  # its Drawn
         self._logits = gpu.shared((MAX_STEP_ROWS * vocab,), np.float32)
         self._surveys, self._bins, self._entries = (
             torch.zeros(MAX_STEP_ROWS, words, dtype=torch.int32, device=gpu.device)
             for words in (2 * _DRAW_THREADS, 4 * _SEGMENTS * _DRAW_THREADS, vocab)
         )
-        self._on_card: dict[int, torch.Tensor] = {}  # the logits, by their width
+        self._on_gpu: dict[int, torch.Tensor] = {}  # the logits, by their width
         self._launches: dict[tuple[int, bool, bool, bool], list[Launch]] = {}
         self._penalties: Penalties | None = None
         self._counted = 0  # tokens of their reply
@@ -49,35 +49,35 @@ class GpuSampler:
     def kernels(self) -> set[Kernel]:
         return {launch.kernel for launches in self._launches.values() for launch in launches}
 
-    def record_guess(self, logits: Activation) -> list[Launch]:
+    def record_draft(self, logits: Activation) -> list[Launch]:
         """The end of a draft's graph."""
         return self._record(logits, 1, False, (None, None))
 
-    def prepare(self, draws: SamplingMetadata | None) -> None:
-        self.inbound[0][:] = _rule(draws or _GREEDY)
+    def prepare(self, sampling: SamplingMetadata | None) -> None:
+        self.inbound[0][:] = _parameters(sampling or _GREEDY)
         self._rows = 0
 
-    def draw(self, rows: int, draws: SamplingMetadata) -> None:
+    def sample(self, rows: int, sampling: SamplingMetadata) -> None:
         """Launches the kernels, behind those of the head."""
-        pieces = self._count(draws.penalties) if draws.penalties else []
+        pieces = self._count(sampling.penalties) if sampling.penalties else []
         self._rows = rows
-        if draws.fill_masks:
+        if sampling.fill_masks:
             masks = self._masks[0][:rows]
-            self._rows = draws.fill_masks(masks)
+            self._rows = sampling.fill_masks(masks)
             pieces.append(_piece(self._masks, 0, masks[: self._rows].nbytes))
         copy_now(self._gpu, pieces)
         if self._rows:
-            binned = draws.temperature > 0 and not 1 <= draws.top_k <= _SMALL_TOP_K
-            for launch in self._launches[self._rows, binned, bool(draws.penalties), bool(draws.fill_masks)]:
+            binned = sampling.temperature > 0 and not 1 <= sampling.top_k <= _SMALL_TOP_K
+            for launch in self._launches[self._rows, binned, bool(sampling.penalties), bool(sampling.fill_masks)]:
                 self._gpu.launch(launch)
 
     def tokens(self, rows: int) -> list[int | None]:
-        drawn = [None if token < 0 else token for token in self._drawn[: self._rows, 0].tolist()]
-        return drawn + [None] * (rows - self._rows)
+        sampled = [None if token < 0 else token for token in self._sampled[: self._rows, 0].tolist()]
+        return sampled + [None] * (rows - self._rows)
 
-    def guess(self) -> tuple[int, float]:
+    def draft_token(self) -> tuple[int, float]:
         """A draft's token and its probability."""
-        return max(self._drawn.item(0, 0), 0), self._drawn.view(np.float32).item(0, 1)
+        return max(self._sampled.item(0, 0), 0), self._sampled.view(np.float32).item(0, 1)
 
     def logits(self, rows: int, vocab: int | None = None) -> Callable[[], Floats]:
         """Fetches them at its first call. `vocab` is that of a shortened head."""
@@ -88,7 +88,7 @@ class GpuSampler:
             if not fetched:
                 logits = self._logits[: rows * width].reshape(rows, width)
                 with self._gpu.working():
-                    self._gpu.launch(to_host((logits, self._on_card[width])))
+                    self._gpu.launch(to_host((logits, self._on_gpu[width])))
                     self._gpu.synchronize()
                 fetched.append(logits)
             return fetched[0]
@@ -98,9 +98,9 @@ class GpuSampler:
     def _record(self, head: Activation, rows: int, binned: bool, changes: tuple[Argument, Argument]) -> list[Launch]:
         raw = head.values
         assert raw is not None
-        vocab, rule, surveys, drawn = raw.shape[1], self.inbound[1], self._surveys, self._drawn.ctypes.data
-        logits, segments = (raw, *changes, rule), (self._bins, self._entries)
-        self._on_card[vocab] = raw
+        vocab, parameters, surveys, sampled = raw.shape[1], self.inbound[1], self._surveys, self._sampled.ctypes.data
+        logits, segments = (raw, *changes, parameters), (self._bins, self._entries)
+        self._on_gpu[vocab] = raw
 
         def launch(name: str, grid: tuple[int, ...], threads: int, *arguments: Argument) -> Launch:
             return Launch(Kernel("sampling", template(name, vocab)), grid, threads, *arguments)
@@ -108,10 +108,14 @@ class GpuSampler:
         grid = (32 * _DRAW_THREADS // _SURVEY_THREADS, rows)
         survey = launch("survey_logits", grid, _SURVEY_THREADS, logits, surveys)
         if not binned:
-            return [survey, launch("sample_top_k", (rows,), _DRAW_THREADS, logits, surveys, drawn)]
+            return [survey, launch("sample_top_k", (rows,), _DRAW_THREADS, logits, surveys, sampled)]
         grid = (ceil_div(vocab, ceil_div(vocab, _SEGMENTS * _DRAW_THREADS) * _DRAW_THREADS), rows)
         binning = launch("bin_logits", grid, _DRAW_THREADS, logits, surveys, segments)
-        return [survey, binning, launch("sample_from_bins", (rows,), _DRAW_THREADS, rule, surveys, segments, drawn)]
+        return [
+            survey,
+            binning,
+            launch("sample_from_bins", (rows,), _DRAW_THREADS, parameters, surveys, segments, sampled),
+        ]
 
     def _count(self, penalties: Penalties) -> list[tuple[int, int, int]]:
         """Brings the host's counts up to date. Returns the copies that do the same for the card's."""
@@ -138,11 +142,11 @@ def _piece(mirror: Mirror, start: int, size: int) -> tuple[int, int, int]:
     return mirror[1].data_ptr() + start, mirror[0].ctypes.data + start, size
 
 
-def _rule(draws: SamplingMetadata) -> list[float]:
+def _parameters(sampling: SamplingMetadata) -> list[float]:
     """As sampling.cuh's Draws."""
-    given = draws.penalties
-    filters = (draws.top_k, draws.top_p, draws.min_p) if draws.temperature else (1, 1, 0)
+    given = sampling.penalties
+    filters = (sampling.top_k, sampling.top_p, sampling.min_p) if sampling.temperature else (1, 1, 0)
     penalties = (given.repetition, given.presence, given.frequency) if given else (1, 0, 0)
-    uniforms = (*draws.uniforms, *[0] * (MAX_STEP_ROWS - len(draws.uniforms)))
-    drafts = (*draws.drafts, *[-1] * (MAX_STEP_ROWS - 1 - len(draws.drafts)))
-    return [draws.temperature, *filters, *penalties, *uniforms, *drafts]
+    uniforms = (*sampling.uniforms, *[0] * (MAX_STEP_ROWS - len(sampling.uniforms)))
+    drafts = (*sampling.drafts, *[-1] * (MAX_STEP_ROWS - 1 - len(sampling.drafts)))
+    return [sampling.temperature, *filters, *penalties, *uniforms, *drafts]

@@ -1,4 +1,4 @@
-"""What the card remembers of the sequence, laid out as each block's kernel describes."""
+"""One sequence's KV cache and recurrent state on the GPU, laid out as each block's kernel describes."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from greenroom.planner import cuda_memory
 from greenroom.settings import MAX_STEP_ROWS, Settings
 
 Places = tuple[int, ...]
-"""Two of common.cuh's Place: the step's, and the draft layer's."""
+"""Two of common.cuh's Place: the model's, and the MTP layer's."""
+
+PLACES_WORDS = 8
 
 
 class KvCache(NamedTuple):
@@ -24,57 +26,57 @@ class KvCache(NamedTuple):
     tokens: int
     block_keys: int
     raw_keys: int
-    home: int
+    host_copy: int
     tags: int
     claims: int
 
 
 class SequenceState:
-    """Nothing is ever cleared: a step at position 0 starts afresh, and nothing past the position is read."""
+    """Nothing is ever cleared: a pass at position 0 starts afresh, and nothing past the position is read."""
 
     def __init__(self, model: Model, settings: Settings, gpu: Gpu) -> None:
         self._settings, self._gpu = settings, gpu
-        self.places = torch.zeros(8, dtype=torch.int32, device=gpu.device)
+        self.places = torch.zeros(PLACES_WORDS, dtype=torch.int32, device=gpu.device)
         self._serial = 0
         self._folded = np.zeros(1, np.int64)  # how many tokens DeltaNet's state holds. Its journal has those after
         self._held: list[torch.Tensor] = []
         self._tags: list[torch.Tensor] = []
         self._regions: list[Region] = []
 
-        self.running: dict[object, tuple[int, ...]] = {}
-        """The addresses of `footprint.recurrent_state_sizes`."""
+        self.recurrent: dict[object, tuple[int, ...]] = {}
+        """The addresses of `cuda_memory.recurrent_state_sizes`."""
         parts = cuda_memory.recurrent_state_sizes(model)
-        self._recurs = bool(parts)
+        self._is_recurrent = bool(parts)
         if parts:
             at = self._region(sum(map(sum, parts.values())))
             self._regions.append(Region(self._folded.ctypes.data, self._folded.nbytes, in_ram=True))
             for block, sizes in parts.items():
                 *starts, at = accumulate(sizes, initial=at)
-                self.running[block] = tuple(starts)
+                self.recurrent[block] = tuple(starts)
         self.kv = {block: self._kv_cache(block) for block in model.mixers if isinstance(block, Attention)}
-        self.memory = SequenceMemory(self._regions, gpu, self._settle)
+        self.memory = SequenceMemory(self._regions, gpu, self._before_copy)
 
-    def begin_window(self, step: ModelInput) -> Places:
-        return self._begin(step, folds=0)
+    def begin_step(self, inputs: ModelInput) -> Places:
+        return self._begin(inputs, folds=0)
 
     def begin_span(self, chunks: list[ModelInput]) -> torch.Tensor:
-        """Each chunk's places, on the card."""
+        """Each chunk's places, on the GPU."""
         places = [self._begin(chunk, folds=chunk.rows) for chunk in chunks]
-        self._forget_copies()
+        self._invalidate_resident()
         return torch.tensor(places, dtype=torch.int32, device=self._gpu.device)
 
-    def places_for(self, step: ModelInput, replay: int = 0) -> Places:
-        if not 0 <= step.position <= self._settings.max_context - step.rows:  # the kernels trust this
-            raise ValueError(f"{step.rows} rows from position {step.position} do not fit the context")
+    def places_for(self, inputs: ModelInput, replay: int = 0) -> Places:
+        if not 0 <= inputs.position <= self._settings.max_context - inputs.rows:  # the kernels trust this
+            raise ValueError(f"{inputs.rows} rows from position {inputs.position} do not fit the context")
         self._serial = self._serial % (2**31 - 1) + 1
-        return step.position, replay, self._serial, 0, max(step.position - 1, 0), 0, self._serial, 0
+        return inputs.position, replay, self._serial, 0, max(inputs.position - 1, 0), 0, self._serial, 0
 
-    def _begin(self, step: ModelInput, folds: int) -> Places:
-        replay = step.position - int(self._folded[0]) if step.position and self._recurs else 0
+    def _begin(self, inputs: ModelInput, folds: int) -> Places:
+        replay = inputs.position - int(self._folded[0]) if inputs.position and self._is_recurrent else 0
         if not 0 <= replay <= MAX_STEP_ROWS:
-            raise ValueError(f"A step at position {step.position} does not follow the last one")
-        places = self.places_for(step, replay)
-        self._folded[0] = step.position + folds
+            raise ValueError(f"A pass at position {inputs.position} does not follow the last one")
+        places = self.places_for(inputs, replay)
+        self._folded[0] = inputs.position + folds
         return places
 
     def _kv_cache(self, block: Attention) -> KvCache:
@@ -86,24 +88,24 @@ class SequenceState:
         keys = self._region(
             cuda_memory.block_key_bytes(block, settings), 0 if straddle else blocks * indexer.head_size * 2
         )
-        (raw_keys,) = self.running[block]
+        (raw_keys,) = self.recurrent[block]
         if not (size := cuda_memory.offloaded_kv_bytes(block, settings)):
             return KvCache(self._region(tokens * record, PAGE_TOKENS * record), tokens, keys, raw_keys, 0, 0, 0)
-        home = self._gpu.shared((size,), np.uint8).ctypes.data
-        self._regions.append(Region(home, size, PAGE_TOKENS * record, in_ram=True))
-        spots = tokens // indexer.block_tokens
-        self._tags.append(tags := torch.full((spots,), -1, dtype=torch.int32, device=self._gpu.device))
+        host_copy = self._gpu.shared((size,), np.uint8).ctypes.data
+        self._regions.append(Region(host_copy, size, PAGE_TOKENS * record, in_ram=True))
+        lines = tokens // indexer.block_tokens
+        self._tags.append(tags := torch.full((lines,), -1, dtype=torch.int32, device=self._gpu.device))
         copies, claims = self._zeros(tokens * record), self._zeros(tags.nbytes)
-        return KvCache(copies, tokens, keys, raw_keys, home, tags.data_ptr(), claims)
+        return KvCache(copies, tokens, keys, raw_keys, host_copy, tags.data_ptr(), claims)
 
-    def _settle(self, replaces_page: bool) -> None:
+    def _before_copy(self, replaces_page: bool) -> None:
         with self._gpu.working():
             if replaces_page:
-                self._forget_copies()
+                self._invalidate_resident()
             self._gpu.synchronize()
 
-    def _forget_copies(self) -> None:
-        """Of streamed records, which are about to change behind the windows' backs."""
+    def _invalidate_resident(self) -> None:
+        """Empties VRAM's cache of an offloaded KV cache, whose host copy is about to change outside a decode step."""
         for tags in self._tags:
             tags.fill_(-1)
 

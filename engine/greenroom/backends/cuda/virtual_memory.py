@@ -1,4 +1,4 @@
-"""VRAM whose end can be unmapped and mapped again, while its addresses, and so the captured graphs, stay valid."""
+"""VRAM whose end can be unmapped and mapped again, while its addresses, and so the CUDA graphs, stay valid."""
 
 from cuda.bindings import driver
 
@@ -9,7 +9,7 @@ _PIECE_BYTES = 32 * 2**20
 
 
 class ElasticMemory:
-    """A range of addresses, backed from its start in pieces. Nothing on the card may be using a piece that goes."""
+    """A range of addresses, backed from its start in pieces. Nothing on the GPU may be using a piece that goes."""
 
     def __init__(self, size: int) -> None:
         self._kind, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
@@ -23,7 +23,7 @@ class ElasticMemory:
         self.address = int(checked(driver.cuMemAddressReserve(self._most, 0, 0, 0)))
 
     def resize(self, size: int) -> int:
-        """Says how much is mapped: at least `size`, unless the card is full."""
+        """Says how much is mapped: at least `size`, unless the VRAM is full."""
         wanted = min(ceil_div(size, _PIECE_BYTES) * _PIECE_BYTES, self._most)
         while self._mapped > wanted:
             start = (self._mapped - 1) // _PIECE_BYTES * _PIECE_BYTES

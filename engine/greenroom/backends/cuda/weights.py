@@ -38,7 +38,7 @@ class Weights:
         if model.mtp:
             self.mtp_experts = mtp_experts(model.mtp)
             """Their types and shapes on the card."""
-            self.first_draft_slot = load_experts(model.mtp.layer.moe.experts, self.mtp_experts, gpu)
+            self.first_mtp_slot = load_experts(model.mtp.layer.moe.experts, self.mtp_experts, gpu)
 
     def packed(self, tensor: Tensor) -> int:
         return self._addresses[tensor]

@@ -34,7 +34,7 @@ class _Index:
         return earlier
 
 
-class Lookup:
+class PromptLookup:
     """Follows a list that grows. A match is kept for as long as it holds, unless it is short and a longer one shows."""
 
     def __init__(self, tokens: list[int], reply: int) -> None:
@@ -45,7 +45,7 @@ class Lookup:
         self._short, self._long = _Index(known, SHORTEST, room), _Index(known, LONG, room)
 
     def advance(self) -> bool:
-        """Takes in the next token, and says whether the match had foretold it."""
+        """Takes in the next token, and says whether the match had predicted it."""
         tokens, length = self._tokens, self._known + 1
         self._known = length
         if right := self.match > 0 and tokens[self._source] == tokens[length - 1]:

@@ -34,7 +34,7 @@ class Workspace:
 
     def rows(self, role: Hashable, count: int, width: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         if count > self.capacity:
-            raise ValueError(f"A step of {count} rows is more than the {self.capacity} planned for")
+            raise ValueError(f"A pass of {count} rows is more than the {self.capacity} planned for")
         if (role, width) not in self._buffers:
             self._buffers[role, width] = reserve((self.capacity, width), dtype)
         return self._buffers[role, width][:count]

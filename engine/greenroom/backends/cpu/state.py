@@ -1,0 +1,123 @@
+"""One sequence's KV cache and recurrent state, in the structures that the native library takes."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from greenroom.backends.cpu.weights import NativeWeights
+from greenroom.backends.cpu.workspace import reserve
+from greenroom.experts.slot_memory import RamSlots
+from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.models.blocks import GROUP, KV_TILE, Attention, DeltaNet, Indexer, Model, Rope
+from greenroom.native import structures
+from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
+from greenroom.weights.types import Tensor
+
+_REJECTABLE = MAX_STEP_ROWS - 1  # a step's first row is always accepted
+
+
+class SequenceState:
+    """Owns all that its structures point to. Nothing needs resetting: a pass at position 0 starts each state afresh."""
+
+    def __init__(self, model: Model, settings: Settings, weights: NativeWeights) -> None:
+        self._epsilon, self._max_context, self._prefill = model.epsilon, settings.max_context, settings.prefill
+        self._int8, self._weights = settings.kv == "int8", weights
+        self._regions: list[Region] = []
+        self._arrays: list[NDArray[Any]] = []
+        self._structures: dict[object, ctypes.Structure] = {}
+        for layer in model.layers:
+            if layer.ngram:
+                self._add_convolution(layer.ngram.conv, layer.ngram.dilation)
+            if isinstance(layer.mixer, DeltaNet):
+                self._add_delta_net(layer.mixer)
+            else:
+                self._add_attention(layer.mixer)
+        if model.mtp:
+            self._add_attention(model.mtp.attention)
+            self.kept_states = self._state((RING_ROWS, model.streams * model.hidden))  # a ring by position
+        # The first and the last position that the recurrent state can go on from. A checkpoint includes them.
+        self.starts = self._state((2,), np.int64) if any(not region.page_bytes for region in self._regions) else None
+        self.memory = SequenceMemory(self._regions, RamSlots())
+
+    def __getitem__(self, block: Attention | Indexer | DeltaNet | Tensor) -> ctypes.Structure:
+        """A convolution goes by its taps."""
+        return self._structures[block]
+
+    def _state(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, row_tokens: int = 0) -> NDArray[Any]:
+        """With `row_tokens`, each row stands for that many positions. It is paged if no row lies in two pages."""
+        array = reserve(shape, dtype)
+        page_rows = PAGE_TOKENS // row_tokens if row_tokens and PAGE_TOKENS % row_tokens == 0 else 0
+        self._arrays.append(array)
+        self._regions.append(Region(array.ctypes.data, array.nbytes, page_rows * array[0].nbytes))
+        return array
+
+    def _add_convolution(self, taps: Tensor, dilation: int) -> None:
+        ring = (taps.columns - 1) * dilation + _REJECTABLE
+        self._structures[taps] = structures.Convolution(
+            taps=self._weights.taps(taps),
+            history=self._state((ring, taps.rows)).ctypes.data,
+            channels=taps.rows,
+            tap_count=taps.columns,
+            dilation=dilation,
+            ring=ring,
+        )
+
+    def _add_delta_net(self, block: DeltaNet) -> None:
+        self._add_convolution(block.conv, dilation=1)
+        self._structures[block] = structures.DeltaNet(
+            decay_rate=self._weights.floats(block.decay_rate),
+            time_bias=self._weights.floats(block.time_bias),
+            norm=self._weights.floats(block.norm),
+            memory=self._state((block.value_heads, block.head_size, block.head_size)).ctypes.data,
+            journal=self._state((_REJECTABLE, block.value_heads, 2 * block.head_size + 2)).ctypes.data,
+            key_heads=block.key_heads,
+            value_heads=block.value_heads,
+            head_size=block.head_size,
+            silu_gate=block.silu_gate,
+            epsilon=self._epsilon,
+        )
+
+    def _add_attention(self, block: Attention) -> None:
+        tokens = block.cached_tokens(self._max_context, self._prefill)
+        head_bytes = block.head_size // GROUP * (GROUP + 2) if self._int8 else 2 * block.head_size
+        shape = (-(-tokens // KV_TILE), block.kv_heads, head_bytes * KV_TILE)
+        keys, values = (self._state(shape, np.uint8, 0 if block.window else KV_TILE) for _ in range(2))
+        self._structures[block] = structures.Attention(
+            rope=self._weights.rope(block.rope),
+            query_norm=block.query_norm and self._weights.floats(block.query_norm),
+            key_norm=block.key_norm and self._weights.floats(block.key_norm),
+            sinks=block.sinks and self._weights.floats(block.sinks),
+            keys=keys.ctypes.data,
+            values=values.ctypes.data,
+            heads=block.heads,
+            kv_heads=block.kv_heads,
+            head_size=block.head_size,
+            gated=block.gated,
+            block_tokens=block.indexer.block_tokens if block.indexer else 0,
+            kept_blocks=block.indexer.kept_blocks if block.indexer else 0,
+            window=block.window,
+            ring=tokens,
+            int8=self._int8,
+            scale=block.scale,
+            epsilon=self._epsilon,
+        )
+        if block.indexer:
+            self._add_indexer(block.indexer, block.rope)
+
+    def _add_indexer(self, block: Indexer, rope: Rope) -> None:
+        blocks, ring = -(-self._max_context // block.block_tokens), block.block_tokens + RING_ROWS
+        self._structures[block] = structures.Indexer(
+            rope=self._weights.rope(rope),
+            query_norm=self._weights.floats(block.query_norm),
+            key_norm=self._weights.floats(block.key_norm),
+            keys=self._state((blocks, block.head_size), row_tokens=block.block_tokens).ctypes.data,
+            recent=self._state((ring, block.head_size)).ctypes.data,
+            heads=block.heads,
+            head_size=block.head_size,
+            block_tokens=block.block_tokens,
+            kept_blocks=block.kept_blocks,
+            ring=ring,
+            epsilon=self._epsilon,
+        )

@@ -1,0 +1,54 @@
+"""A prompt as a list of segments, and the content hashes that the prompt cache compares."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.int64]
+"""One for each position. Two prompts have the same state for as long as their hashes are equal."""
+
+
+class Embeddings(NamedTuple):
+    """Rows that the model takes in place of token embeddings, as a vision tower makes of an image."""
+
+    rows: NDArray[np.float32]  # (positions, hidden). The model's embedding scale is not applied to them
+    placeholder: int  # the token that the n-gram table, the penalties and prompt lookup see at these positions
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A run of tokens, or of embedded rows."""
+
+    positions: range
+    hashes: Hashes
+    embeddings: Embeddings | None = None
+
+
+class Prompt:
+    def __init__(self, *parts: Iterable[int] | Embeddings) -> None:
+        self.segments: list[Segment] = []
+        self.tokens: list[int] = []  # one for each position
+        for part in parts:
+            start = len(self.tokens)
+            if isinstance(part, Embeddings):
+                self.tokens += [part.placeholder] * len(part.rows)
+                hashes, embeddings = np.full(len(part.rows), _content_hash(part)), part
+            else:  # a token is its own hash, so runs match token by token, however they are cut
+                self.tokens.extend(part)
+                hashes, embeddings = np.array(self.tokens[start:], np.int64), None
+            self.segments.append(Segment(range(start, len(self.tokens)), hashes, embeddings))
+
+    @property
+    def hashes(self) -> Hashes:
+        return np.concatenate([np.empty(0, np.int64), *(segment.hashes for segment in self.segments)])
+
+
+def _content_hash(embeddings: Embeddings) -> np.int64:
+    """Negative, so that it equals no token."""
+    digest = hashlib.sha256(b"%d " % embeddings.placeholder)
+    digest.update(np.ascontiguousarray(embeddings.rows, np.float32).data)
+    return np.int64(-1 - (int.from_bytes(digest.digest()[:8]) >> 1))
