@@ -8,6 +8,7 @@ import pytest
 
 from greenroom.hardware import vram_budget
 from greenroom.hardware.vram_budget import has_vram_budget, open_vram_budget
+from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES
 
 GIB = 1 << 30
 LUID = struct.pack("<Ii", 0x0001_A2B3, 7)
@@ -43,7 +44,9 @@ class ComObject:
 
 @pytest.fixture
 def nvml(monkeypatch):
-    state = SimpleNamespace(free=5 * GIB, opened=0, driver=True, model=pynvml.NVML_DRIVER_WDDM)
+    state = SimpleNamespace(
+        free=5 * GIB, total=12 * GIB, display=1, opened=0, driver=True, model=pynvml.NVML_DRIVER_WDDM
+    )
 
     def answer(holds, value=None):
         if not holds:
@@ -58,6 +61,7 @@ def nvml(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: answer(uuid == "GPU-aaaa", state))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda card: answer(card.free is not None, card))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentDriverModel", lambda card: card.model)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetDisplayActive", lambda card: card.display)
     monkeypatch.setattr(vram_budget, "_is_windows", lambda: False)
     monkeypatch.setattr(vram_budget.platform, "release", lambda: "6.8.0-45-generic")
     return state
@@ -127,10 +131,23 @@ def test_windows_follows_the_dxgi_budget_below_zero_and_releases_what_it_took(dx
 @pytest.mark.parametrize(
     ("luid", "change"), [(None, {}), (bytes(8), {}), (LUID, {"newest": b""}), (LUID, {"budget": None})]
 )
-def test_windows_never_falls_back_to_nvml(dxgi, luid, change):
+@pytest.mark.parametrize(("display", "reserve"), [(1, 3 * GIB // 2), (0, GIB // 2)])
+def test_where_dxgi_fails_after_the_probe_the_large_reserve_is_kept_and_that_is_said(
+    dxgi, nvml, caplog, luid, change, display, reserve
+):
+    assert has_vram_budget(nvml)
     vars(dxgi).update(change)
-    assert open_vram_budget("GPU-aaaa", luid) is None
+    nvml.display = display
+    read = open_vram_budget("GPU-aaaa", luid)
+    nvml.free = reserve
+    assert read() == ELASTIC_RESERVE_BYTES, "which the elastic cache leaves free"
+    assert "leaves more VRAM free" in caplog.text
     assert (dxgi.factory.references, dxgi.adapter.references) == (0, 0)
+
+
+def test_where_dxgi_and_nvml_both_fail_the_remedy_is_named(dxgi, nvml, caplog):
+    nvml.driver = False
+    assert open_vram_budget("GPU-aaaa", None) is None and "--vram-limit" in caplog.text
 
 
 def test_the_probe_expects_no_budget_without_wddm_or_dxgi_1_4(dxgi, nvml, monkeypatch):

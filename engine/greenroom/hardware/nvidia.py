@@ -16,7 +16,7 @@ import psutil
 import pynvml
 
 from greenroom.hardware.description import Gpu, Holder
-from greenroom.hardware.vram_budget import has_vram_budget
+from greenroom.hardware.vram_budget import drives_display, has_vram_budget
 from greenroom.installation import NOT_DOWNLOADED, runtime_folder, torch_remedy
 
 OLDEST_CAPABILITY = (7, 5)
@@ -97,7 +97,7 @@ def _describe(handle: object) -> Gpu:
         vram_total_bytes=memory.total,
         vram_free_bytes=memory.free,
         pcie_gb_s=round(PCIE_3_LANE_GB_S * 2 ** ((generation or 3) - 3) * (lanes or 16), 1),
-        drives_display=_optional(pynvml.nvmlDeviceGetDisplayActive, handle) != pynvml.NVML_FEATURE_DISABLED,
+        drives_display=drives_display(handle),
         vram_gb_s=round(bus_bits / 8 * 2 * memory_mhz / 1000, 1) if bus_bits and memory_mhz else None,
         pcie_link=f"{generation}.0 x{lanes}" if generation and lanes else None,
         compute_capability="{}.{}".format(*capability) if capability else None,

@@ -1,6 +1,7 @@
 """How much more VRAM this process may take, as other programs come and go. The elastic expert cache follows it."""
 
 import ctypes
+import logging
 import platform
 import sys
 import weakref
@@ -10,6 +11,8 @@ from typing import Any
 from uuid import UUID
 
 import pynvml
+
+from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES, large_reserve
 
 Reader = Callable[[], int | None]
 """The bytes that may still be allocated: less than 0 over budget, and None if a reading fails. Any thread may ask."""
@@ -25,10 +28,26 @@ def open_vram_budget(uuid: str, luid: bytes | None) -> Reader | None:
     """None where the budget cannot be read. `uuid` is NVML's "GPU-...", and `luid` the 8 bytes of cuDeviceGetLuid.
 
     Windows pages a process that exceeds its DXGI budget, whatever NVML calls free. WSL does too, and has no DXGI.
+
+    DXGI can fail for this adapter although the probe found it, and the plan then has only the elastic reserve. So
+    without DXGI, Windows gets NVML's free memory less the rest of the large reserve, and the cache shrinks to leave it.
     """
-    if _is_windows():
-        return _open_dxgi(luid) if luid else None
-    return None if _is_wsl() else _open_nvml(uuid)
+    if not _is_windows():
+        return None if _is_wsl() else _open_nvml(uuid)
+    if luid and (budget := _open_dxgi(luid)):
+        return budget
+    free = _open_nvml(uuid, keeps_large_reserve=True)
+    remedy = "the engine leaves more VRAM free" if free else "the cache cannot shrink. If it slows, give --vram-limit"
+    logging.getLogger(__name__).warning("Windows does not report this GPU's VRAM budget, so %s.", remedy)
+    return free
+
+
+def drives_display(handle: object) -> bool:
+    """Of an NVML device. True if the driver does not tell."""
+    try:
+        return bool(pynvml.nvmlDeviceGetDisplayActive(handle) != pynvml.NVML_FEATURE_DISABLED)
+    except pynvml.NVMLError:
+        return True
 
 
 def has_vram_budget(handle: object) -> bool:
@@ -36,7 +55,7 @@ def has_vram_budget(handle: object) -> bool:
     if not _is_windows():
         return not _is_wsl()
     try:
-        is_wddm = pynvml.nvmlDeviceGetCurrentDriverModel(handle) == pynvml.NVML_DRIVER_WDDM  # DXGI sees no other card
+        is_wddm = pynvml.nvmlDeviceGetCurrentDriverModel(handle) == pynvml.NVML_DRIVER_WDDM  # DXGI sees no other GPU
     except pynvml.NVMLError:
         return False
     if factory := _create_factory():
@@ -52,10 +71,10 @@ def _is_wsl() -> bool:
     return "microsoft" in platform.release().lower()
 
 
-def _open_nvml(uuid: str) -> Reader | None:
+def _open_nvml(uuid: str, keeps_large_reserve: bool = False) -> Reader | None:
     def read() -> int | None:
         try:
-            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) - withheld
         except pynvml.NVMLError:
             return None
 
@@ -63,6 +82,10 @@ def _open_nvml(uuid: str) -> Reader | None:
         pynvml.nvmlInit()  # counted, so a probe's shutdown leaves this one open
         weakref.finalize(read, pynvml.nvmlShutdown).atexit = False
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        withheld = 0
+        if keeps_large_reserve:
+            total = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+            withheld = large_reserve(total, drives_display(handle)) - ELASTIC_RESERVE_BYTES
     except pynvml.NVMLError:
         return None
     return None if read() is None else read

@@ -13,9 +13,6 @@ RUNTIME_BYTES = 1184 * 2**20
 """The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. On an H200 this
 leaves 0.3 GiB to spare."""
 
-ELASTIC_RESERVE_BYTES = 384 * 2**20
-"""What the engine leaves free where it can read the VRAM budget, and so shrinks its cache when others need more."""
-
 STAGING_EXPERTS = 16
 """The fewest slots that a prefill streams uncached experts through."""
 

@@ -2,9 +2,9 @@
 
 from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
+from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES, large_reserve
 from greenroom.models.blocks import Attention, DeltaNet, Model
 from greenroom.planner.cuda_memory import (
-    ELASTIC_RESERVE_BYTES,
     checkpoint_bytes,
     fixed_vram_bytes,
     mtp_experts,
@@ -27,12 +27,8 @@ def amount(size: float) -> str:
 
 
 def vram_reserve(gpu: Gpu) -> int:
-    """The VRAM left free for other programs. When it is oversubscribed, Windows pages it to RAM without an error."""
-    if gpu.has_vram_budget:  # the expert cache shrinks when they need more
-        return ELASTIC_RESERVE_BYTES
-    if not gpu.drives_display:
-        return GIB // 2
-    return 3 * GIB // 2 if gpu.vram_total_bytes <= 16 * GIB else GIB
+    """The VRAM left free for other programs."""
+    return ELASTIC_RESERVE_BYTES if gpu.has_vram_budget else large_reserve(gpu.vram_total_bytes, gpu.drives_display)
 
 
 def vram_budget(gpu: Gpu, limit_gib: float | None) -> int:

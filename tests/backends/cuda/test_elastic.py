@@ -11,8 +11,8 @@ from greenroom.backends.cuda import elastic_cache
 from greenroom.backends.cuda.driver import CudaGpu
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.inputs import embed
+from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES
 from greenroom.planner import cuda_memory
-from greenroom.planner.cuda_memory import ELASTIC_RESERVE_BYTES
 from tests.backends.cuda.test_backend import small, some_tokens
 from tests.backends.cuda.test_prefill import opened_on
 from tests.support.feeding import decode_logits, prefill_logits

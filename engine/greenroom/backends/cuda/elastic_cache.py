@@ -10,9 +10,10 @@ from greenroom.backends.cuda.transfer import copy_now
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.slot_memory import Pieces
 from greenroom.experts.tier import ExpertTier
+from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES
 from greenroom.models.blocks import Model
 from greenroom.planner import cuda_memory
-from greenroom.planner.cuda_memory import ELASTIC_RESERVE_BYTES, PrefillMemory
+from greenroom.planner.cuda_memory import PrefillMemory
 from greenroom.settings import Settings
 
 POLL_S = 0.25
