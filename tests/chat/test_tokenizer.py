@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from greenroom.chat.stream import TextStream
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
+from greenroom.generation.reply import Reply
 from greenroom.hub.catalogue import STARTER
 from greenroom.hub.synthetic import END_OF_TEXT, FIRST_WORD, byte_tokenizer
 from greenroom.weights.gguf import GgufFile
@@ -69,8 +69,8 @@ def test_granite_does_not_isolate_digits(granite_tokenizer):
 
 def test_text_comes_back_in_whole_characters(granite_tokenizer):
     for text in texts():
-        stream = TextStream()
-        assert "".join(stream.feed(granite_tokenizer.token_bytes(id)) for id in granite_tokenizer.encode(text)) == text
+        deltas = Reply.unparsed(granite_tokenizer, ignore_eos=True).stream(granite_tokenizer.encode(text))
+        assert "".join(delta.text for delta in deltas) == text
 
 
 @pytest.mark.parametrize(("rules", "name"), [("qwen35", "Qwen3_5Tokenizer"), ("qwen2", "Qwen2Tokenizer")])

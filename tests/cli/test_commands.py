@@ -132,14 +132,14 @@ def test_chat_goes_on_when_the_context_is_full(cli, tiny_qwen, monkeypatch):
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(cli, tiny_qwen, monkeypatch):
     backend = ScriptedBackend(monkeypatch, [*b"abcdef", TURN_END])
-    window = backend.window
+    decode = backend.decode
 
-    def interrupted_once(step, draws):
+    def interrupted_once(*arguments):
         if len(backend.calls) == 3:
             signal.raise_signal(signal.SIGINT)
-        return window(step, draws)
+        return decode(*arguments)
 
-    backend.window = interrupted_once
+    backend.decode = interrupted_once
     result = cli("chat", tiny_qwen, "--short-read", 0, stdin="Hi\nHi\n")
     assert (result.status, result.out) == (0, "abc\nabcdef\n")
     assert result.err.count("stopped after 3 tokens") == 1

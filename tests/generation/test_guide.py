@@ -11,8 +11,8 @@ from greenroom.chat.conversation import Conversation, Tool
 from greenroom.chat.dialect import TAGS
 from greenroom.chat.grammar import reply_grammar
 from greenroom.errors import UserError
-from greenroom.generation.answer import Answer
 from greenroom.generation.guide import Guides
+from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampler, Sampling
 from tests.support.dialects import Speaker
 
@@ -58,22 +58,22 @@ def babble(name, asked, seed, tokens=None):
     speaker, random = model_of(name)[0], np.random.default_rng(seed)
     opening = speaker.chat.prompt(asked).opening
     guide, sampler = guide_for(name, asked, opening), Sampler(Sampling(top_k=40, top_p=0.9, seed=seed), [])
-    answer = Answer(speaker.chat.parser(asked, opening), speaker.tokenizer, speaker.chat.stop_tokens)
+    reply = Reply(speaker.chat.parser(asked, opening), speaker.tokenizer, speaker.chat.stop_tokens)
     text, calls = "", []
-    while not answer.finish:
+    while not reply.finish:
         logits = random.standard_normal(VOCAB, np.float32)
         logits[[speaker.tokenizer.special(end) for end in ("</think>", "<|end|>")]] += 5
         token = sampler.sample(logits, guide.allowed())
         guide.accept(token)
         if tokens is not None:
             tokens.append(token)
-        for kind, said, _ in answer.add(token):
+        for kind, said, _ in reply.add(token):
             text += said if kind == "text" else ""
             if kind == "call":
                 calls.append([said, ""])
             elif kind == "arguments":
                 calls[-1][1] += said
-        assert answer.tokens < 5000
+        assert len(reply.token_ids) < 5000
     return text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 

@@ -39,10 +39,10 @@ def flags(wished):
 def run(opened, wished, length):
     """A fresh engine's tokens, logits, text and counters."""
     with Engine(opened.file, fitting_plan(opened.model, wished).settings) as engine:
-        rows, tokenizer = [], opened.tokenizer
-        tokens = engine.generate(prompt(length), REPLY, GREEDY, tokenizer.stop_tokens)
-        reply = Reply(tokens, tokenizer, on_token=lambda token: rows.append(token.logits.copy()))
-        text = "".join(reply)
+        reply = Reply.unparsed(opened.tokenizer)
+        tokens = engine.generate(prompt(length), REPLY, GREEDY, reply.stop_tokens)
+        ids, rows = zip(*((token.id, token.logits.copy()) for token in tokens), strict=True)
+        text = "".join(delta.text for delta in reply.stream(ids))
         return reply.token_ids, np.stack(rows), text, engine.counters
 
 

@@ -10,7 +10,7 @@ from typing import cast
 
 from greenroom.chat.template import Message
 from greenroom.cli.stdin import lines_of
-from greenroom.cli.terminal import counted_since, note, progress_bars, show, speed_line
+from greenroom.cli.terminal import counted_since, note, progress_bars, show, show_reply, speed_line
 from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model
@@ -115,24 +115,21 @@ class _Conversation:
 
     def answer(self, text: str) -> None:
         """A message that is refused leaves the conversation as it was."""
-        engine, tokenizer = self._engine, self._opened.tokenizer
+        engine, reply = self._engine, Reply.unparsed(self._opened.tokenizer)
         messages, ids = self._fitted([*self.messages, {"role": "user", "content": text}])
-        before, pieces = engine.counters, []
+        before = engine.counters
         with _ctrl_c_sets_event() as stopped, progress_bars() as progress:
             tokens = engine.generate(
-                ids, self._max_tokens, self._sampling, tokenizer.stop_tokens, cancel=stopped, progress=progress
+                ids, self._max_tokens, self._sampling, reply.stop_tokens, cancel=stopped, progress=progress
             )
             if dropped := len(self.messages) + 1 - len(messages):
                 note(f"The context is full, so the model no longer sees the oldest {dropped} messages.")
-            reply = Reply(tokens, tokenizer)
-            for piece in reply:
-                show(piece, end="")
-                pieces.append(piece)
+            answer = show_reply(reply.stream(token.id for token in tokens))
         show()
-        self.messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        self.messages = [*messages, {"role": "assistant", "content": answer}]
         speed = speed_line(engine.prompt_tok_s, engine.decode_tok_s, counted_since(engine.counters, before))
         note(f"[{'stopped after ' if stopped.is_set() else ''}{len(reply.token_ids)} tokens, {speed}]")
-        if reply.finish_reason == "length" and len(ids) + len(reply.token_ids) == engine.settings.max_context:
+        if reply.finish == "length" and len(ids) + len(reply.token_ids) == engine.settings.max_context:
             note(
                 f"The reply filled the context of {engine.settings.max_context} tokens. Go on, and the oldest "
                 "messages make room; or type /new; or start again with a larger --max-context."

@@ -2,13 +2,15 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from greenroom.backends.base import Floats
-from greenroom.cli.terminal import note, progress_bars, show, show_json, speed_line
+from greenroom.cli.terminal import note, progress_bars, show, show_json, show_reply, speed_line
 from greenroom.errors import UserError
+from greenroom.generation.decode import Token
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import Overrides, open_model, plan_for_prompt
 from greenroom.generation.reply import Reply
@@ -16,7 +18,7 @@ from greenroom.models.blocks import Model
 
 
 def parse_ids(text: str) -> list[range]:
-    """`5,9,1000..5095` as ranges, which can be measured before they are spelt out."""
+    """`5,9,1000..5095` as ranges, which can be measured before they are expanded."""
     ranges = []
     for part in text.split(","):
         found = re.fullmatch(r"\s*(\d{1,12})(?:\s*\.\.\s*(\d{1,12}))?\s*", part, re.ASCII)
@@ -29,7 +31,7 @@ def parse_ids(text: str) -> list[range]:
     return ranges
 
 
-def _spelt_out(ranges: list[range], model: Model) -> list[int]:
+def _expanded(ranges: list[range], model: Model) -> list[int]:
     if (length := sum(map(len, ranges))) > model.context:
         raise UserError(f"The prompt has {length} tokens, and this model's context holds {model.context}. Shorten it.")
     return [token for ids in ranges for token in ids]
@@ -40,6 +42,12 @@ def _check_logits_file(path: Path) -> None:
         raise UserError(f"--save-logits writes a NumPy file. Give a name that ends in .npy, not {path}.")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise UserError(f"--save-logits cannot write {path}. Name a file in a folder that exists and is writable.")
+
+
+def _keeping_logits(tokens: Iterable[Token], rows: list[Floats]) -> Iterator[Token]:
+    for token in tokens:
+        rows.append(token.logits.copy())
+        yield token
 
 
 def _save_logits(path: Path, rows: list[Floats]) -> None:
@@ -70,24 +78,23 @@ def run_generate(
     with progress_bars() as progress:
         opened = open_model(name, progress)
         sampling = opened.sampling.changed(temperature=temperature, seed=seed)
-        ids = _spelt_out(ranges, opened.model) if ranges else opened.chat.encode([{"role": "user", "content": prompt}])
+        ids = _expanded(ranges, opened.model) if ranges else opened.chat.encode([{"role": "user", "content": prompt}])
         engine = Engine(opened.file, plan_for_prompt(opened.model, overrides, ids, max_tokens).settings, progress)
 
     rows: list[Floats] = []
     with engine, progress_bars() as progress:
         for notice in engine.notices:
             note(notice)
-        tokens = engine.generate(ids, max_tokens, sampling, opened.tokenizer.stop_tokens, progress=progress)
-        keep = (lambda token: rows.append(token.logits.copy())) if logits_file else None
-        reply = Reply(tokens, opened.tokenizer, on_token=keep)
+        reply = Reply.unparsed(opened.tokenizer)
+        tokens = engine.generate(ids, max_tokens, sampling, reply.stop_tokens, progress=progress)
+        deltas = reply.stream(token.id for token in (_keeping_logits(tokens, rows) if logits_file else tokens))
         if as_json:
-            text = "".join(reply)
+            text = "".join(delta.text for delta in deltas)
         else:
-            for piece in reply:
-                show(piece, end="")
+            show_reply(deltas)
             show()
             note(speed_line(engine.prompt_tok_s, engine.decode_tok_s, engine.counters))
-        if reply.finish_reason == "length" and len(reply.token_ids) != max_tokens:
+        if reply.finish == "length" and len(reply.token_ids) != max_tokens:
             note(f"The reply filled the context of {engine.settings.max_context} tokens, and was cut there.")
         if logits_file:
             _save_logits(logits_file, rows)

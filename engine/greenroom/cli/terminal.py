@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from time import monotonic
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import rich.progress
 
     from greenroom.experts.counters import Counters  # brings numpy, which `--help` does without
+    from greenroom.generation.reply import Delta
 
 _QUIET_SECONDS = 0.3  # a stage that ends sooner gets no bar
 _LOG_SECONDS = 10.0  # between lines, where stderr is not a terminal
@@ -28,6 +29,15 @@ def harmless(text: str) -> str:
 
 def show(text: str = "", end: str = "\n") -> None:
     print(harmless(text), end=end, flush=True)
+
+
+def show_reply(deltas: Iterable["Delta"]) -> str:
+    """Shows the text as it comes, with no line break after it, and returns all of it."""
+    pieces = []
+    for delta in deltas:
+        show(delta.text, end="")
+        pieces.append(delta.text)
+    return "".join(pieces)
 
 
 def show_json(value: object) -> None:

@@ -1,39 +1,114 @@
-"""One reply as text: what the terminal shows."""
+"""Turns generated tokens into a reply's reasoning, text and tool calls, for the terminal and the server alike."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, Self
 
-from greenroom.chat.stream import TextStream
+from greenroom.chat.calls import Kind
+from greenroom.chat.parser import Parser, Piece, TagParser
+from greenroom.chat.stop_strings import StopStringFilter
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.generation.decode import Token
+from greenroom.generation.sampling import Odds
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Logprob(NamedTuple):
+    token_bytes: bytes
+    logprob: float
+    top: Sequence["Logprob"] = ()
+
+
+class Delta(NamedTuple):
+    kind: Kind
+    text: str
+    logprobs: Sequence[Logprob] = ()  # of the tokens that made a piece of the answer
 
 
 class Reply:
-    """Iterate once for the pieces of text. The attributes follow along."""
+    """Stop strings are looked for in the answer only: neither reasoning nor a call's arguments end a reply."""
 
     def __init__(
         self,
-        tokens: Iterable[Token],
+        parser: Parser,
         tokenizer: Tokenizer,
-        on_token: Callable[[Token], None] | None = None,
+        stop_tokens: Collection[int],
+        stop_strings: Sequence[str] = (),
+        single_call: bool = False,
     ) -> None:
+        self.stop_tokens = stop_tokens
+        self.finish: Finish | None = None  # once it is set, no more tokens are wanted
         self.token_ids: list[int] = []  # a stop token is the last of them, and has no text
-        self.finish_reason: Literal["stop", "length"] = "length"
-        self._tokens = tokens
+        self.reasoning_tokens = 0
+        self._parser = parser
         self._tokenizer = tokenizer
-        self._stream = TextStream()
-        self._on_token = on_token
+        self._marks = {tokenizer.special(text): mark for text, mark in parser.marks.items()}
+        self._stop_filter = StopStringFilter(stop_strings)
+        self._single_call = single_call
+        self._called = False
+        self._logprobs: list[Logprob] = []  # of tokens whose text is still held back
 
-    def __iter__(self) -> Iterator[str]:
-        stop_tokens = self._tokenizer.stop_tokens
-        for token in self._tokens:
-            self.token_ids.append(token.id)
-            if self._on_token:
-                self._on_token(token)
-            if token.id in stop_tokens:
-                self.finish_reason = "stop"
+    @classmethod
+    def unparsed(cls, tokenizer: Tokenizer, stop_strings: Sequence[str] = (), ignore_eos: bool = False) -> Self:
+        """All of it is text, with any tags of reasoning or calls left in."""
+        return cls(TagParser(), tokenizer, () if ignore_eos else tokenizer.stop_tokens, stop_strings)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stop_filter.stopped_by
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[Delta]:
+        """`add` and `end`, for a caller that may block until each token comes."""
+        for token in tokens:
+            yield from self.add(token)
+            if self.finish:
+                return
+        yield from self.end(cut=True)
+
+    def add(self, token: int, odds: Odds | None = None) -> list[Delta]:
+        self.token_ids.append(token)
+        if token in self.stop_tokens:
+            return self.end(cut=False)
+        raw = self._tokenizer.token_bytes
+        pieces = self._parser.feed(self._marks.get(token) or raw(token))
+        self.reasoning_tokens += self._parser.kind == "reasoning"
+        if self._parser.kind != "text":
+            self._logprobs.clear()
+        elif odds and (pieces or token not in self._marks):
+            self._logprobs.append(Logprob(raw(token), odds.logprob, [Logprob(raw(id), p) for id, p in odds.top]))
+        deltas = self._deltas(pieces)
+        if self._parser.broken:
+            self.finish = self.finish or "length"
+        return deltas
+
+    def end(self, cut: bool) -> list[Delta]:
+        deltas = self._deltas(self._parser.end(cut))
+        if self.finish is None:
+            deltas += self._text("", final=True)
+        cut |= self._parser.broken  # so that no client runs what there is of the call
+        self.finish = self.finish or ("length" if cut else "tool_calls" if self._called else "stop")
+        return deltas
+
+    def _deltas(self, pieces: list[Piece]) -> list[Delta]:
+        deltas = []
+        for kind, text in pieces:
+            if self.finish:
                 break
-            if piece := self._stream.feed(self._tokenizer.token_bytes(token.id)):
-                yield piece
-        if piece := self._stream.feed(b"", final=True):
-            yield piece
+            if kind == "text":
+                deltas += self._text(text)
+                continue
+            if kind in ("call", "reasoning"):
+                deltas += self._text("", final=True)
+            deltas.append(Delta(kind, text))
+            self._called |= kind == "call"
+            if kind == "call_end" and self._single_call:
+                self.finish = "tool_calls"
+        return deltas
+
+    def _text(self, text: str, final: bool = False) -> list[Delta]:
+        text = self._stop_filter.feed(text, final)
+        if self.stop_string:
+            self.finish = "stop"
+        if not text and not (final and self._logprobs):
+            return []
+        logprobs, self._logprobs = self._logprobs, []
+        return [Delta("text", text, logprobs)]

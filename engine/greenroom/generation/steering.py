@@ -15,8 +15,8 @@ from greenroom.chat.conversation import Conversation
 from greenroom.chat.dialect import END_THINK, THINK, Opening
 from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.generation.answer import Answer
 from greenroom.generation.guide import Guide
+from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Ids
 
 _TAIL = 256  # bytes, which hold any tag or header
@@ -106,11 +106,11 @@ class Steering:
     def _ends_in_call(self) -> bool:
         if not self._asked.tools:
             return False
-        answer = Answer(self._chat.parser(self._asked, self._opening), self._tokenizer, ())
+        reply = Reply(self._chat.parser(self._asked, self._opening), self._tokenizer, ())
         for token in self._tokens:
-            answer.add(token)
-        answer.end(cut=False)
-        return answer.finish == "tool_calls"
+            reply.add(token)
+        reply.end(cut=False)
+        return reply.finish == "tool_calls"
 
     def _follow_reasoning(self, token: int) -> None:
         self._tokens.append(token)

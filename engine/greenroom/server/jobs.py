@@ -10,12 +10,11 @@ import numpy as np
 from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.chat.dialect import Opening
 from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_patterns
-from greenroom.chat.parser import TagParser
 from greenroom.chat.prompt import ChatFormat, Prompt
 from greenroom.errors import UserError
-from greenroom.generation.answer import Answer
 from greenroom.generation.engine import PromptTooLong, check_prompt
 from greenroom.generation.guide import Guide
+from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampling, default_sampling
 from greenroom.generation.steering import Budget, Steering
 from greenroom.kvcache.prompt_cache import common_length
@@ -47,13 +46,11 @@ def chat_job(request: ConversationRequest, loaded: Loaded, conversation: Convers
     steering = None
     if reasons or lazy:
         steering = Steering(chat, tokenizer, opened.model.vocab, conversation, prompt.opening, budget, lazy)
-    parser, ends = (
-        chat.parser(conversation, prompt.opening),
-        () if request.ignore_eos and not guide else chat.stop_tokens,
-    )
-    answer = Answer(parser, tokenizer, ends, limits.stop_strings, conversation.single_call)
+    parser = chat.parser(conversation, prompt.opening)
+    stop_tokens = () if request.ignore_eos and not guide else chat.stop_tokens
+    reply = Reply(parser, tokenizer, stop_tokens, limits.stop_strings, conversation.single_call)
     preamble = partial(_preamble, chat, conversation, prompt.ids)
-    return Job(prompt.ids, limits.max_tokens, sampling, answer, guide, limits.top_logprobs, preamble, steering)
+    return Job(prompt.ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, steering)
 
 
 def raw_job(
@@ -67,10 +64,8 @@ def raw_job(
     check_prompt(loaded.engine.model, prompt, context)
     grammar = reply_grammar(Conversation((), schema=schema), None, "answer", tokenizer)
     guide = _tried(loaded, [grammar])[0] if grammar else None
-    answer = Answer(
-        TagParser(), tokenizer, () if request.ignore_eos and not guide else tokenizer.stop_tokens, limits.stop_strings
-    )
-    return Job(prompt, limits.max_tokens, sampling, answer, guide, limits.top_logprobs)
+    reply = Reply.unparsed(tokenizer, limits.stop_strings, request.ignore_eos and not guide)
+    return Job(prompt, limits.max_tokens, sampling, reply, guide, limits.top_logprobs)
 
 
 def bounded_prompt(loaded: Loaded, conversation: Conversation, context: int) -> Prompt:

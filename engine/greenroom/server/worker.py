@@ -16,11 +16,11 @@ from threading import Event, Thread
 
 from greenroom.chat.dialect import TAGS
 from greenroom.errors import LastingFault, UserError
-from greenroom.generation.answer import Answer, Delta, Finish
 from greenroom.generation.engine import Engine
 from greenroom.generation.grammar_trial import GrammarTrial
 from greenroom.generation.guide import Guide, Guides
 from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model, serving_plan
+from greenroom.generation.reply import Delta, Finish, Reply
 from greenroom.generation.sampling import Odds, Sampling, odds
 from greenroom.generation.steering import Steering
 from greenroom.planner.search import Plan
@@ -53,7 +53,7 @@ class Job:
     prompt_ids: Sequence[int]
     max_tokens: int | None
     sampling: Sampling
-    answer: Answer
+    reply: Reply
     guide: Guide | None
     top_logprobs: int | None
     preamble: Callable[[], int] | None = None  # counts the prompt's tokens that come before the conversation itself
@@ -129,7 +129,7 @@ class _Run:
 
     def work(self, task: _Task) -> None:
         job, count = self._job, self._job.top_logprobs
-        asked = job.prompt_ids, job.max_tokens, job.sampling, job.answer.stop_tokens
+        asked = job.prompt_ids, job.max_tokens, job.sampling, job.reply.stop_tokens
         try:
             for token in self._engine.generate(
                 *asked, guide=job.guide, steering=job.steering, cancel=task.cancel, preamble=job.preamble
@@ -203,7 +203,7 @@ class Worker:
         self, job: Job, route: str, request_id: str = ""
     ) -> AsyncGenerator[Sequence[Delta | Finished], None]:
         """Yields what has come since the last time, which may be nothing, and `Finished` last. Closing it cancels."""
-        engine, answer = self.ready().engine, job.answer
+        engine, reply = self.ready().engine, job.reply
         run, prompt_tokens, outcome = _Run(job, engine), len(job.prompt_ids), "cancelled"
         try:
             with closing(_Task(partial(self._work_on, run, request_id))) as task:
@@ -211,22 +211,22 @@ class Worker:
                 while True:
                     await task.wait(_COLLECT_SECONDS if run.begun else _WAITING_SECONDS)
                     done, deltas = task.done, []
-                    while run.tokens and not answer.finish:
-                        deltas += answer.add(*run.tokens.popleft())
-                    if done and not answer.finish and not task.error:
-                        deltas += answer.end(cut=True)
-                    if answer.finish:
+                    while run.tokens and not reply.finish:
+                        deltas += reply.add(*run.tokens.popleft())
+                    if done and not reply.finish and not task.error:
+                        deltas += reply.end(cut=True)
+                    if reply.finish:
                         break
                     yield deltas
                     if done and task.error:
                         outcome = "error"
                         raise task.error
-            outcome = answer.finish
+            outcome = reply.finish
         finally:
-            counts = prompt_tokens, run.cached_tokens, answer.tokens
+            counts = prompt_tokens, run.cached_tokens, len(reply.token_ids)
             self.history.add(Record(time.time(), route, *counts, *run.rates, outcome))
-        full = prompt_tokens + answer.tokens >= engine.settings.max_context
-        yield [*deltas, Finished(answer.finish, answer.stop_string, full, *counts, answer.reasoning_tokens)]
+        full = prompt_tokens + len(reply.token_ids) >= engine.settings.max_context
+        yield [*deltas, Finished(reply.finish, reply.stop_string, full, *counts, reply.reasoning_tokens)]
 
     async def close(self) -> None:
         """Call it once no request is left."""

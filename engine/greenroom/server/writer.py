@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 from aiohttp import web
 
-from greenroom.generation.answer import Delta, Logprob
+from greenroom.generation.reply import Delta, Logprob
 from greenroom.server.errors import ApiError, api_error
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from greenroom.generation.answer import Delta
+from greenroom.generation.reply import Delta
 from greenroom.server.errors import ApiError, ContextExceeded
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished

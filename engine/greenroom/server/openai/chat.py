@@ -6,7 +6,7 @@ from typing import ClassVar
 from greenroom.chat.conversation import Conversation, Effort, call
 from greenroom.chat.dialect import END_THINK, THINK
 from greenroom.chat.template import Message
-from greenroom.generation.answer import Delta, Logprob
+from greenroom.generation.reply import Delta, Logprob
 from greenroom.server import conversations, jobs
 from greenroom.server.errors import InvalidField
 from greenroom.server.openai import protocol

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from greenroom.chat.conversation import Conversation, Schema, Tool
-from greenroom.generation.answer import Logprob
+from greenroom.generation.reply import Logprob
 from greenroom.server.conversations import with_tools
 from greenroom.server.errors import ApiError
 from greenroom.server.openai.protocol import (
@@ -52,12 +52,12 @@ def with_tool_choice(
 
 
 def token_text(token: Logprob) -> str:
-    return token.spelling.decode(errors="backslashreplace")
+    return token.token_bytes.decode(errors="backslashreplace")
 
 
 def logprob_entries(tokens: Iterable[Logprob]) -> list[Json]:
     def entry(token: Logprob) -> Json:
-        return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.spelling)}
+        return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.token_bytes)}
 
     return [{**entry(token), "top_logprobs": [entry(other) for other in token.top]} for token in tokens]
 

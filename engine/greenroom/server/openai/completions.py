@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import ClassVar
 
-from greenroom.generation.answer import Delta, Logprob
+from greenroom.generation.reply import Delta, Logprob
 from greenroom.server.jobs import Limits, raw_job
 from greenroom.server.openai.common import ChoiceWriter, output_schema, token_text
 from greenroom.server.openai.protocol import CompletionRequest
@@ -38,7 +38,7 @@ class _CompletionWriter(ChoiceWriter):
     def _logprobs(self, tokens: Sequence[Logprob], offset: int) -> Json | None:
         if not self.with_logprobs:
             return None
-        characters = (sum(byte & 0xC0 != 0x80 for byte in token.spelling) for token in tokens)  # that begin in each
+        characters = (sum(byte & 0xC0 != 0x80 for byte in token.token_bytes) for token in tokens)  # that begin in each
         return {
             "tokens": [token_text(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
-from greenroom.generation.answer import Delta
+from greenroom.generation.reply import Delta
 from greenroom.generation.sampling import Sampling
 from greenroom.server.conversations import parse_arguments
 from greenroom.server.errors import ApiError

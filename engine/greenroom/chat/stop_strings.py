@@ -1,27 +1,21 @@
-"""The text of a reply, as its tokens arrive."""
+"""Ends a reply's text at a stop string, as that text arrives."""
 
-import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
-    """Gives out whole characters only, and holds back whatever may turn out to begin a stop string."""
+class StopStringFilter:
+    """Holds back whatever may turn out to begin a stop string."""
 
-    def __init__(self, stop_strings: Sequence[str] = ()) -> None:
+    def __init__(self, stop_strings: Sequence[str]) -> None:
         self.stopped_by: str | None = None
         self._stops = [stop for stop in stop_strings if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
-    @property
-    def stopped(self) -> bool:
-        return self.stopped_by is not None
-
-    def feed(self, data: bytes, final: bool = False) -> str:
+    def feed(self, text: str, final: bool = False) -> str:
         """The text that is now certain. The stop string that is complete first ends the text, and is left out."""
-        if self.stopped:
+        if self.stopped_by:
             return ""
-        text = self._held + self._decoder.decode(data, final)
+        text = self._held + text
         found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             _, at, self.stopped_by = min(found)
