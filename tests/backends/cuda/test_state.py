@@ -113,3 +113,15 @@ def test_drafts_match_the_independent_pass_and_change_no_bit(open_cuda, tmp_path
         drafted = run(backend, check_drafts)
     with open_cuda(load(path), expert_cache=9) as backend:
         assert run(backend, lambda *_: None) == drafted
+
+
+def test_a_second_sequence_must_wait_for_the_first_to_close_and_inherits_nothing(open_cuda, tmp_path):
+    model = small(tmp_path, "qwen4exp", "F32")
+    tokens = some_tokens(model, 11)
+    with open_cuda(model, expert_cache=9) as backend:
+        expected = decode_logits(backend, model, tokens)
+        with pytest.raises(ValueError, match="one sequence at a time"):
+            backend.new_sequence()
+        backend.sequence.close()
+        backend.sequence = backend.new_sequence()
+        assert decode_logits(backend, model, tokens).tobytes() == expected.tobytes()
