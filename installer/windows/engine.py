@@ -14,7 +14,8 @@ _UNUSED_MODULES = "_test*", "_ctypes_test*", "_tkinter*", "xx*", "*.ico"
 _UNUSED_DLLS = "api-ms-*", "ucrtbase.dll", "tcl*", "tk*", "zlib1.dll", "vcamp*", "vccorlib*"
 _UNUSED_PACKAGE_FILES = "bin", "greenroom_app", "*.pth", ".lock", "*/direct_url.json", "nvidia/**/*.alt.dll"
 _TRIAL = (
-    "import greenroom.cli.generate, greenroom.cli.reports, greenroom.cli.serve, greenroom.server.app, "
+    "import greenroom.cli.generate, greenroom.cli.plan, greenroom.cli.probe, greenroom.cli.serve, "
+    "greenroom.server.app, "
     "greenroom.hub.safetensors_download, greenroom.backends.cpu.backend, greenroom.native, huggingface_hub; "
     "huggingface_hub.get_session(); greenroom.native.Pool(2).close()"
 )

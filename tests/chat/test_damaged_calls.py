@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from greenroom.chat.calls import HELD
 from greenroom.chat.conversation import Tool
+from greenroom.chat.tool_calls import HELD_CHARACTERS
 from tests.support.parsing import parse, parser_for
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
@@ -20,7 +20,16 @@ TOOLS = [
     Tool("save_note", "", {"type": "object", "properties": NOTE, "required": ["title", "body"]}),
     Tool("find_parcel", "", {"type": "object", "oneOf": PARCEL}),
 ]
-TEXTS = ["Seeds", "Sow in May.\n\n  Then wait", "007", "a < b", "<body>\n</body>", '"語" {x}]', "", "x\n" * HELD + "."]
+TEXTS = [
+    "Seeds",
+    "Sow in May.\n\n  Then wait",
+    "007",
+    "a < b",
+    "<body>\n</body>",
+    '"語" {x}]',
+    "",
+    "x\n" * HELD_CHARACTERS + ".",
+]
 SEEDS = {"title": "Seeds", "body": "Sow in May."}
 
 
@@ -58,7 +67,7 @@ def outcome(syntax, reply, opening="answer", cuts=(), cut=False, tools=TOOLS):
         if kind == "call" and ("call_end", "") in pieces[at + 2 : at + 3]:
             calls.append((text, json.loads(pieces[at + 1][1])))
         elif kind == "call":
-            assert parser.broken and len(pieces[at + 1][1]) > HELD
+            assert parser.broken and len(pieces[at + 1][1]) > HELD_CHARACTERS
             with pytest.raises(ValueError):
                 json.loads(pieces[at + 1][1])
     return "".join(text for kind, text in pieces if kind == "text") or "…" * parser.broken, calls

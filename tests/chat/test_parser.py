@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from greenroom.chat.calls import HELD
 from greenroom.chat.conversation import Conversation, Tool, call
+from greenroom.chat.tool_calls import HELD_CHARACTERS
 from tests.support import parsing
 from tests.support.dialects import NAMES, Speaker
 from tests.support.parsing import parse
@@ -55,7 +55,7 @@ def test_the_result_does_not_depend_on_where_the_stream_is_cut(syntax, text, ope
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_what_a_template_writes_for_a_turn_is_read_back(name):
+def test_what_a_template_writes_for_a_turn_is_parsed_back(name):
     speaker = Speaker(name)
     arguments = {
         "text": ' 12\n\t"語"</parameter> \\n\n',
@@ -134,7 +134,10 @@ def test_other_spellings_of_a_call(syntax, reply):
 @pytest.mark.parametrize("syntax", CALLS)
 def test_long_arguments_flow_before_the_call_ends_and_a_cut_one_stays_unclosed(syntax):
     parser, begun = parser_for(syntax), CALLS[syntax].partition("é")[0]
-    assert parser.feed(begun.encode() + b"x" * HELD) == [("call", "f"), ("arguments", '{"text": "' + "x" * HELD)]
+    assert parser.feed(begun.encode() + b"x" * HELD_CHARACTERS) == [
+        ("call", "f"),
+        ("arguments", '{"text": "' + "x" * HELD_CHARACTERS),
+    ]
     assert parser.feed(b"so far") == [("arguments", "so far")]
     assert parser.end(cut=True) == []
     assert parse(parser_for(syntax), begun, cut=True) == [("text", begun)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from greenroom.chat.conversation import Conversation, Tool, call
-from greenroom.chat.fitting import HOW_TO_CALL
+from greenroom.chat.normalize import HOW_TO_CALL
 from tests.support.dialects import NAMES, Speaker
 
 PARAMETERS = {
@@ -104,7 +104,7 @@ def test_special_token_text_stays_text_wherever_a_client_puts_it(name):
 def test_a_prefill_begins_the_answer(name):
     speaker = Speaker(name)
     asked = Conversation([USER], effort="none")
-    begun = speaker.chat.prompt(replace(asked, prefill="It is", effort="high"))
+    begun = speaker.chat.prompt(replace(asked, answer_prefix="It is", effort="high"))
     header = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
     assert speaker.spelt(begun.ids) == speaker.spelt(speaker.chat.prompt(asked).ids) + header + "It is"
     assert begun.opening == "answer"

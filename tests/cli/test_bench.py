@@ -45,7 +45,7 @@ def test_bench_counts_each_run_apart(cli, tiny_qwen):
         assert cached and foreseen and run["hit_rate"] == (cached + foreseen) / (39 * 4 * 4) < 1
 
 
-def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
+def test_bench_times_without_and_with_drafts_prefills_every_prompt_and_names_no_folder(cli, tiny_qwen, tmp_path):
     draft = write_tiny_mtp(tmp_path / "mtp.gguf")
     arguments = "bench", tiny_qwen, "--device", "cpu", "--max-context", 64, "--draft", draft, "--spec", 3
     printed = cli(*arguments, "--repeat", 5, "--json").out  # the fifth prompt is the first again
@@ -62,7 +62,7 @@ def test_bench_times_without_and_with_drafts_reads_every_prompt_and_names_no_fol
     assert report["window_limit_ms"]["experts"] == pytest.approx(routed / ram_gb_s / 1e6, rel=0.01)
 
     text = cli(*arguments, "--repeat", 2).out
-    assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| draft layer .*% of \d+", text)
+    assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| MTP layer .*% of \d+", text)
     assert tmp_path.name not in text + printed
     assert "takes no --prompt-cache" in cli("bench", tiny_qwen, "--prompt-cache", 1).err
 

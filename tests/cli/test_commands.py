@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.cli.display import explain_qt_failure
 from greenroom.cli.stdin import lines_of
+from greenroom.cli.window_check import explain_qt_failure
 from greenroom.generation.loading import open_model, plan_for_prompt
 from greenroom.hardware.description import load_hardware
 from greenroom.hub import demo
@@ -22,7 +22,7 @@ from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def prompt_lengths(backend):
-    """Of prompts that went through batched reads."""
+    """Of prompts that were prefilled."""
     ends = [at for at, call in enumerate(backend.calls) if call == "end_prefill"]
     return [sum(backend.calls[at - 1][1:]) for at in ends]
 
@@ -117,7 +117,7 @@ def test_a_line_from_a_pipe_is_given_before_the_next_has_come():
 def test_chat_counts_the_drafts_and_the_reused_tokens_of_each_reply(cli, tiny_qwen, tmp_path):
     flags = "--device", "cpu", "--max-tokens", 6, "--seed", 1, "--spec", 2, "--draft", write_tiny_mtp(tmp_path / "d")
     opening, first, second = cli("chat", tiny_qwen, *flags, stdin="Hi\nHi\n").err.splitlines()
-    assert opening.endswith("drafts from its draft layer.")
+    assert opening.endswith("drafts from its MTP layer.")
     assert re.search(r"\d of [1-5] drafts accepted]", first)
     assert re.search(r"\d of [1-5] drafts accepted, \d+ prompt tokens reused]", second)
 

@@ -2,22 +2,22 @@ import json
 
 import numpy as np
 
-from greenroom.cli import timing, tune
+from greenroom.cli import timed_engine, tune
 from greenroom.experts.profile import load_profile, save_profile
-from greenroom.server.claim import claim_card
+from greenroom.server.gpu_lock import lock_gpu
 from tests.support.feeding import load
 
 
 def test_each_alternative_runs_in_a_real_engine_and_the_profile_stays(cli, tiny_qwen, tmp_path, monkeypatch):
     loaded = []
 
-    class Watched(timing.Engine):
+    class Watched(timed_engine.Engine):
         def __init__(self, file, settings, progress):
             loaded.append((settings.adapt_lag, settings.adapt_swaps, settings.pool_workers))
             super().__init__(file, settings, progress)
 
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
-    monkeypatch.setattr(timing, "Engine", Watched)
+    monkeypatch.setattr(timed_engine, "Engine", Watched)
     monkeypatch.setattr(tune, "REPLY_TOKENS", 16)
     model = load(tiny_qwen)
     save_profile(model, profile := np.arange(model.expert_count, dtype=np.float32))
@@ -39,7 +39,7 @@ def test_each_alternative_runs_in_a_real_engine_and_the_profile_stays(cli, tiny_
 
 
 def test_it_does_not_compete_with_a_running_server(cli, tiny_qwen):
-    with claim_card() as publish:
+    with lock_gpu() as publish:
         publish("http://127.0.0.1:1234")
         result = cli("tune", tiny_qwen)
     assert result.status == 2 and "127.0.0.1:1234" in result.err

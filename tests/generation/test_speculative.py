@@ -71,7 +71,7 @@ def test_a_reply_is_the_same_with_drafts_and_whoever_draws(start, options):
     assert 100 < counters.drafts_accepted < counters.drafts_offered and plain.counters.drafts_offered == 0
 
 
-class Steering:
+class LazyConstraints:
     """Replaces every seventh token, and narrows the choice of every fifth."""
 
     count = 0
@@ -79,17 +79,17 @@ class Steering:
     def allowed(self):
         return np.arange(3) if self.count % 5 == 4 else None
 
-    def steer(self, token):
+    def apply(self, token):
         self.count += 1
         return token if self.count % 7 else 9
 
 
-def test_steering_is_the_same_with_drafts_and_whoever_draws(start):
+def test_lazy_constraints_are_the_same_with_drafts_and_whoever_draws(start):
     (plain, _), (engine, _) = start(), start(draws=True, layer=True, spec=4)
     for sampling in SAMPLINGS:
-        steered = reply(engine, PROMPT, 34, sampling, steering=Steering())
-        assert steered == reply(plain, PROMPT, 34, sampling, steering=Steering())
-        assert ids(steered)[6::7] == [9] * 4 and max(ids(steered)[4::5]) < 3
+        constrained = reply(engine, PROMPT, 34, sampling, constraints=LazyConstraints())
+        assert constrained == reply(plain, PROMPT, 34, sampling, constraints=LazyConstraints())
+        assert ids(constrained)[6::7] == [9] * 4 and max(ids(constrained)[4::5]) < 3
     assert engine.counters.drafts_accepted
 
 

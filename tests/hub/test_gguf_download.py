@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from greenroom.cli.reports import run_plan
+from greenroom.cli.plan import run_plan
 from greenroom.errors import UserError
 from greenroom.generation.loading import open_model
 from greenroom.hub import catalogue, folders, gguf_download, http_download, range_requests, safetensors_download

@@ -125,7 +125,7 @@ def opencode(server, history, turn):
 
 
 @pytest.mark.parametrize("agent", [claude_code, codex, opencode])
-def test_a_session_has_no_error_and_reads_only_what_is_new(server, agent):
+def test_a_session_has_no_error_and_prefills_only_what_is_new(server, agent):
     history = []
     before, _ = agent(server, history, 0)
     for turn in range(1, TURNS):

@@ -32,13 +32,13 @@ def overrides(model, device, cache):
     return {"device": device, "expert_cache": slots, **SHAPE}
 
 
-def flags(wished):
-    return [word for name, value in wished.items() for word in (f"--{name.replace('_', '-')}", value)]
+def flags(given):
+    return [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", value)]
 
 
-def run(opened, wished, length):
+def run(opened, given, length):
     """A fresh engine's tokens, logits, text and counters."""
-    with Engine(opened.file, fitting_plan(opened.model, wished).settings) as engine:
+    with Engine(opened.file, fitting_plan(opened.model, given).settings) as engine:
         reply = Reply.unparsed(opened.tokenizer)
         tokens = engine.generate(prompt(length), REPLY, GREEDY, reply.stop_tokens)
         ids, rows = zip(*((token.id, token.logits.copy()) for token in tokens), strict=True)
@@ -105,29 +105,27 @@ def test_the_cache_size_changes_no_bit(opened, fully_cached, device, cache, leng
 @pytest.mark.parametrize(("device", "blocking"), LAUNCHES)
 @pytest.mark.parametrize("cache", CACHES)
 def test_one_server_answers_them_one_after_another(opened, fully_cached, device, blocking, cache):
-    wished = overrides(opened.model, device, cache)
-    with server_process(
-        opened.file.path, *flags(wished), env=os.environ | {"CUDA_LAUNCH_BLOCKING": blocking}
-    ) as server:
+    given = overrides(opened.model, device, cache)
+    with server_process(opened.file.path, *flags(given), env=os.environ | {"CUDA_LAUNCH_BLOCKING": blocking}) as server:
         for length in (*LENGTHS, *reversed(LENGTHS)):
             ids, _, text, _ = fully_cached(device, length)
             _, answer = server.ask("/v1/completions", {"prompt": prompt(length), "max_tokens": REPLY, "temperature": 0})
             assert (answer["choices"][0]["text"], answer["usage"]["completion_tokens"]) == (text, len(ids)), length
-        assert server.stats()["settings"].items() >= wished.items()
+        assert server.stats()["settings"].items() >= given.items()
 
 
 @pytest.mark.parametrize(("device", "blocking"), LAUNCHES)
 def test_the_command_gives_the_same_logits(opened, fully_cached, device, blocking, tmp_path):
-    wished, saved = overrides(opened.model, device, "all but one"), tmp_path / "logits é.npy"
+    given, saved = overrides(opened.model, device, "all but one"), tmp_path / "logits é.npy"
     result = greenroom_json(
         *("generate", opened.file.path, "--prompt-ids", ",".join(map(str, prompt(354))), "--max-tokens", REPLY),
-        *("--temperature", 0, "--save-logits", saved, *flags(wished)),
+        *("--temperature", 0, "--save-logits", saved, *flags(given)),
         env=os.environ | {"CUDA_LAUNCH_BLOCKING": blocking},
     )
     ids, logits, text, _ = fully_cached(device, 354)
     assert (result["token_ids"], result["text"]) == (ids, text)
     np.testing.assert_array_equal(np.load(saved), logits, strict=True)
-    assert result["settings"].items() >= wished.items()
+    assert result["settings"].items() >= given.items()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -135,8 +133,8 @@ def test_the_command_gives_the_same_logits(opened, fully_cached, device, blockin
 def test_the_cache_holds_exactly_what_was_asked(opened, device, absent):
     """With a static cache, one expert too few shows as misses, on a prompt that asks for every expert."""
     model = opened.model
-    wished = {**SHAPE, "device": device, "expert_cache": model.expert_count - absent, "adapt_swaps": 0}
-    counters = run(opened, {**wished, "short_read": 512, "pcie_frac": 0, "foresight_slots": 0}, 354)[3]
+    given = {**SHAPE, "device": device, "expert_cache": model.expert_count - absent, "adapt_swaps": 0}
+    counters = run(opened, {**given, "short_read": 512, "pcie_frac": 0, "foresight_slots": 0}, 354)[3]
     assert counters.cache_hits + counters.cpu_experts == counters.expert_lookups
     assert counters.cache_hits > 0
     assert (counters.cpu_experts > 0) == (absent > 0)

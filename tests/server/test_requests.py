@@ -245,7 +245,7 @@ NEUTRAL |= {"mirostat_mode": 0, "tfs": 1, "smoothing_factor": 0, "banned_strings
 
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETE, RESPOND, MESSAGES])
-def test_other_servers_spellings(model, route):
+def test_other_servers_field_names(model, route):
     it = model("granite-3.1")
     ask = partial(it.ask, route, prompt="Go" if route == COMPLETE else None)
     ask()

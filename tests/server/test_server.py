@@ -12,7 +12,7 @@ import pytest
 
 from greenroom.errors import EngineFault, LastingFault
 from greenroom.generation.engine import Engine
-from greenroom.server.guards import BODY_LIMIT
+from greenroom.server.request_body import BODY_LIMIT
 from greenroom.server.worker import QUEUE_LIMIT
 from tests.support.commands import wait_until
 
@@ -83,7 +83,7 @@ def test_prometheus_reads_the_metrics(server, backend):
 @pytest.mark.parametrize(
     ("path", "sign"), [(CHAT, b": keep-alive"), (MESSAGES, b"event: ping"), (RESPOND, b"event: response.in_progress")]
 )
-def test_keep_alives_flow_while_the_prompt_is_read(server, backend, monkeypatch, path, sign):
+def test_keep_alives_flow_during_prefill(server, backend, monkeypatch, path, sign):
     monkeypatch.setattr("greenroom.server.writer.KEEP_ALIVE_SECONDS", 0)
     monkeypatch.setattr("greenroom.server.worker._WAITING_SECONDS", 0.01)
     backend.running.clear()

@@ -16,8 +16,8 @@ from greenroom.chat.dialect import TAGS
 from greenroom.chat.grammar import lazy_grammars, reply_grammar
 from greenroom.chat.prompt import ChatFormat
 from greenroom.errors import UserError
-from greenroom.generation.grammar_trial import GrammarTrial
-from greenroom.generation.guide import Guides
+from greenroom.generation.grammar_check import GrammarChecker
+from greenroom.generation.guided_decoding import GuideFactory
 from tests.support.dialects import NAMES, Speaker
 from tests.support.parsing import parse, parser_for
 
@@ -80,10 +80,10 @@ def schemas(rng, count):
             grammars += lazy_grammars(offered, syntax, speaker.tokenizer).values()
             for asked in (Conversation([], offered, offered), Conversation([], schema=offered[0].parameters)):
                 grammars.append(reply_grammar(asked, syntax, "answer", speaker.tokenizer))
-    guides = Guides(speaker.tokenizer, 320, speaker.chat.stop_tokens, TAGS)
+    guides = GuideFactory(speaker.tokenizer, 320, speaker.chat.stop_tokens, TAGS)
     for batch in (grammars[at : at + 150] for at in range(0, len(grammars), 150)):
         with suppress(UserError):
-            GrammarTrial().check(batch)
+            GrammarChecker().check(batch)
             for grammar in batch:
                 with suppress(UserError):
                     guide = guides.guide(grammar)

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, the chat template and the text of a reply."""
+"""Converts between conversations and tokens: the tokenizer, chat templates, reply parsers and grammars."""

@@ -28,8 +28,8 @@ class Conversation:
     single_call: bool = False
     schema: Schema | None = None  # the answer must be JSON of this form
     effort: Effort | None = None  # None: the template's own default
-    prefill: str = ""  # the start of the answer, which the model continues
-    prefill_reasoning: str = ""  # what comes before that. Without a `prefill`, the model continues this
+    answer_prefix: str = ""  # the start of the answer, which the model continues
+    reasoning_prefix: str = ""  # what comes before that. Without a `answer_prefix`, the model continues this
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
 

@@ -12,10 +12,10 @@ from greenroom.chat.schemas import branches, properties, referred, required, var
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
 
-MOST_PROPERTIES, MOST_VALUES = 1000, 20_000  # of an object, and of a whole schema
-_MOST_CHARACTERS = 2**21  # of a grammar
+MAX_PROPERTIES, MAX_VALUES = 1000, 20_000  # of an object, and of a whole schema
+_MAX_CHARACTERS = 2**21  # of a grammar
 _ANY_ORDER = 63  # properties: llguidance has 64 bits to remember those that were written
-_DEEPEST = 8  # objects within objects that are in any order
+_MAX_DEPTH = 8  # objects within objects that are in any order
 
 # Forced text is worked out ahead and without a limit, so a pattern like a{1000000000} would stall the engine.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -30,16 +30,18 @@ _NOTES = {"title", "description", "default", "examples", "$schema", "$comment", 
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # look-around, back-references and word boundaries
 
 
-def reply_grammar(asked: Conversation, syntax: Syntax | None, opening: Opening, tokenizer: Tokenizer) -> str | None:
+def reply_grammar(
+    conversation: Conversation, syntax: Syntax | None, opening: Opening, tokenizer: Tokenizer
+) -> str | None:
     """None if any reply will do."""
-    if not asked.forced and asked.schema is None:
+    if not conversation.forced and conversation.schema is None:
         return None
-    if asked.prefill or asked.prefill_reasoning:
+    if conversation.answer_prefix or conversation.reasoning_prefix:
         raise UserError("A reply that is already begun cannot be held to a schema or a call. End with a user's turn.")
     grammar = _Grammar(syntax, tokenizer)
-    endings = [] if asked.forced or asked.schema is None else [grammar.answer(asked.schema)]
-    if tools := asked.forced or asked.tools:
-        endings.append(grammar.calls([grammar.call(tool) for tool in tools], asked.single_call))
+    endings = [] if conversation.forced or conversation.schema is None else [grammar.answer(conversation.schema)]
+    if tools := conversation.forced or conversation.tools:
+        endings.append(grammar.calls([grammar.call(tool) for tool in tools], conversation.single_call))
     return grammar.whole(f"{grammar.reasoning(opening)} ({' | '.join(endings)})")
 
 
@@ -57,7 +59,7 @@ def lazy_grammars(tools: Sequence[Tool], syntax: Syntax | None, tokenizer: Token
             rest = f'"," {_SPACES} {arguments} {_SPACES} {rest} "}}"'
             grammars[""] = _Grammar(syntax, tokenizer).whole(f"{_SPACES} {name}")
         grammars[tool.name] = grammar.whole(f"{_SPACES} {rest} {_BEHIND_CALL.get(syntax, '')}")
-        if (size := size + len(grammars[tool.name])) > _MOST_CHARACTERS:
+        if (size := size + len(grammars[tool.name])) > _MAX_CHARACTERS:
             raise _too_large("its grammar is too long")
     return grammars
 
@@ -87,10 +89,10 @@ def _check_size(schema: Schema) -> None:
     values: list[Any] = [schema]
     for value in values:
         if isinstance(value, Mapping | list):
-            if len(values) + len(value) > MOST_VALUES:
-                raise _too_large(f"it holds more than {MOST_VALUES:,} values")
-            if isinstance(value, Mapping) and len(properties(value)) > MOST_PROPERTIES:
-                raise _too_large(f"an object has more than {MOST_PROPERTIES:,} properties")
+            if len(values) + len(value) > MAX_VALUES:
+                raise _too_large(f"it holds more than {MAX_VALUES:,} values")
+            if isinstance(value, Mapping) and len(properties(value)) > MAX_PROPERTIES:
+                raise _too_large(f"an object has more than {MAX_PROPERTIES:,} properties")
             values += value.values() if isinstance(value, Mapping) else value
 
 
@@ -168,7 +170,7 @@ class _Grammar:
         """llguidance keeps to the order of a schema's properties, so one that a model puts off would be lost."""
         schema = schema if isinstance(schema, Mapping) else {} if schema else {"enum": []}
         keys, root = schema.keys() - _NOTES, tool.parameters
-        if depth < _DEEPEST and self._size < _MOST_CHARACTERS // 16:
+        if depth < _MAX_DEPTH and self._size < _MAX_CHARACTERS // 16:
             if keys == {"$ref"} and isinstance(target := referred(schema["$ref"], root), Mapping):
                 return self._value(tool, target, depth + 1)
             if keys == {"type", "items"} and schema["type"] == "array":
@@ -256,7 +258,7 @@ class _Grammar:
     def _add(self, rule: str) -> None:
         self._rules.append(rule)
         self._size += len(rule) + 16
-        if self._size > _MOST_CHARACTERS:
+        if self._size > _MAX_CHARACTERS:
             raise _too_large("its grammar is too long")
 
 

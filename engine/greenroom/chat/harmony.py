@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from greenroom.chat.calls import Call, Kind, json_arguments
 from greenroom.chat.conversation import Tool
 from greenroom.chat.dialect import Opening
 from greenroom.chat.parser import Parser
 from greenroom.chat.scanner import Waiting
+from greenroom.chat.tool_calls import Call, Kind, json_arguments
 
 TURN_ENDS = ("<|return|>", "<|call|>")
 REASONING_HEADER, ANSWER_HEADER = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -24,7 +24,7 @@ class HarmonyParser(Parser):
         super().__init__(opening, MARKS, tools)
         self._begun: set[Kind] = set()
 
-    def _read(self, opening: Opening) -> Waiting[None]:
+    def _parse(self, opening: Opening) -> Waiting[None]:
         if opening != "free":
             yield from self._body("text" if opening == "answer" else "reasoning")
         while (yield from self._scanner.peek()):
@@ -51,16 +51,16 @@ class HarmonyParser(Parser):
     def _call(self, call: Call) -> Waiting[None]:
         scanner = self._scanner
         yield from scanner.spaces(" \t\r\n" + _MESSAGE)
-        start, sound = scanner.at, False
+        start, valid = scanner.at, False
         if (yield from scanner.accept("{")):
-            sound = (yield from json_arguments(scanner, call)) is not None
+            valid = (yield from json_arguments(scanner, call)) is not None
             yield from scanner.spaces(" \t\r\n}")
-        elif sound := not scanner.cut and not (call.tool and call.tool.parameters.get("properties")):
+        elif valid := not scanner.cut and not (call.tool and call.tool.parameters.get("properties")):
             call.write("{")
-        if sound and (yield from scanner.peek()) in _BODY_ENDS:
+        if valid and (yield from scanner.peek()) in _BODY_ENDS:
             call.end()
             yield from scanner.spaces(_END)
-        elif call.flowing:
+        elif call.streaming:
             self.broken = True
             while (yield from scanner.take()):
                 pass

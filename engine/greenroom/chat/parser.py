@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from greenroom.chat.calls import Call, Emit, Kind, json_call
 from greenroom.chat.conversation import Tool
 from greenroom.chat.dialect import CALL, CALL_LIST, END_CALL, END_THINK, THINK, Opening, Syntax
 from greenroom.chat.scanner import Scanner, Waiting
-from greenroom.chat.tags import FUNCTION, TOOL_CALL, read_tag, skip_closing_tags
-from greenroom.chat.xml_calls import xml_call
+from greenroom.chat.tool_call_tags import FUNCTION, TOOL_CALL, parse_tag, skip_closing_tags
+from greenroom.chat.tool_calls import Call, Emit, Kind, json_call
+from greenroom.chat.xml_tool_calls import xml_call
 
 _LINE_START = 256  # letters in which a fence is looked for
 
@@ -24,14 +24,14 @@ class Piece(NamedTuple):
 class Parser(ABC):
     def __init__(self, opening: Opening, marks: Mapping[str, str], tools: Sequence[Tool]) -> None:
         self.call: Call | None = None  # the latest that was begun in the answer
-        self.broken = False  # a call that had begun to flow cannot be completed, and the rest is passed over
+        self.broken = False  # a call that had begun to stream cannot be completed, and the rest is passed over
         self._tools = {tool.name: tool for tool in tools}
         self.marks = marks  # special tokens by their text, and what to feed for each
-        self.kind: Kind = "reasoning" if opening == "thinking" else "text"  # of what it is reading now
+        self.kind: Kind = "reasoning" if opening == "thinking" else "text"  # of what it is parsing now
         self._scanner = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._found: list[tuple[Kind, list[str]]] = []
-        self._reading = self._read(opening)
+        self._parsing = self._parse(opening)
 
     def feed(self, data: bytes | str) -> list[Piece]:
         """What is now certain. `data` is bytes, which may end inside a character or a tag, or one of `marks`."""
@@ -48,10 +48,10 @@ class Parser(ABC):
         return pieces + self._advance()
 
     @abstractmethod
-    def _read(self, opening: Opening) -> Waiting[None]: ...
+    def _parse(self, opening: Opening) -> Waiting[None]: ...
 
     def _advance(self) -> list[Piece]:
-        next(self._reading, None)
+        next(self._parsing, None)
         pieces = [Piece(kind, "".join(texts)) for kind, texts in self._found]
         self._found.clear()
         return pieces
@@ -71,9 +71,9 @@ class TagParser(Parser):
         tags = (() if opening == "answer" else (THINK, END_THINK)) + ((CALL, END_CALL, CALL_LIST) if tools else ())
         super().__init__(opening, {tag: tag for tag in tags}, tools)
         self._syntax = syntax
-        self._tried = 0  # the text up to here has been read as a call, and was none
+        self._tried = 0  # the text up to here has been parsed as a call, and was none
 
-    def _read(self, opening: Opening) -> Waiting[None]:
+    def _parse(self, opening: Opening) -> Waiting[None]:
         if opening == "thinking" or (opening == "free" and (yield from self._scanner.sequence(THINK))):
             yield from self._reasoning()
         if self._tools:
@@ -112,8 +112,8 @@ class TagParser(Parser):
             yield from scanner.sequence(END_THINK)
             yield from scanner.spaces()
             if not (yield from scanner.peek()):
-                sound = all(call.tool and not call.tool.strict for call in calls)  # no grammar holds in reasoning
-                if sound and not scanner.cut and END_THINK not in scanner.text[start:end]:
+                valid = all(call.tool and not call.tool.strict for call in calls)  # no grammar holds in reasoning
+                if valid and not scanner.cut and END_THINK not in scanner.text[start:end]:
                     for call in calls:
                         call.release(self._emit)
                     return True
@@ -137,11 +137,11 @@ class TagParser(Parser):
                     call = yield from self._call(self._emit if letter == "<" or listed else None, bool(tagged))
                 if call and call.complete:
                     closed = yield from skip_closing_tags(scanner)
-                    if call.flowing or closed or (not spoken and (yield from self._nothing_but_calls())):
+                    if call.streaming or closed or (not spoken and (yield from self._nothing_but_calls())):
                         call.release(self._emit)
                         spoken, called = False, True
                         continue
-                elif call and call.flowing:
+                elif call and call.streaming:
                     self.broken = True
                     while (yield from scanner.take()):
                         pass
@@ -171,7 +171,7 @@ class TagParser(Parser):
         tagged = False
         while True:
             start = self._scanner.at
-            tag = yield from read_tag(self._scanner)
+            tag = yield from parse_tag(self._scanner)
             in_word = not tagged and self._scanner.text[start - 1 : start].strip()  # as in `Array<{`
             if tag is None or tag.closes or tag.kind not in (TOOL_CALL, "") or (in_word and not tag.whole):
                 self._scanner.at = start

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from greenroom.chat import fitting, harmony
+from greenroom.chat import harmony, normalize
 from greenroom.chat.conversation import Conversation
 from greenroom.chat.dialect import END_THINK, THINK, Dialect, Opening
 from greenroom.chat.parser import Parser, TagParser
@@ -36,29 +36,30 @@ class ChatFormat:
     def prompt(self, conversation: Conversation, check: Callable[[str], None] = lambda text: None) -> Prompt:
         """`check` may refuse the text before it is tokenised."""
         template, dialect, messages = self._template, self.dialect, conversation.messages
-        uses_tools = conversation.tools or any(said["role"] == "tool" or said.get("tool_calls") for said in messages)
+        uses_tools = conversation.tools or any(it["role"] == "tool" or it.get("tool_calls") for it in messages)
         if uses_tools and dialect.syntax is None:
             raise UserError("This model's chat template knows no tools. Send none, or use another model.")
         if not messages:
             raise UserError("The conversation is empty. Give at least a user's message.")
-        messages = fitting.with_schema_shown(messages, conversation.schema)
-        messages = fitting.with_results_in_order(fitting.with_usual_roles(messages, *self._demands))
+        messages = normalize.with_schema_shown(messages, conversation.schema)
+        messages = normalize.with_results_in_order(normalize.with_supported_roles(messages, *self._role_rules))
         if dialect.thinks:
-            messages = [fitting.with_reasoning_apart(message) for message in messages]
-        # Private-use characters, which templates pass through, drawn anew so that no message can hold them.
+            messages = [normalize.with_reasoning_field(message) for message in messages]
+        # Private-use characters, which templates pass through, chosen anew so that no message can hold them.
         shield = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(4))
-        effort = "none" if conversation.prefill and not conversation.prefill_reasoning else conversation.effort
+        effort = "none" if conversation.answer_prefix and not conversation.reasoning_prefix else conversation.effort
         variables = {
             **self._shielded(conversation.variables, shield),
             **dialect.switches(effort),
-            "tools": self._shielded([fitting.described(tool, dialect) for tool in conversation.tools], shield) or None,
+            "tools": self._shielded([normalize.tool_definition(tool, dialect) for tool in conversation.tools], shield)
+            or None,
             "bos_token": self._tokenizer.named_text("bos"),
             "eos_token": self._tokenizer.named_text("eos"),
             "add_generation_prompt": True,
         }
-        messages = fitting.in_dialect(self._shielded(messages, shield), dialect, bool(conversation.tools))
+        messages = normalize.in_dialect(self._shielded(messages, shield), dialect, bool(conversation.tools))
         text = template.render(messages, **variables)
-        begun = self._shielded([conversation.prefill_reasoning, conversation.prefill], shield)
+        begun = self._shielded([conversation.reasoning_prefix, conversation.answer_prefix], shield)
         more, opening = self._continued(dialect.opening(text), *begun)
         check(text + more)
         return Prompt(self._tokenizer.encode(text + more, shield), opening)
@@ -98,7 +99,7 @@ class ChatFormat:
         return ChatTemplate(self._source)
 
     @cached_property
-    def _demands(self) -> tuple[bool, bool]:
+    def _role_rules(self) -> tuple[bool, bool]:
         """Whether the template takes a late system message, and whether it needs a user's."""
         return self._shows_last("user", "system"), not self._shows_last("system")
 

@@ -1,4 +1,4 @@
-"""Text that is still arriving, read as if all of it were there.
+"""Text that is still arriving, scanned as if all of it were there.
 
 A parser is a generator that yields whenever it needs more text. So it cannot depend on where the stream was cut.
 """

@@ -1,4 +1,4 @@
-"""The `greenroom` command."""
+"""The `greenroom` command line: its commands, flags and terminal output."""
 
 import io
 import sys

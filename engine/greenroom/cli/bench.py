@@ -11,7 +11,7 @@ from typing import Any
 
 from greenroom.cli.bench_report import report_lines
 from greenroom.cli.terminal import counted_since, hit_rate, note, progress_bars, show, show_json, speed_line
-from greenroom.cli.timing import timed_engine
+from greenroom.cli.timed_engine import timed_engine
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
 from greenroom.flags import to_flags
@@ -29,7 +29,7 @@ from greenroom.settings import OFF
 PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
 STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
 WARM_UP_START = 28000
-_FIRST_PROMPT_TOKENS = 16  # for the time to the first token, which is about starting and not about reading
+_FIRST_PROMPT_TOKENS = 16  # for the time to the first token, which is about starting and not about prefill
 _SPAN = 33768  # all stretches lie below this id; in a smaller vocabulary, their starts shrink with it
 
 
@@ -53,9 +53,9 @@ def run_lengths(context: int, prompt_tokens: int | None, max_tokens: int | None)
 def run_bench(
     name: str, overrides: Overrides, prompt_tokens: int | None, max_tokens: int | None, repeat: int, as_json: bool
 ) -> None:
-    """The model is loaded twice, since a draft layer's memory is part of what drafts cost."""
+    """The model is loaded twice, since an MTP layer's memory is part of what speculative decoding costs."""
     if overrides.get("prompt_cache"):
-        raise UserError("bench times the reading of whole prompts, so it takes no --prompt-cache. Leave it out.")
+        raise UserError("bench times the prefill of whole prompts, so it takes no --prompt-cache. Leave it out.")
     with progress_bars() as progress:
         path = obtain_model(name, progress)
         progress("Measuring this PC", 0, 0)
@@ -68,7 +68,7 @@ def run_bench(
     context = min(given, model.context) if isinstance(given, int) else model.context
     bench = _Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat)
     plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
-    opening_s = perf_counter() - began
+    open_s = perf_counter() - began
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
 
     timings = bench.time(plain)
@@ -97,7 +97,7 @@ def run_bench(
         "prompt_tokens": bench.prompt,
         "max_tokens": bench.reply,
         **timings,
-        "first_token_s": opening_s + timings["first_token_s"],
+        "first_token_s": open_s + timings["first_token_s"],
         "drafted": drafted,
         "cpu_experts_gb_s": experts_gb_s,
         "pool_ram_gb_s": pool_ram_gb_s,

@@ -45,9 +45,9 @@ def _hardware_lines(report: Json) -> list[str]:
     for gpu in pc["gpus"][:1]:
         vram = f"{amount(gpu['vram_free_bytes'])} free of {amount(gpu['vram_total_bytes'])}"
         rated = f"rated at {gpu['vram_gb_s']:,.0f} GB/s" if gpu["vram_gb_s"] else "of unknown speed"
-        link = f"PCIe {gpu['pcie_link'] or 'link'} at {gpu['pcie_gb_s']:.1f} GB/s ({pc['sources']['pcie_gb_s']})"
+        pcie = f"PCIe {gpu['pcie_link'] or 'link'} at {gpu['pcie_gb_s']:.1f} GB/s ({pc['sources']['pcie_gb_s']})"
         unused = " (not used)" * (settings["device"] == "cpu")
-        lines.append(f"- GPU{unused}: {gpu['name']}, {vram}, {rated}, {link}, driver {gpu['driver'] or 'unknown'}")
+        lines.append(f"- GPU{unused}: {gpu['name']}, {vram}, {rated}, {pcie}, driver {gpu['driver'] or 'unknown'}")
     return lines
 
 
@@ -73,7 +73,7 @@ def _table(plain: Json, drafted: Json | None) -> list[str]:
         ("none", *_cells(plain), "", ""),
     ]
     if drafted:
-        source = "draft layer" if drafted["settings"]["draft"] else "prompt lookup"
+        source = "MTP layer" if drafted["settings"]["draft"] else "prompt lookup"
         offered = sum(run["counters"]["drafts_offered"] for run in drafted["runs"])
         accepted = f"{drafted['acceptance']:.0%} of {offered:,}" if offered else "none offered"
         rows.append((source, *_cells(drafted), accepted, f"{drafted['decode_tok_s'] / plain['decode_tok_s'] - 1:+.0%}"))

@@ -86,12 +86,12 @@ def run_chat(
 def _drafts(settings: Settings) -> str:
     if settings.spec == 1:
         return "no drafts"
-    return "drafts from its draft layer" if settings.draft else "drafts by prompt lookup"
+    return "drafts from its MTP layer" if settings.draft else "drafts by prompt lookup"
 
 
 @contextmanager
 def _ctrl_c_sets_event() -> Iterator[Event]:
-    """The first Ctrl-C only sets the event, so the engine stops between windows. A second one interrupts."""
+    """The first Ctrl-C only sets the event, so the engine stops between decode steps. A second one interrupts."""
     pressed = Event()
 
     def on_signal(number: int, frame: object) -> None:
@@ -116,7 +116,7 @@ class _Conversation:
     def answer(self, text: str) -> None:
         """A message that is refused leaves the conversation as it was."""
         engine, reply = self._engine, Reply.unparsed(self._opened.tokenizer)
-        messages, ids = self._fitted([*self.messages, {"role": "user", "content": text}])
+        messages, ids = self._truncated([*self.messages, {"role": "user", "content": text}])
         before = engine.counters
         with _ctrl_c_sets_event() as stopped, progress_bars() as progress:
             tokens = engine.generate(
@@ -135,7 +135,7 @@ class _Conversation:
                 "messages make room; or type /new; or start again with a larger --max-context."
             )
 
-    def _fitted(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
+    def _truncated(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
         """The latest turns that leave room for a reply, and their tokens. The last message always stays."""
         context = self._engine.settings.max_context
         room = min(self._max_tokens or _REPLY_ROOM, _REPLY_ROOM, context // 4)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from greenroom.cli.flags import Given, with_settings
+from greenroom.cli.flags import SettingFlags, with_settings
 from greenroom.cli.stdin import end_with_stdin
 from greenroom.cli.terminal import note, progress_bars, progress_output, show, show_json
 from greenroom.errors import UserError
@@ -25,7 +25,7 @@ def root(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Runs mixture-of-experts models larger than the graphics card.
 
@@ -46,7 +46,7 @@ def root(
     raise typer.Exit(launch(None, given))
 
 
-def demo(*, given: Given) -> None:
+def demo(*, given: SettingFlags) -> None:
     """Try the app, or the terminal chat, on a small synthetic model. Needs no download."""
     from greenroom.cli.launch import launch
     from greenroom.hub.catalogue import DEMO
@@ -60,7 +60,7 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Chat in the terminal."""
     from greenroom.cli.chat import run_chat, typed_lines
@@ -80,7 +80,7 @@ def generate(
         Path | None, Option(metavar="FILE.npy", help="Save float32 logits, a row for each generated token.")
     ] = None,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Answer one prompt."""
     from greenroom.cli.generate import run_generate
@@ -99,7 +99,7 @@ def serve(
     exit_with_stdin: ExitWithStdin = False,
     for_chat: Annotated[bool, Option("--for-chat", help="Keep `plan`'s context: make no room for agents.")] = False,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs over HTTP."""
     from greenroom.cli.serve import run_serve
@@ -109,7 +109,7 @@ def serve(
 
 def probe(as_json: Json = False) -> None:
     """Describe this PC."""
-    from greenroom.cli.reports import run_probe
+    from greenroom.cli.probe import run_probe
 
     run_probe(as_json)
 
@@ -119,10 +119,10 @@ def plan(
     hardware: Annotated[Path | None, Option(metavar="FILE", help="Plan for another PC, from its probe --json.")] = None,
     as_json: Json = False,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Show the settings that a model would run with, and why. Reads only its header, here or on the hub."""
-    from greenroom.cli.reports import run_plan
+    from greenroom.cli.plan import run_plan
 
     run_plan(model, given.overrides, hardware, as_json)
 
@@ -134,7 +134,7 @@ def bench(
     repeat: Annotated[int, Option(min=1, max=1000, help="Timed runs, each on other ids.")] = 3,
     as_json: Json = False,
     *,
-    given: Given,
+    given: SettingFlags,
 ) -> None:
     """Measure this PC's speeds, without and with drafts, and print a report to share."""
     from greenroom.cli.bench import run_bench
@@ -142,7 +142,9 @@ def bench(
     run_bench(model, given.overrides, prompt_tokens, max_tokens, repeat, as_json)
 
 
-def tune(model: ModelName, as_json: JsonLines = False, exit_with_stdin: ExitWithStdin = False, *, given: Given) -> None:
+def tune(
+    model: ModelName, as_json: JsonLines = False, exit_with_stdin: ExitWithStdin = False, *, given: SettingFlags
+) -> None:
     """Time alternatives to the plan for a minute or two, and name those that gain more than 3%."""
     if exit_with_stdin:
         end_with_stdin()
@@ -161,7 +163,7 @@ def pull(
 ) -> None:
     """Download a model, or go on downloading it, and convert it if need be. Prints the file's path.
 
-    A model with a published draft layer gets that too, also if the model itself is here already.
+    A model with a published MTP layer gets that too, also if the model itself is here already.
     """
     if exit_with_stdin:
         end_with_stdin()
@@ -207,7 +209,7 @@ def runtime(
     as_json: JsonLines = False,
     exit_with_stdin: ExitWithStdin = False,
 ) -> None:
-    """After the Windows installer: download the build of torch that an NVIDIA card needs."""
+    """After the Windows installer: download the build of torch that an NVIDIA GPU needs."""
     if exit_with_stdin:
         end_with_stdin()
     from greenroom.cli.runtime import run_runtime

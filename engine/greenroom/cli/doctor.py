@@ -31,17 +31,17 @@ def run_doctor(as_json: bool) -> int:
         checks.append(check)
         if not as_json:
             show(f"{check.status:<9}{check.name:<16}{check.message}")
-    sound = all(check.status != "failed" for check in checks)
+    ok = all(check.status != "failed" for check in checks)
     if as_json:
-        show_json({"ok": sound, "checks": [asdict(check) for check in checks]})
-    return 0 if sound else 1
+        show_json({"ok": ok, "checks": [asdict(check) for check in checks]})
+    return 0 if ok else 1
 
 
 def _checks() -> Iterator[Check]:
     yield _native_library()
     yield _data_folder()
     yield (driver := _driver())
-    yield from _torch_and_kernels(card=driver.status == "ok")
+    yield from _torch_and_kernels(has_gpu=driver.status == "ok")
 
 
 def _native_library() -> Check:
@@ -67,38 +67,38 @@ def _data_folder() -> Check:
 
 
 def _driver() -> Check:
-    cards = find_gpus(measure=False, with_torch=False)
-    if cards.problem is None:
-        gpu = cards.gpus[0]
+    found = find_gpus(measure=False, with_torch=False)
+    if found.problem is None:
+        gpu = found.gpus[0]
         return Check("driver", "ok", f"{gpu.driver}, for the {gpu.name} (compute capability {gpu.compute_capability}).")
-    absent = not cards.gpus and "does not answer" not in cards.problem
-    return Check("driver", "skipped" if absent else "failed", f"{cards.problem} The engine runs on the CPU.")
+    absent = not found.gpus and "does not answer" not in found.problem
+    return Check("driver", "skipped" if absent else "failed", f"{found.problem} The engine runs on the CPU.")
 
 
-def _torch_and_kernels(card: bool) -> Iterator[Check]:
+def _torch_and_kernels(has_gpu: bool) -> Iterator[Check]:
     untried = Check("kernels", "skipped", "They need a working torch.")
     if find_spec("torch") is None:
-        if card:
-            yield Check("torch", "failed", f"It is not installed, so the card cannot be used. {torch_remedy(True)}")
+        if has_gpu:
+            yield Check("torch", "failed", f"It is not installed, so the GPU cannot be used. {torch_remedy(True)}")
         else:
             yield Check("torch", "skipped", "It is not installed, and the CPU engine does not need it.")
         yield untried
         return
 
     cuda = torch_cuda_major() is not None
-    trial = run_self_test(["torch", *["card"] * (card and cuda), "kernels"])
-    version = trial.found.get("torch")
+    result = run_self_test(["torch", *["card"] * (has_gpu and cuda), "kernels"])
+    version = result.found.get("torch")
     if version is None:
-        remedy = reinstall_remedy() if from_checkout() and not runtime_folder() else torch_remedy(card)
-        yield Check("torch", "failed", f"It does not load ({trial.cause}). {remedy}")
-    elif card and not cuda:
-        yield Check("torch", "failed", f"{version} is not a CUDA build, which the card needs. {torch_remedy(True)}")
-    elif trial.failed == "card":
-        yield Check("torch", "failed", f"{version} loads, but CUDA did not start ({trial.cause}). {_UPDATE_DRIVER}")
+        remedy = reinstall_remedy() if from_checkout() and not runtime_folder() else torch_remedy(has_gpu)
+        yield Check("torch", "failed", f"It does not load ({result.cause}). {remedy}")
+    elif has_gpu and not cuda:
+        yield Check("torch", "failed", f"{version} is not a CUDA build, which the GPU needs. {torch_remedy(True)}")
+    elif result.failed == "card":
+        yield Check("torch", "failed", f"{version} loads, but CUDA did not start ({result.cause}). {_UPDATE_DRIVER}")
     else:
-        yield Check("torch", "ok", ", ".join(filter(None, [version, trial.found.get("card")])) + ".")
+        yield Check("torch", "ok", ", ".join(filter(None, [version, result.found.get("card")])) + ".")
 
-    if trial.failed == "kernels":
-        yield Check("kernels", "failed", f"They cannot be compiled or loaded ({trial.cause}). {reinstall_remedy()}")
+    if result.failed == "kernels":
+        yield Check("kernels", "failed", f"They cannot be compiled or loaded ({result.cause}). {reinstall_remedy()}")
     else:
-        yield untried if trial.failed else Check("kernels", "ok", f"{trial.found['kernels']}.")
+        yield untried if result.failed else Check("kernels", "ok", f"{result.found['kernels']}.")

@@ -12,7 +12,7 @@ from greenroom.settings import SPECS
 
 
 @dataclass(frozen=True)
-class Given:
+class SettingFlags:
     """The setting flags on the command line."""
 
     overrides: dict[str, object]  # parsed, by setting name
@@ -24,7 +24,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = Given({}, [])
+        given = SettingFlags({}, [])
         for spec in SPECS:
             if (value := arguments.pop(spec.name)) is not None:
                 given.overrides[spec.name] = value if spec.is_switch else spec.parse(value)

@@ -4,16 +4,16 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from greenroom.cli.display import why_no_window
-from greenroom.cli.flags import Given
+from greenroom.cli.flags import SettingFlags
 from greenroom.cli.terminal import note, show
+from greenroom.cli.window_check import why_no_window
 from greenroom.installation import installed_app
 
 SAMPLE_PROMPT = "In two sentences, why is the sky blue?"
 _SAMPLE_TOKENS = 128
 
 
-def launch(model: str | None, given: Given) -> int:
+def launch(model: str | None, given: SettingFlags) -> int:
     """Returns the exit status. Without a `model`, the app offers the starter model, and the terminal takes it."""
     if (app := installed_app()) and app.is_file():
         return subprocess.run([app, *filter(None, [model]), *given.typed]).returncode

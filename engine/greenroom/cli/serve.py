@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from greenroom.cli.stdin import when_stdin_closes
 from greenroom.cli.terminal import note, progress_bars, show
 from greenroom.errors import UserError
-from greenroom.server.claim import claim_card
+from greenroom.server.gpu_lock import lock_gpu
 from greenroom.server.listener import Listener, listen
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def run_serve(
             raise UserError("Give either --api-key or --api-key-stdin.")
         api_key = _key_from_stdin()
     with ExitStack() as stack:
-        publish = None if overrides.get("device") == "cpu" else stack.enter_context(claim_card())
+        publish = None if overrides.get("device") == "cpu" else stack.enter_context(lock_gpu())
         listener = listen(host, port, api_key)
         if publish:
             publish(listener.url)

@@ -22,13 +22,13 @@ _LOG_SECONDS = 10.0  # between lines, where stderr is not a terminal
 _JSON_SECONDS = 0.1  # between lines of one stage
 
 
-def harmless(text: str) -> str:
+def printable(text: str) -> str:
     """Control characters, but for newline and tab, become visible."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
 
 
 def show(text: str = "", end: str = "\n") -> None:
-    print(harmless(text), end=end, flush=True)
+    print(printable(text), end=end, flush=True)
 
 
 def show_reply(deltas: Iterable["Delta"]) -> str:
@@ -45,7 +45,7 @@ def show_json(value: object) -> None:
 
 
 def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def counted_since(now: "Counters", before: "Counters") -> "Counters":
@@ -119,7 +119,7 @@ def _start_bar(stage: str) -> "rich.progress.Progress":
         transient=True,
         redirect_stdout=False,
     )
-    bar.add_task(harmless(stage))
+    bar.add_task(printable(stage))
     bar.start()
     return bar
 

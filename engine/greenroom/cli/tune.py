@@ -5,7 +5,7 @@ from dataclasses import asdict
 from time import monotonic, perf_counter
 
 from greenroom.cli.terminal import progress_output, show, show_json
-from greenroom.cli.timing import timed_engine
+from greenroom.cli.timed_engine import timed_engine
 from greenroom.errors import UserError
 from greenroom.flags import to_flags
 from greenroom.generation.loading import OpenedModel, Overrides, open_model
@@ -13,7 +13,7 @@ from greenroom.generation.sampling import Sampling
 from greenroom.hardware.probe import probe
 from greenroom.planner.search import plan
 from greenroom.planner.tuning import LEAST_GAIN, Changes, Tuned, alternatives, search
-from greenroom.server.claim import claim_card
+from greenroom.server.gpu_lock import lock_gpu
 from greenroom.settings import Settings
 
 SECONDS = 90
@@ -28,7 +28,7 @@ _SAMPLING = Sampling(temperature=0.9, top_k=20, seed=1)  # a greedy reply may lo
 
 
 def run_tune(name: str, overrides: Overrides, as_json: bool) -> None:
-    with nullcontext() if overrides.get("device") == "cpu" else claim_card(), progress_output(as_json) as progress:
+    with nullcontext() if overrides.get("device") == "cpu" else lock_gpu(), progress_output(as_json) as progress:
         opened = open_model(name, progress)
         progress("Measuring this PC", 0, 0)
         hardware, model = probe(measure=True), opened.model

@@ -11,12 +11,12 @@ import numpy as np
 
 from greenroom.backends.base import Backend, Floats, StepOutput
 from greenroom.experts.counters import Counters
-from greenroom.generation.guide import Guide
+from greenroom.generation.guided_decoding import Guide
 from greenroom.generation.inputs import embed
+from greenroom.generation.lazy_constraints import LazyConstraints
 from greenroom.generation.sampling import Sampler
 from greenroom.generation.speculative.policy import Policy
 from greenroom.generation.speculative.proposer import Proposer
-from greenroom.generation.steering import Steering
 from greenroom.kvcache.prompt_cache import NoCache
 from greenroom.kvcache.sequence import Sequence
 from greenroom.models.blocks import Model
@@ -51,7 +51,7 @@ class DecodeLoop:
     counters: Counters
     sampler: Sampler
     guide: Guide | None
-    steering: Steering | None
+    constraints: LazyConstraints | None
 
     def run(
         self, output: StepOutput, count: int, stop_tokens: Collection[int], cancel: Event
@@ -91,15 +91,15 @@ class DecodeLoop:
         return self.backend.decode(self.sequence, inputs, self.sampler.metadata(drafts, fill_masks))
 
     def _choose(self, output: StepOutput, row: int) -> Token:
-        token, guide, steering = Token(output, row, self.model.logit_scale), self.guide, self.steering
-        allowed = steering.allowed() if steering and not guide else None
+        token, guide, constraints = Token(output, row, self.model.logit_scale), self.guide, self.constraints
+        allowed = constraints.allowed() if constraints and not guide else None
         if (sampled := output.sampled[row]) is None or allowed is not None:
             token.id = self.sampler.sample(token.logits, guide.allowed() if guide else allowed)
         else:
             token.id = sampled
             self.sampler.accept(sampled)
-        if steering:
-            token.id = steering.steer(token.id)
+        if constraints:
+            token.id = constraints.apply(token.id)
             self.sampler.amend(token.id)
         if guide:
             guide.accept(token.id)

@@ -16,11 +16,11 @@ from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.generation.decode import DecodeLoop, Token
 from greenroom.generation.diagnostics import Sections, with_dump
-from greenroom.generation.guide import Guide
+from greenroom.generation.guided_decoding import Guide
+from greenroom.generation.lazy_constraints import LazyConstraints
 from greenroom.generation.prefill import PrefillLoop
 from greenroom.generation.sampling import Sampler, Sampling
 from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
-from greenroom.generation.steering import Steering
 from greenroom.hub.checksums import verify
 from greenroom.kvcache.prompt_cache import NoCache, PromptCache
 from greenroom.kvcache.segments import Prompt
@@ -164,7 +164,7 @@ class Engine:
         stop_tokens: Collection[int] = (),
         *,
         guide: Guide | None = None,
-        steering: Steering | None = None,
+        constraints: LazyConstraints | None = None,
         cancel: Event | None = None,
         progress: Progress = silent,
         preamble: Callable[[], int] | None = None,
@@ -182,7 +182,7 @@ class Engine:
         count = room if max_tokens is None else min(max_tokens, room)
         sampler = Sampler(sampling, prompt.tokens, self.model.logit_scale, has_grammar=guide is not None)
         cancel = cancel or Event()
-        run = self._run(prompt, count, sampler, guide, steering, stop_tokens, cancel, progress, preamble)
+        run = self._run(prompt, count, sampler, guide, constraints, stop_tokens, cancel, progress, preamble)
         self._end_reply()
         self._running = self._guarded(run)
         return self._running
@@ -230,7 +230,7 @@ class Engine:
         count: int,
         sampler: Sampler,
         guide: Guide | None,
-        steering: Steering | None,
+        constraints: LazyConstraints | None,
         stop_tokens: Collection[int],
         cancel: Event,
         progress: Progress,
@@ -258,7 +258,7 @@ class Engine:
             self.prefill_progress = None
         if output is None:
             return
-        loop = DecodeLoop(*common, self._policy, self._counted, sampler, guide, steering)
+        loop = DecodeLoop(*common, self._policy, self._counted, sampler, guide, constraints)
         with closing(loop.run(output, count, stop_tokens, cancel)) as tokens:
             for made, token in enumerate(tokens):
                 if made:

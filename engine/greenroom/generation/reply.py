@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, Self
 
-from greenroom.chat.calls import Kind
 from greenroom.chat.parser import Parser, Piece, TagParser
 from greenroom.chat.stop_strings import StopStringFilter
 from greenroom.chat.tokenizer import Tokenizer
+from greenroom.chat.tool_calls import Kind
 from greenroom.generation.sampling import Odds
 
 Finish = Literal["stop", "length", "tool_calls"]

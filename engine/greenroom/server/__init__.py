@@ -1,1 +1,1 @@
-"""The HTTP API."""
+"""Serves a loaded model over HTTP, through OpenAI's and Anthropic's APIs."""

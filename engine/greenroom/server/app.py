@@ -1,4 +1,4 @@
-"""The routes."""
+"""The aiohttp application: its routes, and the middleware that checks access and writes errors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -11,20 +11,20 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from greenroom.server.anthropic import messages
-from greenroom.server.anthropic import replies as anthropic_replies
+from greenroom.server.access import check_access
+from greenroom.server.anthropic import message_writer, messages
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from greenroom.server.connections import Connections
 from greenroom.server.errors import ApiError, api_error
-from greenroom.server.guards import admit, parse_object, read_body
 from greenroom.server.listener import Listener
 from greenroom.server.openai import chat, common, completions, responses
 from greenroom.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from greenroom.server.openai.responses_protocol import ResponsesRequest
 from greenroom.server.protocol import ApiRequest, GenerationRequest
+from greenroom.server.request_body import parse_object, read_body
 from greenroom.server.status import StatusRoutes
 from greenroom.server.validation import validate
-from greenroom.server.worker import Job, Loaded, Worker
+from greenroom.server.worker import Job, LoadedModel, Worker
 from greenroom.server.writer import Writer
 
 T = TypeVar("T")
@@ -39,20 +39,20 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
         return await asyncio.wrap_future(parser_thread.submit(lambda: convert(validate(schema, parse_object(data)))))
 
     def generating(
-        route: str, schema: type[Generation], prepare: Callable[[Generation, Loaded], tuple[Job, Writer]]
+        route: str, schema: type[Generation], prepare: Callable[[Generation, LoadedModel], tuple[Job, Writer]]
     ) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
             loaded = worker.ready()
-            with worker.place():
+            with worker.queued():
                 stream, job, writer = await parse(request, schema, lambda body: (body.stream, *prepare(body, loaded)))
-                async with aclosing(worker.reply(job, route, request.headers.get("X-Request-Id", ""))) as batches:
-                    return await (writer.send_stream(request, batches) if stream else writer.send_whole(batches))
+                async with aclosing(worker.reply(job, route, request.headers.get("X-Request-Id", ""))) as updates:
+                    return await (writer.send_stream(request, updates) if stream else writer.send_response(updates))
 
         return web.post(route, handle)
 
     async def count_tokens(request: web.Request) -> web.Response:
         count = partial(messages.count_tokens, loaded=worker.ready())
-        with worker.place():
+        with worker.queued():
             return web.json_response(await parse(request, CountTokensRequest, count))
 
     status = StatusRoutes(worker)
@@ -71,9 +71,9 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
     ]
 
 
-def _refusal(request: web.Request, error: ApiError) -> web.Response:
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
     is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
-    body = anthropic_replies.error_body(error) if is_anthropic else common.error_body(error)
+    body = message_writer.error_body(error) if is_anthropic else common.error_body(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
     return web.json_response(body, status=error.status, headers=headers.get(error.status))
 
@@ -86,7 +86,7 @@ async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            admit(request, listener)
+            check_access(request, listener)
             with connections.busy(request):
                 return await handler(request)
         except ConnectionError:
@@ -95,7 +95,7 @@ async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
             refusal = api_error(error)
             worker.history.refusals[refusal.status] += 1
             clear_frames(error.__traceback__)  # they hold the whole request, until the next garbage collection
-            return _refusal(request, refusal)
+            return _error_response(request, refusal)
 
     app = web.Application(middlewares=[guarded])
     app.add_routes(_routes(worker, parser_thread))

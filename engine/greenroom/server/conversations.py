@@ -6,8 +6,8 @@ from dataclasses import replace
 from greenroom.chat.conversation import Conversation, Tool
 from greenroom.chat.dialect import END_THINK, THINK
 from greenroom.server.errors import InvalidField
-from greenroom.server.guards import parse_json
 from greenroom.server.protocol import TemplateFields
+from greenroom.server.request_body import parse_json
 from greenroom.server.validation import Json
 
 MAX_TOOLS = 512
@@ -33,7 +33,7 @@ def with_final_message_continued(conversation: Conversation) -> Conversation:
     if not reasoning and answer.lstrip().startswith(THINK):
         reasoning, _, answer = (part.lstrip("\n") for part in answer.lstrip().removeprefix(THINK).partition(END_THINK))
     reasoning = reasoning.rstrip("\n") if answer else reasoning
-    return replace(conversation, messages=earlier, prefill=answer, prefill_reasoning=reasoning)
+    return replace(conversation, messages=earlier, answer_prefix=answer, reasoning_prefix=reasoning)
 
 
 def with_tools(conversation: Conversation, tools: Sequence[Tool], mode: str, names: Sequence[str] = ()) -> Conversation:

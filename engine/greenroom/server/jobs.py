@@ -13,13 +13,13 @@ from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_pattern
 from greenroom.chat.prompt import ChatFormat, Prompt
 from greenroom.errors import UserError
 from greenroom.generation.engine import PromptTooLong, check_prompt
-from greenroom.generation.guide import Guide
+from greenroom.generation.guided_decoding import Guide
+from greenroom.generation.lazy_constraints import LazyConstraints, ReasoningBudget
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampling, default_sampling
-from greenroom.generation.steering import Budget, Steering
 from greenroom.kvcache.prompt_cache import common_length
 from greenroom.server.protocol import ConversationRequest, GenerationRequest, SamplingFields
-from greenroom.server.worker import Job, Loaded
+from greenroom.server.worker import Job, LoadedModel
 
 _CHUNK = 2**16  # characters
 _LONGEST_TOKENS = 32  # characters, on average. Only white space has more, and it is slow to count
@@ -27,14 +27,14 @@ _LONGEST_TOKENS = 32  # characters, on average. Only white space has more, and i
 
 @dataclass(frozen=True)
 class Limits:
-    """The fields that each API spells in its own way."""
+    """The fields that each API names in its own way."""
 
     max_tokens: int | None
     stop_strings: Sequence[str] = ()
     top_logprobs: int | None = None  # None: no log probabilities at all
 
 
-def chat_job(request: ConversationRequest, loaded: Loaded, conversation: Conversation, limits: Limits) -> Job:
+def chat_job(request: ConversationRequest, loaded: LoadedModel, conversation: Conversation, limits: Limits) -> Job:
     opened, context = loaded.opened, loaded.engine.settings.max_context
     chat, tokenizer, budget = opened.chat, opened.tokenizer, _budget(request)
     prompt = bounded_prompt(loaded, conversation, context)
@@ -43,18 +43,18 @@ def chat_job(request: ConversationRequest, loaded: Loaded, conversation: Convers
     sampling = _sampling(request, default_sampling(opened.file.metadata, reasons))
     guide = _guide(loaded, conversation, prompt.opening)
     lazy = {} if guide else _lazy_guides(loaded, conversation.tools)
-    steering = None
+    constraints = None
     if reasons or lazy:
-        steering = Steering(chat, tokenizer, opened.model.vocab, conversation, prompt.opening, budget, lazy)
+        constraints = LazyConstraints(chat, tokenizer, opened.model.vocab, conversation, prompt.opening, budget, lazy)
     parser = chat.parser(conversation, prompt.opening)
     stop_tokens = () if request.ignore_eos and not guide else chat.stop_tokens
     reply = Reply(parser, tokenizer, stop_tokens, limits.stop_strings, conversation.single_call)
     preamble = partial(_preamble, chat, conversation, prompt.ids)
-    return Job(prompt.ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, steering)
+    return Job(prompt.ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, constraints)
 
 
 def raw_job(
-    request: GenerationRequest, loaded: Loaded, prompt: str | list[int], limits: Limits, schema: Schema | None
+    request: GenerationRequest, loaded: LoadedModel, prompt: str | list[int], limits: Limits, schema: Schema | None
 ) -> Job:
     tokenizer, sampling = loaded.opened.tokenizer, _sampling(request, loaded.opened.sampling)
     context = loaded.engine.settings.max_context
@@ -63,12 +63,12 @@ def raw_job(
         prompt = tokenizer.encode(prompt)
     check_prompt(loaded.engine.model, prompt, context)
     grammar = reply_grammar(Conversation((), schema=schema), None, "answer", tokenizer)
-    guide = _tried(loaded, [grammar])[0] if grammar else None
+    guide = _compiled(loaded, [grammar])[0] if grammar else None
     reply = Reply.unparsed(tokenizer, limits.stop_strings, request.ignore_eos and not guide)
     return Job(prompt, limits.max_tokens, sampling, reply, guide, limits.top_logprobs)
 
 
-def bounded_prompt(loaded: Loaded, conversation: Conversation, context: int) -> Prompt:
+def bounded_prompt(loaded: LoadedModel, conversation: Conversation, context: int) -> Prompt:
     """Refuses one that is far longer than `context`, at little cost."""
     check = partial(_refuse_far_too_long, loaded, context)
     # A template may drop the reasoning of earlier replies, so those count only once it has run.
@@ -78,7 +78,7 @@ def bounded_prompt(loaded: Loaded, conversation: Conversation, context: int) -> 
 
 def _preamble(chat: ChatFormat, conversation: Conversation, prompt_ids: Sequence[int]) -> int:
     """How much of the prompt any conversation with these instructions and tools would have."""
-    conversation = replace(conversation, prefill="", prefill_reasoning="")
+    conversation = replace(conversation, answer_prefix="", reasoning_prefix="")
     instructions = takewhile(lambda message: message["role"] in ("system", "developer"), conversation.messages)
     try:
         other = chat.prompt(replace(conversation, messages=[*instructions, {"role": "user", "content": "\u2042"}]))
@@ -87,35 +87,37 @@ def _preamble(chat: ChatFormat, conversation: Conversation, prompt_ids: Sequence
     return common_length(np.array(prompt_ids, np.int32), np.array(other.ids, np.int32))
 
 
-def _guide(loaded: Loaded, asked: Conversation, opening: Opening) -> Guide | None:
+def _guide(loaded: LoadedModel, conversation: Conversation, opening: Opening) -> Guide | None:
     syntax, tokenizer = loaded.opened.chat.dialect.syntax, loaded.opened.tokenizer
-    if not (grammar := reply_grammar(asked, syntax, opening, tokenizer)):
+    if not (grammar := reply_grammar(conversation, syntax, opening, tokenizer)):
         return None
     try:
-        return _tried(loaded, [grammar])[0]
+        return _compiled(loaded, [grammar])[0]
     except UserError:
-        tools, forced = ([*map(without_patterns, each)] for each in (asked.tools, asked.forced))
+        tools, forced = ([*map(without_patterns, each)] for each in (conversation.tools, conversation.forced))
         if (
-            plainer := reply_grammar(replace(asked, tools=tools, forced=forced), syntax, opening, tokenizer)
+            plainer := reply_grammar(replace(conversation, tools=tools, forced=forced), syntax, opening, tokenizer)
         ) == grammar:
             raise
-        return _tried(loaded, [plainer or ""])[0]
+        return _compiled(loaded, [plainer or ""])[0]
 
 
-def _lazy_guides(loaded: Loaded, tools: Sequence[Tool]) -> dict[str, Guide]:
+def _lazy_guides(loaded: LoadedModel, tools: Sequence[Tool]) -> dict[str, Guide]:
     syntax, tokenizer = loaded.opened.chat.dialect.syntax, loaded.opened.tokenizer
     grammars = lazy_grammars([tool for tool in tools if tool.strict], syntax, tokenizer)
-    return dict(zip(grammars, _tried(loaded, list(grammars.values())), strict=True)) if grammars else {}
+    return dict(zip(grammars, _compiled(loaded, list(grammars.values())), strict=True)) if grammars else {}
 
 
-def _tried(loaded: Loaded, grammars: Sequence[str]) -> list[Guide]:
-    loaded.trial.check(grammars)
+def _compiled(loaded: LoadedModel, grammars: Sequence[str]) -> list[Guide]:
+    loaded.grammar_checker.check(grammars)
     return [loaded.guides.guide(grammar) for grammar in grammars]
 
 
-def _budget(request: ConversationRequest) -> Budget:
+def _budget(request: ConversationRequest) -> ReasoningBudget:
     given = request.reasoning_budget_tokens, request.thinking.budget_tokens, request.reasoning.max_tokens
-    return Budget(next((it for it in given if it is not None and it >= 0), None), request.reasoning_budget_message)
+    return ReasoningBudget(
+        next((it for it in given if it is not None and it >= 0), None), request.reasoning_budget_message
+    )
 
 
 def _sampling(request: SamplingFields, default: Sampling) -> Sampling:
@@ -125,7 +127,7 @@ def _sampling(request: SamplingFields, default: Sampling) -> Sampling:
     return default.changed(**given)
 
 
-def _refuse_far_too_long(loaded: Loaded, context: int, text: str) -> None:
+def _refuse_far_too_long(loaded: LoadedModel, context: int, text: str) -> None:
     """Tokenising megabytes at once takes seconds and gigabytes, so a long text is first counted piece by piece."""
     if len(text) <= min(8 * context, 4 * context + _CHUNK):
         return

@@ -10,8 +10,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _MEMORY = {
     "vram_used_bytes": "VRAM that all programs use.",
-    "vram_total_bytes": "The card's VRAM.",
-    "gpu_load": "The share of time that the card is busy.",
+    "vram_total_bytes": "The GPU's VRAM.",
+    "gpu_load": "The share of time that the GPU is busy.",
     "ram_used_bytes": "The engine's resident memory.",
 }
 
@@ -27,7 +27,7 @@ def _families(worker: Worker, memory: Mapping[str, Any]) -> Iterator[tuple[str, 
     refusals = {f'{{status="{status}"}}': n for status, n in history.refusals.items()}
     yield "requests_total", "Requests that were queued for the engine.", requests
     yield "errors_total", "Answers with an error status.", refusals
-    yield "requests_open", "Requests that run or wait.", {"": worker.places}
+    yield "requests_open", "Requests that run or wait.", {"": worker.open_requests}
     yield "prompt_tokens_total", "Tokens in the prompts of those requests.", {"": history.prompt_tokens}
     yield "completion_tokens_total", "Tokens in their replies.", {"": history.completion_tokens}
     yield "prompt_tokens_per_second", "Of the latest prompt.", {"": engine.prompt_tok_s}

@@ -15,7 +15,7 @@ from aiohttp import web
 from greenroom.chat.conversation import Effort
 from greenroom.errors import UserError
 from greenroom.server.errors import ApiError
-from greenroom.server.memory import MemoryGauge
+from greenroom.server.memory_gauge import MemoryGauge
 from greenroom.server.metrics import CONTENT_TYPE, metrics
 from greenroom.server.openai import chat
 from greenroom.server.openai.protocol import ChatCompletionRequest
@@ -30,7 +30,7 @@ class StatusRoutes:
 
     @cached_property
     def _gauge(self) -> MemoryGauge:
-        """Made once the model is loaded, when it shows which card holds it."""
+        """Made once the model is loaded, when it shows which GPU holds it."""
         return MemoryGauge()
 
     @cached_property
@@ -57,7 +57,7 @@ class StatusRoutes:
         model = loaded.opened.model
         memory = await self._memory()
         sampling = await asyncio.to_thread(lambda: self._sampling)
-        reading = loaded.engine.prefill_progress
+        prefill = loaded.engine.prefill_progress
         return web.json_response(
             {
                 **loaded.engine.report(),
@@ -72,10 +72,10 @@ class StatusRoutes:
                 "sampling": sampling,
                 "plan": loaded.plan.to_json(),
                 "notices": loaded.engine.notices,
-                "busy": self._worker.places > 0,
+                "busy": self._worker.open_requests > 0,
                 "fault": self._worker.fault if self._worker.has_failed else None,
                 "request_id": self._worker.request_id,
-                "reading": reading and {"done": reading[0], "total": reading[1]},
+                "reading": prefill and {"done": prefill[0], "total": prefill[1]},
                 "recent_requests": [asdict(record) for record in self._worker.history.recent],
                 "memory": memory,
                 "pid": os.getpid(),

@@ -1,7 +1,7 @@
 """The one thread that loads and runs the engine, and the queue in front of it.
 
 While it decodes, that thread only appends each token to a list. The event loop collects them on a timer: woken for
-each token, it would take the interpreter's lock just when the next window is to be launched.
+each token, it would take the interpreter's lock just when the next decode step is to be launched.
 """
 
 import asyncio
@@ -17,12 +17,12 @@ from threading import Event, Thread
 from greenroom.chat.dialect import TAGS
 from greenroom.errors import LastingFault, UserError
 from greenroom.generation.engine import Engine
-from greenroom.generation.grammar_trial import GrammarTrial
-from greenroom.generation.guide import Guide, Guides
+from greenroom.generation.grammar_check import GrammarChecker
+from greenroom.generation.guided_decoding import Guide, GuideFactory
+from greenroom.generation.lazy_constraints import LazyConstraints
 from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model, serving_plan
 from greenroom.generation.reply import Delta, Finish, Reply
 from greenroom.generation.sampling import Odds, Sampling, odds
-from greenroom.generation.steering import Steering
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress
 from greenroom.server.errors import ApiError
@@ -34,16 +34,16 @@ QUEUE_LIMIT = 32
 _COLLECT_SECONDS = 0.025  # between two collections of a reply's tokens; its first and its end are not kept waiting
 _WAITING_SECONDS = 0.5  # between two empty collections before that, which let a stream send keep-alives
 _ABANDON_SECONDS = 5.0  # for a load to reach a point where it can stop; a stalled download never does
-_CLOSE_SECONDS = 30.0  # for a batch to end and the engine to close, which saves what its cache has learnt
+_CLOSE_SECONDS = 30.0  # for a prefill chunk to end and the engine to close, which saves what its cache has learnt
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     opened: OpenedModel
     plan: Plan
     engine: Engine
-    guides: Guides
-    trial: GrammarTrial = field(default_factory=GrammarTrial)
+    guides: GuideFactory
+    grammar_checker: GrammarChecker = field(default_factory=GrammarChecker)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Job:
     guide: Guide | None
     top_logprobs: int | None
     preamble: Callable[[], int] | None = None  # counts the prompt's tokens that come before the conversation itself
-    steering: Steering | None = None
+    constraints: LazyConstraints | None = None
 
 
 @dataclass(frozen=True)
@@ -129,10 +129,10 @@ class _Run:
 
     def work(self, task: _Task) -> None:
         job, count = self._job, self._job.top_logprobs
-        asked = job.prompt_ids, job.max_tokens, job.sampling, job.reply.stop_tokens
+        arguments = job.prompt_ids, job.max_tokens, job.sampling, job.reply.stop_tokens
         try:
             for token in self._engine.generate(
-                *asked, guide=job.guide, steering=job.steering, cancel=task.cancel, preamble=job.preamble
+                *arguments, guide=job.guide, constraints=job.constraints, cancel=task.cancel, preamble=job.preamble
             ):
                 if first := not self.begun:
                     self.begun, self.cached_tokens = True, self._engine.prompt_tokens_reused
@@ -147,23 +147,23 @@ class Worker:
     """Its methods belong to the event loop. Tasks run in order of arrival, and never wait for a slow client."""
 
     def __init__(self) -> None:
-        self.loaded: Loaded | None = None
+        self.loaded: LoadedModel | None = None
         self.loading = ("Starting", 0, 0)  # stage, done, total
         self.has_failed = False  # there was a lasting fault, and no reply has come since
         self.fault = ""  # the latest one's message
         self.history = History()
-        self.places = 0  # requests that run or wait
+        self.open_requests = 0  # requests that run or wait
         self.request_id: str | None = None  # the X-Request-Id of the one that runs, which may be empty
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
         self._thread = Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def ready(self) -> Loaded:
+    def ready(self) -> LoadedModel:
         if self.loaded is None:
             raise ApiError(503, f"The model is not ready yet ({self.loading[0]}). /health says when it is.", "loading")
         return self.loaded
 
-    async def load(self, name: str, overrides: Overrides, progress: Progress, for_chat: bool = False) -> Loaded:
+    async def load(self, name: str, overrides: Overrides, progress: Progress, for_chat: bool = False) -> LoadedModel:
         def work(task: _Task) -> None:
             def report(stage: str, done: int, total: int) -> None:
                 if task.cancel.is_set() and self.loaded is None:
@@ -177,8 +177,8 @@ class Worker:
             report("Loading the model", 0, 0)
             with suppress(UserError):  # such a file still serves token ids, and says what is wrong to other requests
                 opened.tokenizer.encode("")  # builds the merge table, which the first request should not wait for
-            guides = Guides(opened.tokenizer, opened.model.vocab, opened.chat.stop_tokens, TAGS)
-            self.loaded = Loaded(opened, plan, Engine(opened.file, plan.settings, report), guides)
+            guides = GuideFactory(opened.tokenizer, opened.model.vocab, opened.chat.stop_tokens, TAGS)
+            self.loaded = LoadedModel(opened, plan, Engine(opened.file, plan.settings, report), guides)
 
         with closing(_Task(work)) as task:
             self._tasks.put(task)
@@ -189,15 +189,15 @@ class Worker:
         return self.ready()
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        """A place in the queue, held for the whole of a request."""
-        if self.places > QUEUE_LIMIT:
+    def queued(self) -> Iterator[None]:
+        """Counts a request against the queue's limit, for as long as it is open."""
+        if self.open_requests > QUEUE_LIMIT:
             raise ApiError(429, f"{QUEUE_LIMIT} requests are already waiting. Try again later.", "queue_full")
-        self.places += 1
+        self.open_requests += 1
         try:
             yield
         finally:
-            self.places -= 1
+            self.open_requests -= 1
 
     async def reply(
         self, job: Job, route: str, request_id: str = ""

@@ -1,4 +1,4 @@
-"""What every API's reply is made of: blocks that open, grow and close, sent as events or as one object."""
+"""Writes a reply as server-sent events or as one JSON response. In every API it is a run of blocks."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ KEEP_ALIVE_SECONDS = 5.0
 STALLED_SECONDS = 60.0
 """A client that takes no bytes for this long loses its connection, and so its place."""
 
-Batches = AsyncIterator[Sequence[Delta | Finished]]
+Updates = AsyncIterator[Sequence[Delta | Finished]]
 
 
 def new_id(prefix: str) -> str:
@@ -44,10 +44,10 @@ class Block:
 
 
 class Writer(ABC):
-    """The answer to one request. A subclass spells the events, and the whole, in its API's way."""
+    """For one request. A subclass formats the events, and the unstreamed response, in its API's way."""
 
     names_events: ClassVar[bool] = False  # by their `type`
-    farewell: ClassVar[bytes] = b""
+    terminator: ClassVar[bytes] = b""
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -62,29 +62,29 @@ class Writer(ABC):
         """Without an event for it, a comment is sent."""
         return ()
 
-    def opened(self, block: Block) -> Iterable[Json]:
+    def block_start(self, block: Block) -> Iterable[Json]:
         return ()
 
     @abstractmethod
-    def grew(self, block: Block, delta: Delta) -> Iterable[Json]: ...
+    def block_delta(self, block: Block, delta: Delta) -> Iterable[Json]: ...
 
-    def closed(self, block: Block) -> Iterable[Json]:
+    def block_stop(self, block: Block) -> Iterable[Json]:
         return ()
 
     @abstractmethod
-    def ended(self, finished: Finished) -> Iterable[Json]: ...
+    def end(self, finished: Finished) -> Iterable[Json]: ...
 
     @abstractmethod
     def failed(self, error: ApiError) -> Iterable[Json]: ...
 
     @abstractmethod
-    def whole(self, finished: Finished) -> Json: ...
+    def response(self, finished: Finished) -> Json: ...
 
-    def events(self, batch: Iterable[Delta | Finished]) -> Iterator[Json]:
-        for item in batch:
+    def events(self, update: Iterable[Delta | Finished]) -> Iterator[Json]:
+        for item in update:
             if isinstance(item, Finished):
                 yield from self._close(cut=item.reason == "length")
-                yield from self.ended(item)
+                yield from self.end(item)
             elif item.kind == "call_end":
                 yield from self._close(complete=True)
             else:
@@ -93,27 +93,27 @@ class Writer(ABC):
                     yield from self._close()
                     self._open = Block(kind, len(self.blocks), item.text if item.kind == "call" else "")
                     self.blocks.append(self._open)
-                    yield from self.opened(self._open)
+                    yield from self.block_start(self._open)
                 if item.kind != "call":
                     self._open.pieces.append(item.text)
                     self._open.logprobs += item.logprobs
-                    yield from self.grew(self._open, item)
+                    yield from self.block_delta(self._open, item)
 
-    async def send_whole(self, batches: Batches) -> web.Response:
-        async for batch in batches:
-            list(self.events(batch))
-        finished = batch[-1]
+    async def send_response(self, updates: Updates) -> web.Response:
+        async for update in updates:
+            list(self.events(update))
+        finished = update[-1]
         assert isinstance(finished, Finished)
-        return web.json_response(self.whole(finished))
+        return web.json_response(self.response(finished))
 
-    async def send_stream(self, request: web.Request, batches: Batches) -> web.StreamResponse:
+    async def send_stream(self, request: web.Request, updates: Updates) -> web.StreamResponse:
         """Server-sent events. The status has gone out before the engine starts, so a failure is an event too."""
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         response = web.StreamResponse(headers=headers)
         with suppress(ConnectionError):
             await response.prepare(request)
             try:
-                async for data in self._encoded(batches):
+                async for data in self._encoded(updates):
                     async with asyncio.timeout(STALLED_SECONDS):
                         await response.write(data)
             except TimeoutError:
@@ -121,20 +121,20 @@ class Writer(ABC):
                     request.transport.abort()
         return response
 
-    async def _encoded(self, batches: Batches) -> AsyncIterator[bytes]:
+    async def _encoded(self, updates: Updates) -> AsyncIterator[bytes]:
         if data := self._encode(self.begin()):
             yield data
         sent = time.monotonic()
         try:
-            async for batch in batches:
-                data = self._encode(self.events(batch))
+            async for update in updates:
+                data = self._encode(self.events(update))
                 if data or time.monotonic() - sent >= KEEP_ALIVE_SECONDS:
                     yield data or self._encode(self.keep_alive()) or b": keep-alive\n\n"
                     sent = time.monotonic()
         except Exception as error:
             yield self._encode(self.failed(api_error(error)))
-        if self.farewell:
-            yield self.farewell
+        if self.terminator:
+            yield self.terminator
 
     def _encode(self, events: Iterable[Json]) -> bytes:
         return "".join(
@@ -147,4 +147,4 @@ class Writer(ABC):
         block, self._open = self._open, None
         if block:
             block.complete = complete if block.kind == "call" else not cut
-            yield from self.closed(block)
+            yield from self.block_stop(block)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from greenroom.chat.conversation import Conversation, Effort, call
 from greenroom.server import conversations, jobs
 from greenroom.server.anthropic import protocol
+from greenroom.server.anthropic.message_writer import MessageWriter
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
-from greenroom.server.anthropic.replies import MessageWriter
 from greenroom.server.anthropic.tools import ToolList
 from greenroom.server.protocol import joined, refuse_media
 from greenroom.server.validation import Json
-from greenroom.server.worker import Job, Loaded
+from greenroom.server.worker import Job, LoadedModel
 from greenroom.server.writer import Writer
 
 MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16384
@@ -19,13 +19,13 @@ MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16384
 MAX_COUNTED_TOKENS = 2**19  # or the context, if that is more
 
 
-def prepare(request: MessagesRequest, loaded: Loaded) -> tuple[Job, Writer]:
+def prepare(request: MessagesRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
     conversation = _conversation(request)
     job = jobs.chat_job(request, loaded, conversation, jobs.Limits(request.max_tokens, request.stop_sequences))
     return job, MessageWriter(loaded.opened.model.name, len(job.prompt_ids), conversation.effort != "none")
 
 
-def count_tokens(request: CountTokensRequest, loaded: Loaded) -> Json:
+def count_tokens(request: CountTokensRequest, loaded: LoadedModel) -> Json:
     most = max(loaded.engine.settings.max_context, MAX_COUNTED_TOKENS)
     return {"input_tokens": len(jobs.bounded_prompt(loaded, _conversation(request), most).ids)}
 

@@ -14,11 +14,11 @@ from greenroom.server.openai.common import ChoiceWriter, logprob_entries, output
 from greenroom.server.openai.protocol import ChatCompletionRequest
 from greenroom.server.protocol import joined, refuse_media
 from greenroom.server.validation import Json
-from greenroom.server.worker import Finished, Job, Loaded
+from greenroom.server.worker import Finished, Job, LoadedModel
 from greenroom.server.writer import Block, Writer
 
 
-def prepare(request: ChatCompletionRequest, loaded: Loaded) -> tuple[Job, Writer]:
+def prepare(request: ChatCompletionRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
     messages, schema = list(map(_message, request.messages)), output_schema(request, request.response_format)
     tools = [tool.function.to_tool(tool.function.parameters) for tool in request.tools]
     conversation = with_tool_choice(Conversation(messages, schema=schema, effort=_effort(request)), request, tools)
@@ -67,7 +67,7 @@ def _call(tool_call: protocol.ToolCall) -> Json:
 class _ChatWriter(ChoiceWriter):
     prefix = "chatcmpl-"
     kinds = "chat.completion", "chat.completion.chunk"
-    nothing: ClassVar[Json] = {"delta": {}}
+    last_chunk: ClassVar[Json] = {"delta": {}}
     _last_call = -1
 
     def __init__(self, model: str, request: ChatCompletionRequest, with_logprobs: bool) -> None:
@@ -75,12 +75,12 @@ class _ChatWriter(ChoiceWriter):
         self._format = request.reasoning_format
         self._thinking = False
 
-    def events(self, batch: Iterable[Delta | Finished]) -> Iterator[Json]:
-        return super().events(self._inline(batch) if self._format in ("none", "deepseek-legacy") else batch)
+    def events(self, update: Iterable[Delta | Finished]) -> Iterator[Json]:
+        return super().events(self._inline(update) if self._format in ("none", "deepseek-legacy") else update)
 
-    def _inline(self, batch: Iterable[Delta | Finished]) -> Iterator[Delta | Finished]:
+    def _inline(self, update: Iterable[Delta | Finished]) -> Iterator[Delta | Finished]:
         """The reasoning as part of the content, between its tags."""
-        for item in batch:
+        for item in update:
             thought = item.text if isinstance(item, Delta) and item.kind == "reasoning" else ""
             if bool(thought) != self._thinking and isinstance(item, Delta):
                 self._thinking = bool(thought)
@@ -93,12 +93,12 @@ class _ChatWriter(ChoiceWriter):
     def begin(self) -> Iterator[Json]:
         yield self.chunk({"delta": {"role": "assistant", "content": ""}})
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_start(self, block: Block) -> Iterator[Json]:
         if block.kind == "call":
             self._last_call += 1
-            yield self.chunk({"delta": {"tool_calls": [{"index": self._last_call, **_made(block)}]}})
+            yield self.chunk({"delta": {"tool_calls": [{"index": self._last_call, **_tool_call(block)}]}})
 
-    def grew(self, block: Block, delta: Delta) -> Iterator[Json]:
+    def block_delta(self, block: Block, delta: Delta) -> Iterator[Json]:
         if block.kind == "call":
             more = {"index": self._last_call, "function": {"arguments": delta.text}}
             yield self.chunk({"delta": {"tool_calls": [more]}})
@@ -107,19 +107,19 @@ class _ChatWriter(ChoiceWriter):
         else:
             yield self.chunk({"delta": {"content": delta.text}, "logprobs": self._logprobs(delta.logprobs)})
 
-    def whole(self, finished: Finished) -> Json:
+    def response(self, finished: Finished) -> Json:
         content = "".join(block.text for block in self.blocks if block.kind == "text")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reasoning := "".join(block.text for block in self.blocks if block.kind == "reasoning"):
             message["reasoning_content"] = reasoning
-        if calls := [_made(block) for block in self.blocks if block.kind == "call"]:
+        if calls := [_tool_call(block) for block in self.blocks if block.kind == "call"]:
             message |= {"content": content or None, "tool_calls": calls}
         logprobs = self._logprobs(token for block in self.blocks for token in block.logprobs)
-        return self.framed({"message": message, "logprobs": logprobs}, finished)
+        return self.response_with({"message": message, "logprobs": logprobs}, finished)
 
     def _logprobs(self, tokens: Iterable[Logprob]) -> Json | None:
         return {"content": logprob_entries(tokens), "refusal": None} if self.with_logprobs else None
 
 
-def _made(block: Block) -> Json:
+def _tool_call(block: Block) -> Json:
     return {"id": f"call_{block.key}", "type": "function", "function": {"name": block.name, "arguments": block.text}}

@@ -1,4 +1,4 @@
-"""What OpenAI's APIs spell alike."""
+"""What OpenAI's APIs share: error bodies, output formats, tool choice, log probabilities and choices."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -65,10 +65,10 @@ def logprob_entries(tokens: Iterable[Logprob]) -> list[Json]:
 class ChoiceWriter(Writer):
     """The frame that completions and chat completions share: one choice, and the usage."""
 
-    farewell = b"data: [DONE]\n\n"
+    terminator = b"data: [DONE]\n\n"
     prefix: ClassVar[str]
-    kinds: ClassVar[tuple[str, str]]  # the `object` of the whole, and of a chunk
-    nothing: ClassVar[Json]  # what the last chunk says
+    kinds: ClassVar[tuple[str, str]]  # the `object` of the response, and of a chunk
+    last_chunk: ClassVar[Json]  # its choice's fields, beside the finish reason
 
     def __init__(self, model: str, request: ChoiceRequest, with_logprobs: bool) -> None:
         super().__init__(model)
@@ -76,16 +76,16 @@ class ChoiceWriter(Writer):
         self._with_usage = request.stream_options.include_usage
         self._head = {"id": new_id(self.prefix), "object": self.kinds[1], "created": self.created, "model": model}
 
-    def chunk(self, said: Json) -> Json:
-        chunk = {**self._head, "choices": [{"index": 0, "logprobs": None, "finish_reason": None, **said}]}
+    def chunk(self, fields: Json) -> Json:
+        chunk = {**self._head, "choices": [{"index": 0, "logprobs": None, "finish_reason": None, **fields}]}
         return {**chunk, "usage": None} if self._with_usage else chunk
 
-    def framed(self, said: Json, finished: Finished) -> Json:
-        chunk = self.chunk({**said, "finish_reason": finished.reason})
+    def response_with(self, fields: Json, finished: Finished) -> Json:
+        chunk = self.chunk({**fields, "finish_reason": finished.reason})
         return {**chunk, "object": self.kinds[0], "usage": _usage(finished)}
 
-    def ended(self, finished: Finished) -> Iterator[Json]:
-        yield self.chunk({**self.nothing, "finish_reason": finished.reason})
+    def end(self, finished: Finished) -> Iterator[Json]:
+        yield self.chunk({**self.last_chunk, "finish_reason": finished.reason})
         if self._with_usage:
             yield {**self._head, "choices": [], "usage": _usage(finished)}
 

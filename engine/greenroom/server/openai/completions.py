@@ -9,13 +9,13 @@ from greenroom.server.jobs import Limits, raw_job
 from greenroom.server.openai.common import ChoiceWriter, output_schema, token_text
 from greenroom.server.openai.protocol import CompletionRequest
 from greenroom.server.validation import Json
-from greenroom.server.worker import Finished, Job, Loaded
+from greenroom.server.worker import Finished, Job, LoadedModel
 from greenroom.server.writer import Block, Writer
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-def prepare(request: CompletionRequest, loaded: Loaded) -> tuple[Job, Writer]:
+def prepare(request: CompletionRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
     limits = Limits(request.max_tokens or _DEFAULT_MAX_TOKENS, request.stop, request.n_probs or request.logprobs)
     job = raw_job(request, loaded, request.prompt, limits, output_schema(request, request.response_format))
     return job, _CompletionWriter(loaded.opened.model.name, request, limits.top_logprobs is not None)
@@ -24,16 +24,16 @@ def prepare(request: CompletionRequest, loaded: Loaded) -> tuple[Job, Writer]:
 class _CompletionWriter(ChoiceWriter):
     prefix = "cmpl-"
     kinds = "text_completion", "text_completion"
-    nothing: ClassVar[Json] = {"text": ""}
+    last_chunk: ClassVar[Json] = {"text": ""}
     _sent = 0  # characters
 
-    def grew(self, block: Block, delta: Delta) -> Iterator[Json]:
+    def block_delta(self, block: Block, delta: Delta) -> Iterator[Json]:
         yield self.chunk({"text": delta.text, "logprobs": self._logprobs(delta.logprobs, self._sent)})
         self._sent += len(delta.text)
 
-    def whole(self, finished: Finished) -> Json:
+    def response(self, finished: Finished) -> Json:
         block = self.blocks[0] if self.blocks else Block("text", 0)
-        return self.framed({"text": block.text, "logprobs": self._logprobs(block.logprobs, 0)}, finished)
+        return self.response_with({"text": block.text, "logprobs": self._logprobs(block.logprobs, 0)}, finished)
 
     def _logprobs(self, tokens: Sequence[Logprob], offset: int) -> Json | None:
         if not self.with_logprobs:

@@ -225,7 +225,7 @@ class ChatCompletionRequest(ChoiceRequest, ConversationRequest):
 
 def _prompt(prompt: object) -> str | list[int]:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]  # a batch of one
+        prompt = prompt[0]  # a update of one
     if not isinstance(prompt, str) and (not isinstance(prompt, list) or any(type(id) is not int for id in prompt)):
         raise InvalidField("must be one string or one list of token ids")
     return prompt

@@ -55,14 +55,14 @@ class ResponseWriter(Writer):
         """An event, since a client that times out between events may never see a comment."""
         yield self._event("in_progress", response=self._head)
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_start(self, block: Block) -> Iterator[Json]:
         empty: Json = {} if block.kind == "call" else {"content": []}
         item = {**self._item(block), "status": "in_progress", **empty}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=_part(block))
 
-    def grew(self, block: Block, delta: Delta) -> Iterator[Json]:
+    def block_delta(self, block: Block, delta: Delta) -> Iterator[Json]:
         if block.kind == "text":
             yield self._about(block, "output_text.delta", delta=delta.text, logprobs=logprob_entries(delta.logprobs))
         elif block.kind == "reasoning":
@@ -70,7 +70,7 @@ class ResponseWriter(Writer):
         elif not (self._origin(block).custom or self._origin(block).searches):
             yield self._about(block, "function_call_arguments.delta", delta=delta.text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_stop(self, block: Block) -> Iterator[Json]:
         item = self._item(block)
         if block.kind == "text":
             yield self._about(block, "output_text.done", text=block.text, logprobs=logprob_entries(block.logprobs))
@@ -85,8 +85,8 @@ class ResponseWriter(Writer):
             yield self._about(block, "content_part.done", part=_part(block))
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def ended(self, finished: Finished) -> Iterator[Json]:
-        response = self.whole(finished)
+    def end(self, finished: Finished) -> Iterator[Json]:
+        response = self.response(finished)
         yield self._event(response["status"], response=response)
 
     def failed(self, error: ApiError) -> Iterator[Json]:
@@ -94,7 +94,7 @@ class ResponseWriter(Writer):
         output = [self._item(block) for block in self.blocks]
         yield self._event("failed", response={**self._head, "status": "failed", "error": reason, "output": output})
 
-    def whole(self, finished: Finished) -> Json:
+    def response(self, finished: Finished) -> Json:
         cut = finished.reason == "length"
         return {
             **self._head,

@@ -12,11 +12,11 @@ from greenroom.server.openai.response_writer import Origin, ResponseWriter
 from greenroom.server.openai.responses_protocol import ResponsesRequest, qualified
 from greenroom.server.protocol import TextPart, joined, refuse_media
 from greenroom.server.validation import Json
-from greenroom.server.worker import Job, Loaded
+from greenroom.server.worker import Job, LoadedModel
 from greenroom.server.writer import Writer
 
 
-def prepare(request: ResponsesRequest, loaded: Loaded) -> tuple[Job, Writer]:
+def prepare(request: ResponsesRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
     if not (messages := _messages(request)):
         raise InvalidField("must be a string or a list of at least one item", "input")
     if not (tools := _all_tools(request)):

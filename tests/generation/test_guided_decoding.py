@@ -11,7 +11,7 @@ from greenroom.chat.conversation import Conversation, Tool
 from greenroom.chat.dialect import TAGS
 from greenroom.chat.grammar import reply_grammar
 from greenroom.errors import UserError
-from greenroom.generation.guide import Guides
+from greenroom.generation.guided_decoding import GuideFactory
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampler, Sampling
 from tests.support.dialects import Speaker
@@ -44,7 +44,7 @@ def check(value):
 @cache
 def model_of(name):
     speaker = Speaker(name)
-    return speaker, Guides(speaker.tokenizer, VOCAB, speaker.chat.stop_tokens, TAGS)
+    return speaker, GuideFactory(speaker.tokenizer, VOCAB, speaker.chat.stop_tokens, TAGS)
 
 
 def guide_for(name, asked, opening):

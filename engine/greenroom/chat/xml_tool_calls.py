@@ -1,36 +1,36 @@
-"""`<function=NAME><parameter=KEY>VALUE</parameter>...</function>`, read into JSON.
+"""`<function=NAME><parameter=KEY>VALUE</parameter>...</function>`, parsed into JSON.
 
 Values are raw and may hold such tags themselves, and a model may damage its own. So a tag ends a value only if the
-call's syntax goes on behind it. Where two readings would give different arguments, there is no call.
+call's syntax goes on behind it. Where two parses would give different arguments, there is no call.
 """
 
 import re
 from collections.abc import Callable
 
-from greenroom.chat.calls import Call, escape
 from greenroom.chat.conversation import Schema
 from greenroom.chat.scanner import Scanner, Waiting
 from greenroom.chat.schemas import admits, as_json, branches, types_of
-from greenroom.chat.tags import FUNCTION, PARAMETER, TOOL_CALL, Tag, read_tag
+from greenroom.chat.tool_call_tags import FUNCTION, PARAMETER, TOOL_CALL, Tag, parse_tag
+from greenroom.chat.tool_calls import Call, escape
 
-_MOST_TAGS = 8  # closing tags in a row
+_MAX_TAGS = 8  # closing tags in a row
 _OPENING = re.compile(r"""<parameter(?:=| name=["']?)([^<>\n"']*)["']?>""")
 _CUT_TAG = re.compile(r"^(</pa[a-z]*|<parameter=\w*)$", re.MULTILINE)
 _REMNANT = re.compile(r"\W{0,3}param\w*(?:[=: ][^<>]*)?\W{0,2}>|<[</]*")  # a line that is left of a parameter's tag
 
 
 def xml_call(scanner: Scanner, call: Call) -> Waiting[None]:
-    start, tag = scanner.at, (yield from read_tag(scanner))
+    start, tag = scanner.at, (yield from parse_tag(scanner))
     if not (tag and tag.kind == FUNCTION and tag.name and call.begin(tag.name, tag.whole)):
         scanner.at = start
         return
     yield from _skip_repeats(scanner, tag)
-    yield from _Arguments(scanner, call).read()
+    yield from _Arguments(scanner, call).parse()
 
 
 def _skip_repeats(scanner: Scanner, tag: Tag) -> Waiting[None]:
     start = scanner.at
-    while (yield from read_tag(scanner)) == tag:
+    while (yield from parse_tag(scanner)) == tag:
         start = scanner.at
     scanner.at = start
 
@@ -47,11 +47,11 @@ class _Arguments:
         self._repaired = False  # a closing tag was missing before a parameter
         self._separator = ""
 
-    def read(self) -> Waiting[None]:
+    def parse(self) -> Waiting[None]:
         scanner, closed, key = self._scanner, False, ""
         self._call.write("{")
         while not closed:
-            start, tag = scanner.at, (yield from read_tag(scanner, key))
+            start, tag = scanner.at, (yield from parse_tag(scanner, key))
             if tag is None:
                 yield from scanner.spaces()
                 if (yield from scanner.peek()) or scanner.cut:
@@ -63,7 +63,7 @@ class _Arguments:
                     self._strays.append("")
                 key = ""
                 if closed and tag.kind == FUNCTION:  # it may have come too early
-                    start, tag = scanner.at, (yield from read_tag(scanner))
+                    start, tag = scanner.at, (yield from parse_tag(scanner))
                     closed, scanner.at = not (tag and tag.kind == PARAMETER and not tag.closes), start
             elif tag.kind != PARAMETER:  # the next call
                 scanner.at = start
@@ -101,13 +101,13 @@ class _Arguments:
         schemas = [branch["properties"][key] for branch in self._branches if key in branch["properties"]]
         kinds, *others = (types_of(schema, self._root) for schema in schemas or [None])
         waits = any(other != kinds for other in others)
-        if flows := kinds == {"string"} and not waits:
+        if streams := kinds == {"string"} and not waits:
             self._write(key, '"')
-        value = yield from self._value(key, lambda text: call.write(escape(text)) if flows else None)
+        value = yield from self._value(key, lambda text: call.write(escape(text)) if streams else None)
         if value is None:
             return False
         self._given[key] = value
-        if flows:
+        if streams:
             call.write('"')
         elif waits:
             self._waiting.append(key)
@@ -192,9 +192,9 @@ class _Arguments:
         """Whether the value ends here with its closing tag (True), without one (False), or not at all."""
         scanner = self._scanner
         run: list[Tag] = []
-        while (tag := (yield from read_tag(scanner, "" if own_key else key))) and (tag.closes or not tag.kind):
+        while (tag := (yield from parse_tag(scanner, "" if own_key else key))) and (tag.closes or not tag.kind):
             run.append(tag)
-            if len(run) > _MOST_TAGS:
+            if len(run) > _MAX_TAGS:
                 return None
         if tag is None:
             yield from scanner.spaces()

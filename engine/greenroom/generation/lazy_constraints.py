@@ -1,6 +1,6 @@
-"""What a reply is held to only now and then: the end of its reasoning, and a strict tool's schema once a call begins.
+"""Constraints that bind only now and then: the reasoning budget, and a strict tool's grammar once a call begins.
 
-Neither needs masks for the other tokens, so a card goes on drawing those itself.
+Neither needs masks for the other tokens, so the GPU goes on sampling those itself.
 """
 
 from collections import deque
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from greenroom.chat import harmony
-from greenroom.chat.calls import Call
 from greenroom.chat.conversation import Conversation
 from greenroom.chat.dialect import END_THINK, THINK, Opening
 from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.generation.guide import Guide
+from greenroom.chat.tool_calls import Call
+from greenroom.generation.guided_decoding import Guide
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Ids
 
@@ -24,12 +24,12 @@ _GRACE = 32  # tokens beyond a budget, for a character or a tag to end
 
 
 @dataclass(frozen=True)
-class Budget:
+class ReasoningBudget:
     tokens: int | None = None  # of reasoning
     message: str = ""  # is added to reasoning that the budget ends
 
 
-class Steering:
+class LazyConstraints:
     """Of one reply. It belongs to the engine's thread."""
 
     def __init__(
@@ -37,23 +37,23 @@ class Steering:
         chat: ChatFormat,
         tokenizer: Tokenizer,
         vocab: int,
-        asked: Conversation,
+        conversation: Conversation,
         opening: Opening,
-        budget: Budget,
+        budget: ReasoningBudget,
         lazy: Mapping[str, Guide],
     ) -> None:
         """`lazy` has a guide for the rest of a call, by tool, and under "" for a call in JSON that has no name yet."""
         self._chat, self._tokenizer, self._vocab = chat, tokenizer, vocab
-        self._asked, self._opening, self._budget, self._lazy = asked, opening, budget, lazy
+        self._conversation, self._opening, self._budget, self._lazy = conversation, opening, budget, lazy
         self._is_harmony = chat.dialect.syntax == "harmony"
-        self._spelling = {tokenizer.special(text): text.encode() for text in (*harmony.MARKS, THINK, END_THINK)}
+        self._tag_bytes = {tokenizer.special(text): text.encode() for text in (*harmony.MARKS, THINK, END_THINK)}
         self._message = tokenizer.encode(tokenizer.shielded(budget.message, "\0"), "\0") if budget.message else []
         self._thinking, self._answering = opening == "thinking", opening == "answer"
         self._tail, self._tokens = b"", list[int]()
         self._spent = self._closings = 0
         self._forced: deque[int] = deque()
         self._must_go_on = False
-        self._parser = chat.parser(asked, opening)
+        self._parser = chat.parser(conversation, opening)
         self._marks = {tokenizer.special(text): mark for text, mark in self._parser.marks.items()}
         self._guided: tuple[Call, str] | None = None
         self._guide: Guide | None = None
@@ -66,7 +66,7 @@ class Steering:
             return np.delete(np.arange(self._vocab), list(self._chat.stop_tokens))
         return None
 
-    def steer(self, token: int) -> int:
+    def apply(self, token: int) -> int:
         """The token that the reply gets, where the model chose this one."""
         self._must_go_on &= bool(self._forced)
         if not self._answering:
@@ -89,7 +89,7 @@ class Steering:
         elif not self._is_harmony:
             closing = f"\n{END_THINK}\n\n"
         else:  # with tools, the model chooses the next channel once
-            chooses = self._asked.tools and not ends and not self._closings
+            chooses = self._conversation.tools and not ends and not self._closings
             closing = harmony.NEXT_MESSAGE + ("" if chooses else harmony.ANSWER_HEADER)
         self._forced.extend([*([] if ends else self._message), *self._tokenizer.encode(closing)])
         self._closings += 1
@@ -104,9 +104,9 @@ class Steering:
         return not unfinished or self._spent >= self._budget.tokens + _GRACE
 
     def _ends_in_call(self) -> bool:
-        if not self._asked.tools:
+        if not self._conversation.tools:
             return False
-        reply = Reply(self._chat.parser(self._asked, self._opening), self._tokenizer, ())
+        reply = Reply(self._chat.parser(self._conversation, self._opening), self._tokenizer, ())
         for token in self._tokens:
             reply.add(token)
         reply.end(cut=False)
@@ -115,7 +115,7 @@ class Steering:
     def _follow_reasoning(self, token: int) -> None:
         self._tokens.append(token)
         self._spent += self._thinking
-        tail = self._tail = self._tail[-_TAIL:] + (self._spelling.get(token) or self._tokenizer.token_bytes(token))
+        tail = self._tail = self._tail[-_TAIL:] + (self._tag_bytes.get(token) or self._tokenizer.token_bytes(token))
         if not self._is_harmony:
             self._thinking |= tail.lstrip().startswith(THINK.encode())
             self._answering = (

@@ -40,10 +40,10 @@ class MessageWriter(Writer):
         self._with_thinking = with_thinking
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
-    def events(self, batch: Iterable[Delta | Finished]) -> Iterator[Json]:
+    def events(self, update: Iterable[Delta | Finished]) -> Iterator[Json]:
         """Some models cannot stop reasoning, and a client that asked for none takes the first block as the answer."""
         unasked = "" if self._with_thinking else "reasoning"
-        return super().events(item for item in batch if isinstance(item, Finished) or item.kind != unasked)
+        return super().events(item for item in update if isinstance(item, Finished) or item.kind != unasked)
 
     def begin(self) -> Iterator[Json]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -52,20 +52,20 @@ class MessageWriter(Writer):
     def keep_alive(self) -> Iterator[Json]:
         yield {"type": "ping"}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_start(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def grew(self, block: Block, delta: Delta) -> Iterator[Json]:
+    def block_delta(self, block: Block, delta: Delta) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: delta.text}}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_stop(self, block: Block) -> Iterator[Json]:
         if block.kind == "reasoning":
             signed = {"type": "signature_delta", "signature": _content(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": signed}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ended(self, finished: Finished) -> Iterator[Json]:
+    def end(self, finished: Finished) -> Iterator[Json]:
         usage = _usage(finished.prompt_tokens, finished.cached_tokens, finished.reply_tokens)
         yield {"type": "message_delta", "delta": _ending(finished), "usage": usage}
         yield {"type": "message_stop"}
@@ -73,7 +73,7 @@ class MessageWriter(Writer):
     def failed(self, error: ApiError) -> Iterator[Json]:
         yield error_body(error)
 
-    def whole(self, finished: Finished) -> Json:
+    def response(self, finished: Finished) -> Json:
         usage = _usage(finished.prompt_tokens, finished.cached_tokens, finished.reply_tokens)
         return {
             **self._head,

@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar while it is decoded. llguidance is imported by the first request that needs it."""
+"""Masks the tokens that a grammar forbids. llguidance is imported by the first request that needs it."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -68,7 +68,7 @@ def _cause(error: str) -> str:
     return "no value fits it" if first.startswith("NoExtension") else first[:300]
 
 
-class Guides:
+class GuideFactory:
     """Makes the guides of one model. Any thread may ask."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: Collection[int], tags: Collection[str]) -> None:
@@ -81,7 +81,7 @@ class Guides:
         self._index: LLTokenizer | None = None
 
     def guide(self, grammar: str) -> Guide:
-        """A stranger's grammar must pass `grammar_trial` first."""
+        """A stranger's grammar must pass `GrammarChecker` first."""
         import llguidance
 
         if not self._stop_tokens:
@@ -102,10 +102,10 @@ class _Vocabulary:
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab)]
         for token in (*tokenizer.special_tokens, *stop_tokens):
             self.tokens[token] = tags.get(token, "").encode()
-        self.special_token_ids = [token for token, spelt in enumerate(self.tokens) if not spelt]
+        self.special_token_ids = [token for token, data in enumerate(self.tokens) if not data]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
-        self._bytes = {spelt[0]: token for token, spelt in enumerate(self.tokens) if len(spelt) == 1}
+        self._bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens for text that the grammar forces. They must spell exactly that, unnormalised."""

@@ -1,4 +1,4 @@
-"""How full the card and the RAM are right now."""
+"""How full the VRAM and the RAM are right now."""
 
 import os
 from contextlib import suppress
@@ -12,23 +12,23 @@ _OVERFILLED_BYTES = 128 * 2**20
 
 
 class MemoryGauge:
-    """Keeps NVML open, since starting it takes far longer than a reading."""
+    """Keeps NVML open, since starting it takes far longer than a query."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._card: object = None
+        self._gpu: object = None
         with suppress(pynvml.NVMLError, IndexError):
             pynvml.nvmlInit()
-            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            self._card = next(filter(_runs_this_process, cards), cards[0])
+            gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            self._gpu = next(filter(_runs_this_process, gpus), gpus[0])
 
     def read(self) -> dict[str, Any]:
         used = total = load = None
-        if self._card is not None:
+        if self._gpu is not None:
             with suppress(pynvml.NVMLError):
-                memory = pynvml.nvmlDeviceGetMemoryInfo(self._card)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(self._gpu)
                 used, total = memory.total - memory.free, memory.total
-                load = pynvml.nvmlDeviceGetUtilizationRates(self._card).gpu / 100
+                load = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
         return {
             "vram_used_bytes": used,
             "vram_total_bytes": total,
@@ -39,8 +39,8 @@ class MemoryGauge:
         }
 
 
-def _runs_this_process(card: object) -> bool:
+def _runs_this_process(gpu: object) -> bool:
     try:
-        return any(process.pid == os.getpid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
+        return any(process.pid == os.getpid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
     except pynvml.NVMLError:
         return False

@@ -1,4 +1,4 @@
-"""`greenroom probe` and `greenroom plan`."""
+"""`greenroom plan`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,17 +15,8 @@ from greenroom.planner.candidate import PROMPT_TOKENS
 from greenroom.planner.memory import amount
 from greenroom.planner.recommend import assess
 from greenroom.planner.search import Plan, plan
-from greenroom.planner.shortfall import holders
 from greenroom.progress import Progress
 from greenroom.settings import SPECS
-
-
-def run_probe(as_json: bool) -> None:
-    hardware = probe(measure=True)
-    if as_json:
-        show_json(hardware.to_json())
-    else:
-        show("\n".join(_hardware_lines(hardware)))
 
 
 def run_plan(name: str, overrides: Mapping[str, object], hardware_file: Path | None, as_json: bool) -> None:
@@ -54,34 +45,6 @@ def _preview(name: str, progress: Progress) -> Model:
             raise
     note("The model's header cannot be read from the hub, so this plan is made from the catalogue's sizes.")
     return entry.outline()
-
-
-def _hardware_lines(hardware: Hardware) -> list[str]:
-    def rate(name: str, gb_s: float) -> str:
-        return f"{gb_s:.1f} GB/s ({hardware.sources[name]})"
-
-    def size(value: int | None) -> str:
-        return "unavailable" if value is None else amount(value)
-
-    lines = [
-        f"OS   {hardware.os}",
-        f"CPU  {hardware.physical_cores} cores, {hardware.performance_cores} of them performance cores; "
-        f"kernels: {', '.join(hardware.cpu_isas or ('unavailable',))}",
-        f"RAM  {amount(hardware.ram_free_bytes)} free of {amount(hardware.ram_total_bytes)}, "
-        f"{rate('ram_gb_s', hardware.ram_gb_s)}"
-        + (f"; left to commit: {size(hardware.commit_free_bytes)}" if hardware.os == "windows" else ""),
-        f"Disk free for models: {size(hardware.disk_free_bytes)}",
-    ]
-    for number, gpu in enumerate(hardware.gpus):
-        link = f"{gpu.pcie_gb_s:.1f} GB/s (estimated)" if number else rate("pcie_gb_s", gpu.pcie_gb_s)
-        lines += [
-            f"GPU  {gpu.name}: {amount(gpu.vram_free_bytes)} free of {amount(gpu.vram_total_bytes)}"
-            f"{', drives a display' if gpu.drives_display else ''}",
-            f"     PCIe {gpu.pcie_link or 'link unavailable'}, {link}",
-            f"     driver {gpu.driver or 'unavailable'}, compute capability {gpu.compute_capability or 'unavailable'}",
-            *([f"     used by {holders(gpu)}"] if gpu.holders else []),
-        ]
-    return [*lines, *([] if hardware.gpus else ["GPU  none"]), *hardware.notes]
 
 
 def _suggestion(hardware: Hardware) -> str:

@@ -36,7 +36,7 @@ def test_a_pattern_that_forces_a_gigabyte_does_not_stall_the_engine(server):
     assert answer["choices"][0]["message"]["content"].endswith("aaaa")
 
 
-def test_a_request_whose_client_has_left_is_not_even_read(server, monkeypatch):
+def test_a_request_whose_client_has_left_is_not_even_parsed(server, monkeypatch):
     def places():
         with closing(server.send("/metrics")) as connection:
             return float(re.search(rb"^greenroom_requests_open (.+)", connection.getresponse().read(), re.M)[1])

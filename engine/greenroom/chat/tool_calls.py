@@ -1,4 +1,4 @@
-"""One call on its way out of a parser, and how it is read from JSON."""
+"""A tool call while it is parsed and streamed, and the parser for calls written in JSON."""
 
 import json
 import re
@@ -13,8 +13,8 @@ Kind = Literal["reasoning", "text", "call", "arguments", "call_end"]
 
 Emit = Callable[[Kind, str], None]
 
-HELD = 512
-"""The characters of arguments from which a call flows. Until then, one that turns out damaged can still be text."""
+HELD_CHARACTERS = 512
+"""The characters of arguments from which a call streams. Until then, one that turns out damaged can still be text."""
 
 _REST_OF_LINE = re.compile(r"[^<{\n]")
 
@@ -23,7 +23,7 @@ class Call:
     def __init__(self, scanner: Scanner, tools: Mapping[str, Tool], emit: Emit | None, tagged: bool) -> None:
         """Without `emit`, all is held until `release`. Unless it is `tagged`, it must name an offered tool."""
         self.name = ""
-        self.flowing = self.complete = False
+        self.streaming = self.complete = False
         self._scanner, self._tools, self._emit, self._tagged = scanner, tools, emit, tagged
         self._marked: int | None = None
         self._pieces: list[str] = []
@@ -57,7 +57,7 @@ class Call:
         """The last brace must come from `end`, so that the arguments of a call that breaks off are no valid JSON."""
         self._pieces.append(text)
         self._size += len(text)
-        if self._emit and (self.flowing or self._size > HELD):
+        if self._emit and (self.streaming or self._size > HELD_CHARACTERS):
             self.release(self._emit)
 
     def end(self) -> None:
@@ -67,13 +67,13 @@ class Call:
             self.release(self._emit)
 
     def release(self, emit: Emit) -> None:
-        if not self.flowing:
+        if not self.streaming:
             emit("call", self.name)
         if self._pieces:
             emit("arguments", "".join(self._pieces))
             if self.complete:
                 emit("call_end", "")
-        self._pieces, self.flowing = [], True
+        self._pieces, self.streaming = [], True
 
 
 def json_call(scanner: Scanner, call: Call) -> Waiting[None]:
@@ -97,8 +97,8 @@ def json_call(scanner: Scanner, call: Call) -> Waiting[None]:
     scanner.at -= 1
     if (yield from _rest_of_object(scanner, letters.append)) and (found := _whole_call("".join(letters))):
         name, written = found
-        sound = not call.is_strict(name) and not (yield from _goes_on(scanner))  # no grammar has held these arguments
-        if sound and call.begin(name):
+        valid = not call.is_strict(name) and not (yield from _goes_on(scanner))  # no grammar has held these arguments
+        if valid and call.begin(name):
             call.write(written[:-1])
             call.end()
 

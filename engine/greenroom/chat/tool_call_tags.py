@@ -19,7 +19,7 @@ class Tag(NamedTuple):
     exact: bool  # and is spelt right
 
 
-def read_tag(scanner: Scanner, key: str = "") -> Waiting[Tag | None]:
+def parse_tag(scanner: Scanner, key: str = "") -> Waiting[Tag | None]:
     """Passes white space and a tag, or else nothing. `</key>` is taken as a misspelt `</parameter>`."""
     start = scanner.at
     if (yield from scanner.sequence("<")):
@@ -50,7 +50,7 @@ def skip_closing_tags(scanner: Scanner) -> Waiting[bool]:
     while True:
         start = scanner.at
         behind = start + len((yield from scanner.spaces(" \t\r\n}],")).rstrip())
-        tag = yield from read_tag(scanner)
+        tag = yield from parse_tag(scanner)
         if tag is None or not (tag.closes or not tag.kind):
             scanner.at = behind
             return closed

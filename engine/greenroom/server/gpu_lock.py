@@ -1,4 +1,4 @@
-"""One server to a card: a second would find the memory taken, and run badly or not at all."""
+"""A lock that keeps to one server for each GPU: a second would find the memory taken, and run badly or not at all."""
 
 import hashlib
 import json
@@ -18,23 +18,23 @@ _PATIENCE_SECONDS = 1.0  # for a server that is just ending, or has yet to write
 
 
 @contextmanager
-def claim_card() -> Iterator[Callable[[str], None]]:
-    """Yields the function that publishes this server's address. The system frees the claim if the process dies."""
-    card = hashlib.sha256(os.fsencode(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))).hexdigest()[:8]
-    note = data_home() / "servers" / f"card-{card}.json"
-    lock = FileLock(note.with_suffix(".lock"))
+def lock_gpu() -> Iterator[Callable[[str], None]]:
+    """Yields the function that publishes this server's address. The system frees the lock if the process dies."""
+    gpu = hashlib.sha256(os.fsencode(os.environ.get("CUDA_VISIBLE_DEVICES", "0"))).hexdigest()[:8]
+    address_file = data_home() / "servers" / f"card-{gpu}.json"
+    lock = FileLock(address_file.with_suffix(".lock"))
     try:
-        note.parent.mkdir(parents=True, exist_ok=True)
+        address_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=_PATIENCE_SECONDS)
     except Timeout:
         raise UserError(
-            f"Greenroom is already serving{_whereabouts(note)}. Use that server, stop it first, or add --device cpu."
+            f"Greenroom is already serving{_holder(address_file)}. Use that server, stop it first, or add --device cpu."
         ) from None
     except OSError:
         pass  # a data folder that cannot be written is no reason not to serve
 
     def publish(url: str) -> None:
-        with suppress(OSError), atomic_write(note) as partial:
+        with suppress(OSError), atomic_write(address_file) as partial:
             partial.write_text(json.dumps({"format": FORMAT, "url": url, "pid": os.getpid()}), encoding="utf-8")
 
     try:
@@ -43,9 +43,9 @@ def claim_card() -> Iterator[Callable[[str], None]]:
         lock.release()
 
 
-def _whereabouts(note: Path) -> str:
+def _holder(address_file: Path) -> str:
     try:
-        first = json.loads(note.read_bytes())
+        first = json.loads(address_file.read_bytes())
         return f" at {first['url']} (process {first['pid']})"
     except (OSError, ValueError, KeyError, TypeError):
         return " on this PC"

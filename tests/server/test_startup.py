@@ -1,4 +1,4 @@
-"""The key on stdin, one server to a card, and the context that a server plans."""
+"""The key on stdin, one server to a GPU, and the context that a server plans."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from greenroom.generation.loading import AGENT_CONTEXT, serving_plan
 from greenroom.hardware.description import load_hardware
 from greenroom.models import load_model
 from greenroom.planner.search import plan
-from greenroom.server.claim import claim_card
+from greenroom.server.gpu_lock import lock_gpu
 from greenroom.weights.gguf import GgufFile
 from tests.support.commands import Client, command_line, greenroom, greenroom_json, server_process, wait_until
 from tests.support.tiny import write_tiny
@@ -32,7 +32,7 @@ def test_the_key_comes_on_stdin_and_a_second_server_names_the_first(tiny_qwen, t
         finally:
             first.kill()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    with claim_card():  # a server that was killed holds nothing
+    with lock_gpu():  # a server that was killed holds nothing
         pass
 
 

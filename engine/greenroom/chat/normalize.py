@@ -1,4 +1,4 @@
-"""Rewrites what clients send into what a template takes. Nothing that was said is dropped."""
+"""Normalises messages and tools to what a chat template takes. Nothing that was said is dropped."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ HOW_TO_CALL = (
 _INSTRUCTING = ("system", "developer")
 
 
-def with_usual_roles(messages: Sequence[Message], late_system: bool, needs_user: bool) -> list[Message]:
+def with_supported_roles(messages: Sequence[Message], late_system: bool, needs_user: bool) -> list[Message]:
     """One system message at most comes first, and a template that `needs_user` gets an empty user's message if need be.
 
     A later instruction keeps its place, so that the prompt's start stays the same from turn to turn. It becomes a
@@ -56,7 +56,7 @@ def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def with_reasoning_apart(message: Message) -> Message:
+def with_reasoning_field(message: Message) -> Message:
     """The terminal, and some clients, keep a reply with its reasoning in front. Templates want that in a field."""
     reasoning, closed, answer = message["content"].partition(END_THINK)
     if message["role"] != "assistant" or not closed or "reasoning_content" in message:
@@ -76,7 +76,7 @@ def in_dialect(messages: Sequence[Message], dialect: Dialect, with_tools: bool) 
     return list(messages)
 
 
-def described(tool: Tool, dialect: Dialect) -> dict[str, Any]:
+def tool_definition(tool: Tool, dialect: Dialect) -> dict[str, Any]:
     parameters = tool.parameters
     if dialect.syntax == "harmony" and isinstance(properties := parameters.get("properties"), Mapping):
         parameters = {**parameters, "properties": {name: _with_text_default(it) for name, it in properties.items()}}

@@ -1,16 +1,13 @@
-"""Who may ask, and how much they may send."""
+"""Receives a request's body and parses its JSON, within limits on size, time and nesting."""
 
 import asyncio
-import hmac
 import json
 import re
 from typing import Any
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from greenroom.server.errors import ApiError
-from greenroom.server.listener import Listener, is_loopback
 
 BODY_LIMIT = 64 * 2**20  # bytes: twice what Anthropic takes
 VALUE_LIMIT = 2**20  # a value takes a few bytes to send, and a hundred in RAM
@@ -18,28 +15,6 @@ NESTING_LIMIT = 64
 UPLOAD_SECONDS = 60.0  # a request holds a place in the queue while its body arrives
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def admit(request: web.Request, listener: Listener) -> None:
-    """Host stops a web page whose own name was pointed at this PC, and Origin one that calls across sites."""
-    host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
-    if listener.loopback and not is_loopback(_host_name(f"//{host}")):
-        raise ApiError(403, f"The Host header does not name this PC. Connect to {listener.url}.", "forbidden_host")
-    if origin is not None and origin.partition("://")[2] != host and not is_loopback(_host_name(origin)):
-        raise ApiError(403, "Web pages of other sites may not use this server.", "forbidden_origin")
-    if listener.api_key and request.path != "/health":
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-        if not any(key.isascii() and hmac.compare_digest(key.strip(), listener.api_key) for key in keys):
-            how = "Send the server's API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
-            raise ApiError(401, how, "invalid_api_key")
-
-
-def _host_name(url: str) -> str | None:
-    try:
-        return urlsplit(url).hostname
-    except ValueError:
-        return None
 
 
 async def read_body(request: web.Request) -> bytearray:
@@ -80,14 +55,14 @@ def parse_object(data: bytearray) -> dict[str, Any]:
 
 def parse_json(text: str) -> Any:
     """Clients cut text in the middle of an emoji. The half that is left becomes U+FFFD."""
-    return _mended(json.loads(text, strict=False), NESTING_LIMIT)
+    return _sanitized(json.loads(text, strict=False), NESTING_LIMIT)
 
 
-def _mended(value: Any, depth: int) -> Any:
+def _sanitized(value: Any, depth: int) -> Any:
     if isinstance(value, str):
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict | list) and not depth:
         raise RecursionError
     if isinstance(value, dict):
-        return {_mended(key, 0): _mended(item, depth - 1) for key, item in value.items()}
-    return [_mended(item, depth - 1) for item in value] if isinstance(value, list) else value
+        return {_sanitized(key, 0): _sanitized(item, depth - 1) for key, item in value.items()}
+    return [_sanitized(item, depth - 1) for item in value] if isinstance(value, list) else value

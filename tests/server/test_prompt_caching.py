@@ -1,4 +1,4 @@
-"""The prompt cache and long reads, as a client meets them."""
+"""The prompt cache and long prefills, as a client meets them."""
 
 import threading
 
@@ -59,7 +59,7 @@ def test_a_second_conversation_reuses_the_system_prompt(real):
     assert tokens - cached == len("Another question") + len("$\n$assistant\n")
 
 
-def test_a_long_read_shows_its_progress_can_be_cancelled_and_is_not_lost(real, monkeypatch):
+def test_a_long_prefill_shows_its_progress_can_be_cancelled_and_is_not_lost(real, monkeypatch):
     prefill, permits = CpuBackend.prefill, threading.Semaphore(1)
 
     def held(backend, *given):
@@ -67,15 +67,15 @@ def test_a_long_read_shows_its_progress_can_be_cancelled_and_is_not_lost(real, m
         return prefill(backend, *given)
 
     monkeypatch.setattr(CpuBackend, "prefill", held)
-    batch = real.stats()["settings"]["prefill"]
-    request = {"prompt": [token % 97 for token in range(3 * batch)], "max_tokens": 1}
+    chunk = real.stats()["settings"]["prefill"]
+    request = {"prompt": [token % 97 for token in range(3 * chunk)], "max_tokens": 1}
     connection = real.send("/v1/completions", request)
     try:
-        wait_until(lambda: real.stats()["reading"] == {"done": batch, "total": 3 * batch})
+        wait_until(lambda: real.stats()["reading"] == {"done": chunk, "total": 3 * chunk})
         connection.close()
         wait_until(lambda: not real.stats()["busy"])
     finally:
         permits.release(10)
     wait_until(lambda: real.stats()["reading"] is None)
     usage = real.ask("/v1/completions", request)[1]["usage"]
-    assert usage["prompt_tokens_details"]["cached_tokens"] == 2 * batch
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 2 * chunk

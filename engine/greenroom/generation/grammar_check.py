@@ -18,7 +18,7 @@ _REMEMBERED = 4096
 _TOO_COMPLEX = 3
 
 
-class GrammarTrial:
+class GrammarChecker:
     """An agent sends the same tools with each request, so a verdict is remembered."""
 
     def __init__(self) -> None:
@@ -54,11 +54,8 @@ def _main() -> None:
             llguidance.LLMatcher(tokenizer, known, log_level=0).compute_logit_bias()
 
     threading.stack_size(_STACK_BYTES)
-    thread, process, deadline = (
-        threading.Thread(target=compile_all),
-        psutil.Process(),
-        time.process_time() + CPU_SECONDS,
-    )
+    thread = threading.Thread(target=compile_all)
+    process, deadline = psutil.Process(), time.process_time() + CPU_SECONDS
     thread.start()
     while thread.is_alive():
         if time.process_time() > deadline or process.memory_info().rss > MEMORY_BYTES:

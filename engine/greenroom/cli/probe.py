@@ -1,0 +1,43 @@
+"""`greenroom probe`."""
+
+from greenroom.cli.terminal import show, show_json
+from greenroom.hardware.description import Hardware
+from greenroom.hardware.probe import probe
+from greenroom.planner.memory import amount
+from greenroom.planner.shortfall import holders
+
+
+def run_probe(as_json: bool) -> None:
+    hardware = probe(measure=True)
+    if as_json:
+        show_json(hardware.to_json())
+    else:
+        show("\n".join(_hardware_lines(hardware)))
+
+
+def _hardware_lines(hardware: Hardware) -> list[str]:
+    def rate(name: str, gb_s: float) -> str:
+        return f"{gb_s:.1f} GB/s ({hardware.sources[name]})"
+
+    def size(value: int | None) -> str:
+        return "unavailable" if value is None else amount(value)
+
+    lines = [
+        f"OS   {hardware.os}",
+        f"CPU  {hardware.physical_cores} cores, {hardware.performance_cores} of them performance cores; "
+        f"kernels: {', '.join(hardware.cpu_isas or ('unavailable',))}",
+        f"RAM  {amount(hardware.ram_free_bytes)} free of {amount(hardware.ram_total_bytes)}, "
+        f"{rate('ram_gb_s', hardware.ram_gb_s)}"
+        + (f"; left to commit: {size(hardware.commit_free_bytes)}" if hardware.os == "windows" else ""),
+        f"Disk free for models: {size(hardware.disk_free_bytes)}",
+    ]
+    for number, gpu in enumerate(hardware.gpus):
+        pcie = f"{gpu.pcie_gb_s:.1f} GB/s (estimated)" if number else rate("pcie_gb_s", gpu.pcie_gb_s)
+        lines += [
+            f"GPU  {gpu.name}: {amount(gpu.vram_free_bytes)} free of {amount(gpu.vram_total_bytes)}"
+            f"{', drives a display' if gpu.drives_display else ''}",
+            f"     PCIe {gpu.pcie_link or 'link unavailable'}, {pcie}",
+            f"     driver {gpu.driver or 'unavailable'}, compute capability {gpu.compute_capability or 'unavailable'}",
+            *([f"     used by {holders(gpu)}"] if gpu.holders else []),
+        ]
+    return [*lines, *([] if hardware.gpus else ["GPU  none"]), *hardware.notes]

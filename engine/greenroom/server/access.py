@@ -1,0 +1,31 @@
+"""Refuses requests from other sites' web pages, and those without the API key."""
+
+import hmac
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from greenroom.server.errors import ApiError
+from greenroom.server.listener import Listener, is_loopback
+
+
+def check_access(request: web.Request, listener: Listener) -> None:
+    """Host stops a web page whose own name was pointed at this PC, and Origin one that calls across sites."""
+    host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+    if listener.loopback and not is_loopback(_host_name(f"//{host}")):
+        raise ApiError(403, f"The Host header does not name this PC. Connect to {listener.url}.", "forbidden_host")
+    if origin is not None and origin.partition("://")[2] != host and not is_loopback(_host_name(origin)):
+        raise ApiError(403, "Web pages of other sites may not use this server.", "forbidden_origin")
+    if listener.api_key and request.path != "/health":
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        if not any(key.isascii() and hmac.compare_digest(key.strip(), listener.api_key) for key in keys):
+            how = "Send the server's API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+            raise ApiError(401, how, "invalid_api_key")
+
+
+def _host_name(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
