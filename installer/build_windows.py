@@ -68,7 +68,7 @@ def file_list(folder: Path) -> str:
 
 def wrap(tools: Tools, version: str, folder: Path) -> Path:
     (WORK / "installed-files.txt").write_text(file_list(FILES), encoding="utf-16", newline="\r\n")
-    draft, target = WORK / "draft.exe", folder / f"Greenroom-Setup-{version}.exe"
+    partial, target = WORK / "partial.exe", folder / f"Greenroom-Setup-{version}.exe"
     values = {
         "VERSION": version,
         "RELEASE": ".".join(re.findall(r"\d+", version)[:3]),
@@ -77,13 +77,13 @@ def wrap(tools: Tools, version: str, folder: Path) -> Path:
         "FILES": FILES,
         "WORK": WORK,
         "SIZE_KB": sum(path.stat().st_size for path in FILES.rglob("*") if path.is_file()) // 1024,
-        "OUTPUT": draft,
+        "OUTPUT": partial,
     }
     tools.run(
         "makensis", "-V2", "-WX", *(f"-D{name}={value}" for name, value in values.items()), HERE / "installer.nsi"
     )
     folder.mkdir(exist_ok=True)
-    return draft.replace(target)
+    return partial.replace(target)
 
 
 def main() -> int:

@@ -42,7 +42,7 @@ class Environment:
         self._step("venv", "made", self._create)
 
         version = re.findall(r"^torch==(\S+)", lock, re.MULTILINE)[0]
-        # The CUDA build runs on the CPU too, so it stays when the card is away for a while.
+        # The CUDA build runs on the CPU too, so it stays when the GPU is away for a while.
         build = torch_build.CUDA if torch_build.CUDA in self.record.get("torch", "") else torch_build.wanted_build()
         self._step("torch", f"{version}+{build}", lambda: self._install_torch(version, build))
 

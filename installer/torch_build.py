@@ -12,10 +12,10 @@ OLDEST_CAPABILITY = 7.5
 
 
 def wanted_build() -> str:
-    """The CUDA build takes gigabytes, so it is only for a card and a driver that can run it."""
+    """The CUDA build takes gigabytes, so it is only for a GPU and a driver that can run it."""
     listing = ask(["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"], timeout=20)
-    cards = re.findall(r"^(\d+\.\d+), *(\d+)", listing or "", re.MULTILINE)
-    drivers = [int(driver) for capability, driver in cards if float(capability) >= OLDEST_CAPABILITY]
+    gpus = re.findall(r"^(\d+\.\d+), *(\d+)", listing or "", re.MULTILINE)
+    drivers = [int(driver) for capability, driver in gpus if float(capability) >= OLDEST_CAPABILITY]
     if drivers and drivers[0] >= OLDEST_DRIVER:
         return CUDA
     if drivers:

@@ -8,7 +8,7 @@ CUDA_BUILD = "cu130"
 INDEX = "https://download.pytorch.org/whl"
 
 NOT_DOWNLOADED = "The CUDA build of torch has not been downloaded yet"
-"""Starts the probe's note about a card that lacks nothing else."""
+"""Starts the probe's note about a GPU that lacks nothing else."""
 
 
 def runtime_folder() -> Path | None:

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from greenroom.errors import UserError
 
 MAX_STEP_ROWS = 8
-"""The most tokens in one decode window."""
+"""The most tokens in one decode or verify step."""
 
 RING_ROWS = 2 * MAX_STEP_ROWS
-"""The most positions that may yet be rejected: a window, and a chain of drafts after it."""
+"""The most positions that may yet be rejected: a verify step, and the draft tokens after it."""
 
 AUTO = "auto"
 """What `--device` takes to leave the choice to the planner."""
@@ -41,7 +41,7 @@ class Settings:
         About(
             "Machine",
             "Where the dense weights and the expert cache are kept.",
-            planned="`cuda` if there is a usable card that holds the dense weights",
+            planned="`cuda` if there is a usable GPU that holds the dense weights",
             takes_auto=True,
         ),
     ] = "cpu"
@@ -55,7 +55,9 @@ class Settings:
     ] = None
     cuda_graphs: Annotated[
         Literal["on", "off"],
-        About("Diagnosis", "With `off`, a window's kernels are launched one by one: slower, with the same results."),
+        About(
+            "Diagnosis", "With `off`, a decode step's kernels are launched one by one: slower, with the same results."
+        ),
     ] = "on"
     cuda_pdl: Annotated[
         Literal["on", "off"],
@@ -68,7 +70,7 @@ class Settings:
         float | None,
         About(
             "Diagnosis",
-            "Slows every copy into the cache to this many GB/s, to try a slower PCIe link.",
+            "Slows every copy into the cache to this many GB/s, to simulate slower PCIe.",
             limits=(0.05, 1000),
             unit="GB_S",
             planned="no limit",
@@ -100,15 +102,15 @@ class Settings:
             "The share of the missed experts that the GPU fetches over PCIe. The CPU computes the rest.",
             limits=(0, 1),
             unit="F",
-            planned="follows the rates measured while running; 0 on the CPU, with `mmap` and on a slow PCIe link",
+            planned="follows the rates measured while running; 0 on the CPU, with `mmap` and on slow PCIe",
         ),
     ] = 0.0
     ram_mode: Annotated[
         Literal["pinned", "resident", "mmap"],
         About(
             "Machine",
-            "Where experts wait: `pinned` is a page-locked copy of every expert, `resident` of only the uncached ones, "
-            "and `mmap` is the file.",
+            "Where experts are offloaded to: `pinned` keeps a pinned host copy of every expert, `resident` of only the "
+            "uncached ones, and `mmap` reads them from the mapped file.",
             planned="the first of the three that fits; `mmap` on the CPU and with every expert cached",
         ),
     ] = "mmap"
@@ -116,11 +118,11 @@ class Settings:
         float | None,
         About(
             "Machine",
-            "The most RAM that is page-locked for experts, in GiB. The rest of their copies stay in ordinary RAM, from "
-            "which the card cannot fetch during a window.",
+            "The most RAM that is pinned (page-locked) for experts, in GiB. The other host copies stay in pageable "
+            "RAM, from which the GPU cannot fetch during a decode step.",
             limits=(0, 1_000_000),
             unit="GIB",
-            planned="what the system should lock, if the copies take more: on Windows 40% of the RAM",
+            planned="what the system should pin, if the copies take more: on Windows 40% of the RAM",
         ),
     ] = None
     expert_cache: Annotated[
@@ -136,19 +138,19 @@ class Settings:
         int,
         About(
             "Cache",
-            "Decode windows between rounds of swaps.",
+            "Decode steps between rounds of swaps.",
             limits=(1, 1_000_000),
-            planned="1, or more if the link cannot carry a swap in every window",
+            planned="1, or more if PCIe cannot carry a swap in every step",
         ),
     ] = 1
     adapt_swaps: Annotated[
         int,
         About(
             "Cache",
-            "The most swaps in a round, counting experts that are kept after a fetch. A batched read may keep as many "
+            "The most swaps in a round, counting experts that are kept after a fetch. A prefill may keep as many "
             "as its tokens would have had. With 0 the cache is static.",
             limits=(0, 1_000_000),
-            planned="160, or fewer if the PCIe link cannot carry them",
+            planned="160, or fewer if PCIe cannot carry them",
         ),
     ] = 160
     adapt_decay: Annotated[
@@ -159,32 +161,32 @@ class Settings:
         int | Literal["nowait"],
         About(
             "Cache",
-            "Swaps count this many windows after they start, and that window waits for them. "
+            "Swaps take effect this many decode steps after they start, and that step waits for them. "
             "`nowait` takes them as they land.",
             limits=(1, 64),
-            planned="2, longer on a slow PCIe link",
+            planned="2, longer on slow PCIe",
         ),
     ] = 2
     foresight_slots: Annotated[
         int,
         About(
             "Foresight",
-            "Slots in each layer for experts that are expected soon, taken from the cache. With 0 Foresight is off.",
+            "Slots in each layer for prefetched experts, taken from the cache. With 0 Foresight is off.",
             limits=(0, 64),
-            planned="2 with a large cache, page-locked experts and a fast PCIe link, otherwise 0",
+            planned="2 with a large cache, pinned experts and fast PCIe, otherwise 0",
         ),
     ] = 0
     foresight_ahead: Annotated[
         Literal["on", "off"],
-        About("Foresight", "Whether Foresight also runs the next layer's router early, and copies what it names."),
+        About("Foresight", "Whether Foresight also runs the next layer's router early, and prefetches its choices."),
     ] = "on"
     foresight_budget: Annotated[
         int | None,
         About(
             "Foresight",
-            "The most Foresight copies in a window.",
+            "The most prefetches in a decode step.",
             limits=(0, 1_000_000),
-            planned="follows how many of the copies are used",
+            planned="follows how many of the prefetches are used",
         ),
     ] = None
     verify: Annotated[
@@ -204,16 +206,16 @@ class Settings:
         int,
         About(
             "Prompt",
-            "Tokens of a prompt that are read as one batch.",
+            "The prefill chunk: tokens of a prompt that are computed together.",
             limits=(1, 32_768),
-            planned="4,096 on a large card, less where VRAM is tight; 256 on the CPU",
+            planned="4,096 on a large GPU, less where VRAM is tight; 256 on the CPU",
         ),
     ] = 512
     prefill_span: Annotated[
         int,
         About(
             "Prompt",
-            "On a card, up to this many tokens of a prompt go through the model a layer at a time, in whole chunks, so "
+            "On a GPU, up to this many tokens of a prompt go through the model a layer at a time, in whole chunks, so "
             "that an uncached expert crosses PCIe once for all of them. It changes no result.",
             limits=(1, 131_072),
             planned="16,384, less where VRAM or RAM is tight",
@@ -221,18 +223,22 @@ class Settings:
     ] = 16_384
     short_read: Annotated[
         int,
-        About("Prompt", "A prompt of up to this many tokens is read in decode windows.", limits=(0, 16_777_216)),
+        About(
+            "Prompt",
+            "A prompt of up to this many tokens runs as decode steps, without a prefill.",
+            limits=(0, 16_777_216),
+        ),
     ] = 64
     kv: Annotated[
         Literal["f16", "int8"],
-        About("Prompt", "The type in which attention's keys and values are kept. `int8` takes about half the memory."),
+        About("Prompt", "The type of the KV cache. `int8` takes about half the memory."),
     ] = "f16"
     kv_resident: Annotated[
         int | None,
         About(
             "Prompt",
-            "Keeps the keys and values of only this many tokens in VRAM, and all of them in RAM. "
-            "Needs a card, and a model with sparse attention.",
+            "Offloads the KV cache to RAM, and keeps only this many of its tokens in VRAM. "
+            "Needs a GPU, and a model with sparse attention.",
             limits=(16, 16_777_216),
             planned="the whole context; 32,768 of a context over 65,536, if not every expert is cached",
         ),
@@ -241,7 +247,7 @@ class Settings:
         float,
         About(
             "Prompt",
-            "RAM for checkpoints and parked conversations, in GiB. With 0 every prompt is read from its start.",
+            "RAM for checkpoints and offloaded conversations, in GiB. With 0 every prompt is prefilled from its start.",
             limits=(0, 4096),
             unit="GIB",
             planned="room for three full conversations, or half of the RAM that the weights leave",
@@ -250,8 +256,8 @@ class Settings:
     draft: Annotated[
         str | None,
         About(
-            "Drafts",
-            "The GGUF file with the model's draft (MTP) layer. With `off`, drafts are only looked up in the prompt.",
+            "Speculative decoding",
+            "The GGUF file with the model's MTP layer. With `off`, draft tokens come from prompt lookup only.",
             unit="FILE",
             planned="the model's own, or the one downloaded with it, if it fits and gains more than it costs",
         ),
@@ -259,15 +265,20 @@ class Settings:
     spec: Annotated[
         int | None,
         About(
-            "Drafts",
-            "The most rows in a decode window: the last token and its drafts. With 1 drafting is off.",
+            "Speculative decoding",
+            "The most rows in a verify step: the last token and its draft tokens. 1 turns speculative decoding off.",
             limits=(1, MAX_STEP_ROWS),
             planned="follows the measured tokens a millisecond; 1 with the reference backend",
         ),
     ] = 1
     spec_min_p: Annotated[
         float,
-        About("Drafts", "The draft layer stops at a guess that is less likely than this.", limits=(0, 1), unit="F"),
+        About(
+            "Speculative decoding",
+            "The MTP layer stops at a draft token that is less likely than this.",
+            limits=(0, 1),
+            unit="F",
+        ),
     ] = 0.0
 
 

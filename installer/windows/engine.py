@@ -43,7 +43,7 @@ def build_wheel(tools: Tools, work: Path) -> Path:
 
 
 def lay_out(tools: Tools, python: Path, wheel: Path, folder: Path) -> None:
-    """It gets no torch: the CPU needs none, and `greenroom runtime` downloads the build that a card needs."""
+    """It gets no torch: the CPU needs none, and `greenroom runtime` downloads the build that a GPU needs."""
     shutil.copytree(python / "Lib", folder / "Lib", ignore=shutil.ignore_patterns(*_UNUSED_LIBRARY, "__pycache__"))
     shutil.copytree(python / "DLLs", folder / "DLLs", ignore=shutil.ignore_patterns(*_UNUSED_MODULES))
     for file in python / "python.exe", *python.glob("*.dll"):

@@ -20,7 +20,7 @@ with the notices of what they include in turn, are at https://download.qt.io/off
 Greenroom's native programs include runtime code of MinGW-w64 and of GCC, the latter under the GCC Runtime Library \
 Exception. The installer is made with NSIS, which is under the zlib licence.
 
-For an NVIDIA card, Greenroom later downloads PyTorch, with NVIDIA's CUDA libraries. Their licences come with them, \
+For an NVIDIA GPU, Greenroom later downloads PyTorch, with NVIDIA's CUDA libraries. Their licences come with them, \
 in engine\\runtime.
 """
 _LGPL = "LGPL-3.0.txt", "GPL-3.0.txt"

@@ -20,7 +20,7 @@ def test_a_description_keeps_its_fields_through_a_round_trip(path, tmp_path):
     assert load_hardware(tmp_path / "again.json") == load_hardware(path)
 
 
-def test_a_card_with_only_the_required_fields_has_no_vram_budget(tmp_path):
+def test_a_gpu_with_only_the_required_fields_has_no_vram_budget(tmp_path):
     document = json.loads(SAMPLE.read_text())
     required = "name", "vram_total_bytes", "vram_free_bytes", "pcie_gb_s", "drives_display"
     document |= {"format": 1, "gpus": [{name: document["gpus"][0][name] for name in required}]}

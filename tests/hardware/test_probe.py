@@ -35,8 +35,8 @@ GTX_1080 = RTX_4090 | {"UUID": "GPU-bbbb", "Name": "NVIDIA GeForce GTX 1080", "C
 
 @pytest.fixture
 def pc(monkeypatch, tmp_path):
-    """NVML, torch's build and the CUDA child, answering from this object. A query that a card lacks is unsupported."""
-    state = SimpleNamespace(cards=[RTX_4090], init_error=None, driver_cuda=13000, torch_cuda=13, children=0)
+    """NVML, torch's build and the CUDA child, answering from this object. A query that a GPU lacks is unsupported."""
+    state = SimpleNamespace(devices=[RTX_4090], init_error=None, driver_cuda=13000, torch_cuda=13, children=0)
     state.report = {"uuid": "aaaa", "pcie_gb_s": 23.46}
 
     def init():
@@ -44,10 +44,10 @@ def pc(monkeypatch, tmp_path):
             raise pynvml.NVMLError(state.init_error)
 
     def query(name):
-        def answer(card, *which):
-            if name not in card:
+        def answer(device, *which):
+            if name not in device:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-            return card[name][which[0]] if which else card[name]
+            return device[name][which[0]] if which else device[name]
 
         return answer
 
@@ -59,12 +59,12 @@ def pc(monkeypatch, tmp_path):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", query(name))
     monkeypatch.setattr(pynvml, "nvmlInit", init)
     monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(state.cards))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: state.cards[index])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(state.devices))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: state.devices[index])
     monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: "580.1")
     monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion_v2", lambda: state.driver_cuda)
     monkeypatch.setattr(nvidia, "torch_cuda_major", lambda: state.torch_cuda)
-    monkeypatch.setattr(nvidia, "ask_child", child)
+    monkeypatch.setattr(nvidia, "run_cuda_probe", child)
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return state
@@ -84,14 +84,14 @@ def test_the_quick_probe_estimates_and_starts_no_child(pc):
 )
 def test_the_tensor_cores_speed_is_near_the_rated_one(pc, capability, cores, mhz, multiprocessors, rated):
     clocks = RTX_4090["MaxClockInfo"] | {pynvml.NVML_CLOCK_SM: mhz}
-    pc.cards = [RTX_4090 | {"CudaComputeCapability": capability, "NumGpuCores": cores, "MaxClockInfo": clocks}]
+    pc.devices = [RTX_4090 | {"CudaComputeCapability": capability, "NumGpuCores": cores, "MaxClockInfo": clocks}]
     gpu = probe().usable_gpu
     assert (gpu.multiprocessors, gpu.tensor_tflops) == (multiprocessors, pytest.approx(rated, rel=0.05))
 
 
 @pytest.mark.parametrize("readable", [True, False])
 def test_the_probe_records_whether_the_vram_budget_can_be_read(pc, monkeypatch, readable):
-    monkeypatch.setattr(nvidia, "has_vram_budget", lambda card: readable)
+    monkeypatch.setattr(nvidia, "has_vram_budget", lambda GPU: readable)
     assert probe().usable_gpu.has_vram_budget is readable
 
 
@@ -104,12 +104,12 @@ def test_the_full_probe_measures_and_can_be_read_back(pc, tmp_path):
 
 def test_measured_speeds_are_remembered_for_the_same_parts_and_free_memory_is_not(pc):
     measured = probe(measure=True)
-    pc.cards = [RTX_4090 | {"MemoryInfo": SimpleNamespace(total=24 * GIB, free=5 * GIB)}]
+    pc.devices = [RTX_4090 | {"MemoryInfo": SimpleNamespace(total=24 * GIB, free=5 * GIB)}]
     later = probe()
     assert (later.ram_gb_s, later.gpus[0].pcie_gb_s, later.estimated) == (measured.ram_gb_s, 23.5, ())
     assert (later.gpus[0].vram_free_bytes, pc.children) == (5 * GIB, 1)
 
-    pc.cards = [RTX_4090 | {"CurrPcieLinkWidth": 4}]
+    pc.devices = [RTX_4090 | {"CurrPcieLinkWidth": 4}]
     assert (round(probe().gpus[0].pcie_gb_s), probe().estimated) == (6, ("pcie_gb_s",))
 
 
@@ -126,28 +126,28 @@ def test_a_data_folder_that_cannot_be_written_does_not_stop_the_probe(pc, tmp_pa
     assert probe(measure=True).estimated == ()
 
 
-def test_a_child_that_is_too_slow_leaves_the_link_estimated_and_the_card_usable(pc):
+def test_a_child_that_is_too_slow_leaves_pcie_estimated_and_the_gpu_usable(pc):
     pc.report = None
     hardware = probe(measure=True)
     assert hardware.usable_gpu and hardware.estimated == ("pcie_gb_s",)
 
 
 def test_a_real_child_that_is_too_slow_is_ended():
-    assert nvidia.ask_child(0.001) is None
+    assert nvidia.run_cuda_probe(0.001) is None
 
 
 def test_every_value_says_where_it_comes_from(pc):
-    pc.cards = [{name: value for name, value in RTX_4090.items() if name != "MemoryBusWidth"}]
+    pc.devices = [{name: value for name, value in RTX_4090.items() if name != "MemoryBusWidth"}]
     document = probe().to_json()
     sources = document["sources"]
     assert [sources[name] for name in ("vram_free_bytes", "disk_free_bytes")] == ["measured", "measured"]
     assert [sources[name] for name in ("pcie_gb_s", "vram_gb_s")] == ["estimated", "unavailable"]
     assert document["disk_free_bytes"] > 0
-    pc.cards = []
+    pc.devices = []
     assert probe().sources.keys() == sources.keys() and probe().sources["vram_free_bytes"] == "unavailable"
 
 
-def test_the_programs_on_the_card_are_named_largest_first(pc, tmp_path):
+def test_the_programs_on_the_gpu_are_named_largest_first(pc, tmp_path):
     def user(pid, size):
         return SimpleNamespace(pid=pid, usedGpuMemory=size)
 
@@ -159,7 +159,7 @@ def test_the_programs_on_the_card_are_named_largest_first(pc, tmp_path):
         )
         compute = [user(engine, 2 * GIB), user(first, GIB), user(os.getpid(), 9 * GIB)]
         graphics = [user(first, GIB), user(second, 2 * GIB), user(2**30, None)]
-        pc.cards = [RTX_4090 | {"ComputeRunningProcesses": compute, "GraphicsRunningProcesses": graphics}]
+        pc.devices = [RTX_4090 | {"ComputeRunningProcesses": compute, "GraphicsRunningProcesses": graphics}]
         hardware, python = probe(), psutil.Process(first).name()
     expected = Holder(python, 3 * GIB), Holder("another Greenroom", 2 * GIB), Holder(f"process {2**30}")
     assert hardware.gpus[0].holders == expected
@@ -167,14 +167,14 @@ def test_the_programs_on_the_card_are_named_largest_first(pc, tmp_path):
     assert load_hardware(tmp_path / "pc.json") == hardware
 
 
-def test_a_card_that_answers_little_is_still_used_with_the_larger_reserve(pc):
-    pc.cards = [{name: RTX_4090[name] for name in ("UUID", "Name", "MemoryInfo")}]
+def test_a_gpu_that_answers_little_is_still_used_with_the_larger_reserve(pc):
+    pc.devices = [{name: RTX_4090[name] for name in ("UUID", "Name", "MemoryInfo")}]
     gpu = probe().usable_gpu
     assert (gpu.drives_display, gpu.vram_gb_s, gpu.pcie_link, gpu.tensor_tflops) == (True, None, None, None)
 
 
-def test_of_two_cards_the_one_that_cuda_takes_comes_first(pc):
-    pc.cards = [GTX_1080, RTX_4090]
+def test_of_two_gpus_the_one_that_cuda_takes_comes_first(pc):
+    pc.devices = [GTX_1080, RTX_4090]
     hardware = probe()
     assert [(gpu.name[-4:], gpu.usable) for gpu in hardware.gpus] == [("4090", True), ("1080", False)]
     assert hardware.notes == ()
@@ -185,8 +185,8 @@ def test_of_two_cards_the_one_that_cuda_takes_comes_first(pc):
     [
         ({"init_error": pynvml.NVML_ERROR_LIBRARY_NOT_FOUND}, "No NVIDIA driver"),
         ({"init_error": pynvml.NVML_ERROR_DRIVER_NOT_LOADED}, "does not answer"),
-        ({"cards": []}, "no card"),
-        ({"cards": [GTX_1080]}, "GTX 1080 is too old"),
+        ({"devices": []}, "no GPU"),
+        ({"devices": [GTX_1080]}, "GTX 1080 is too old"),
         ({"driver_cuda": 12080}, "Update the driver"),
         ({"driver_cuda": 12080, "torch_cuda": None}, "Update the driver"),
         ({"torch_cuda": None}, "not a CUDA build"),
@@ -200,7 +200,7 @@ def test_an_unusable_gpu_is_explained(pc, change, words):
     assert words in hardware.notes[0]
 
 
-def test_a_hidden_card_is_not_used(pc, monkeypatch):
+def test_a_hidden_gpu_is_not_used(pc, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     hardware = probe()
     assert hardware.usable_gpu is None
@@ -211,20 +211,23 @@ def test_the_real_child_agrees_with_torch():
     import torch
 
     assert nvidia.torch_cuda_major() == (int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None)
-    report = nvidia.ask_child(600)
+    report = nvidia.run_cuda_probe(600)
     assert report.keys() == ({"uuid", "pcie_gb_s"} if torch.cuda.is_available() else {"error"})
     assert "status" not in report.get("error", "")
 
 
 @pytest.mark.gpu
-def test_a_real_card_is_measured_without_torch_in_the_probing_process():
+def test_a_real_gpu_is_measured_without_torch_in_the_probing_process():
     code = (
         "import sys, json; from greenroom.hardware.probe import probe; found = probe(measure=True)\n"
         "assert 'torch' not in sys.modules; print(json.dumps(found.to_json()))"
     )
     found = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert (found["notes"], found["estimated"], found["gpus"][0]["usable"]) == ([], [], True)
-    assert nvidia.ask_child(600)["uuid"] in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    assert (
+        nvidia.run_cuda_probe(600)["uuid"]
+        in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    )
 
 
 def lay_out(root, files):

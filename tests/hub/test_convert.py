@@ -41,7 +41,7 @@ def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | fields))
 
 
-def test_an_untied_checkpoint_becomes_a_labelled_q8_0_model(saved, folder, tmp_path):
+def test_an_untied_safetensors_model_becomes_a_labelled_q8_0_model(saved, folder, tmp_path):
     reports = []
     file = GgufFile(convert_safetensors(folder, tmp_path / "new" / "m.gguf", lambda *report: reports.append(report)))
     assert {(len(t.shape) > 1 and "gate_inp" not in t.name, t.type.name) for t in file.tensors.values()} == {
@@ -94,14 +94,14 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_bad_checkpoint_is_explained_and_leaves_no_file(folder, tmp_path, message):
+def test_a_bad_safetensors_model_is_explained_and_leaves_no_file(folder, tmp_path, message):
     DAMAGE[message](folder)
     with pytest.raises(UserError, match=message):
         convert_safetensors(folder, tmp_path / "m.gguf")
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_a_checkpoints_own_files_are_never_the_target(folder):
+def test_a_safetensors_models_own_files_are_never_the_target(folder):
     with pytest.raises(UserError, match="would replace"):
         convert_safetensors(folder, folder / "model.safetensors")
 

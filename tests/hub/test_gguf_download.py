@@ -163,7 +163,7 @@ def test_the_catalogues_hash_outranks_the_hubs(hub, files):
         resolve_model("tiny")
 
 
-def test_a_checkpoint_from_a_mirror_without_hashes_gets_the_catalogues_and_no_other(monkeypatch):
+def test_a_safetensors_model_from_a_mirror_without_hashes_gets_the_catalogues_and_no_other(monkeypatch):
     (weights,) = catalogue.STARTER.files
 
     def expected(size, told):

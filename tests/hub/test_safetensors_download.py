@@ -88,7 +88,7 @@ def test_a_repository_is_downloaded_with_progress_and_then_needs_no_hub(hub, res
     assert hub.asked == []
 
 
-def test_a_checkpoint_moves_to_another_folder_and_resumes_there_in_a_new_process(hub, resolve, tmp_path):
+def test_a_safetensors_model_moves_to_another_folder_and_resumes_there_in_a_new_process(hub, resolve, tmp_path):
     weights, chosen = hub.files["model.safetensors"], tmp_path / "Modèles d'essai"
     hub.faults["model.safetensors"] = [("drop", 100_000), ("drop", 1000)]
     assert_names_the_ways_out(resolve(REPOSITORY, hub.socket)["error"])
@@ -108,7 +108,7 @@ def here(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("keep_history", [True, False])
-def test_a_checkpoint_keeps_to_its_commit_while_the_hub_has_it(here, files, tmp_path, keep_history):
+def test_a_safetensors_model_keeps_to_its_commit_while_the_hub_has_it(here, files, tmp_path, keep_history):
     here.faults[WEIGHTS] = [("drop", 100_000)]
     with pytest.raises(UserError):
         fetch_safetensors(REPOSITORY)
@@ -119,7 +119,7 @@ def test_a_checkpoint_keeps_to_its_commit_while_the_hub_has_it(here, files, tmp_
     assert fetch_safetensors(REPOSITORY) == folder and not here.asked and not list(tmp_path.rglob("*.part"))
 
 
-def test_a_hole_in_a_converted_file_or_in_its_checkpoint_is_refused(here):
+def test_a_hole_in_a_converted_file_or_in_its_safetensors_model_is_refused(here):
     converted = resolve_model(REPOSITORY)
     for path in converted, fetch_safetensors(REPOSITORY) / WEIGHTS:
         path.write_bytes(path.read_bytes()[:-64] + bytes(64))

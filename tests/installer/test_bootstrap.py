@@ -54,7 +54,7 @@ def test_the_lock_names_no_host_or_path():
         ("[N/A], 581.10\n", "cpu"),
     ],
 )
-def test_the_cuda_build_is_only_for_a_card_that_can_run_it(monkeypatch, listing, build):
+def test_the_cuda_build_is_only_for_a_gpu_that_can_run_it(monkeypatch, listing, build):
     monkeypatch.setattr(torch_build, "ask", lambda *_, **__: listing)
     assert torch_build.wanted_build() == build
 
@@ -124,7 +124,7 @@ def test_a_failed_step_is_where_the_next_start_goes_on(clone):
     assert clone.prepare() == ["aiohttp", "cmake", "--editable"]
 
 
-def test_a_new_card_brings_the_cuda_build_which_then_stays(clone):
+def test_a_new_gpu_brings_the_cuda_build_which_then_stays(clone):
     clone.prepare()
     clone.build = "cu130"
     assert clone.prepare()[:2] == ["torch==", "aiohttp"]

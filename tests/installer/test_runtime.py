@@ -220,7 +220,7 @@ def test_a_killed_download_leaves_a_working_engine_and_the_doctor_names_the_way_
 @pytest.mark.parametrize(
     ("card", "cause"), [({"driver": "552.22", "cuda": 12040}, "Update the driver"), ({"capability": (6, 1)}, "too old")]
 )
-def test_no_download_for_a_card_that_could_not_use_it(tmp_path, card, cause):
+def test_no_download_for_a_gpu_that_could_not_use_it(tmp_path, card, cause):
     pc = Installation(tmp_path)
     pc.plug_in(**card)
     with local_index(wheel_name("cu130"), WHEEL) as index:

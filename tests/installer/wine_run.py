@@ -264,7 +264,7 @@ class Life:
         return checks["torch"]["message"], checks["kernels"]["message"]
 
     def fetch_the_runtime_in_the_wizard(self):
-        """With stand-ins for the card and for its torch."""
+        """With stand-ins for the GPU and for its torch."""
         (card := self.folder / "engine" / "DLLs" / "pynvml.py").write_text(nvml())
         speeds = self.pc.work / "another home" / "speeds.json"
         with local_index(WHEEL.format("cu130"), torch_wheel()) as index:
@@ -272,7 +272,7 @@ class Life:
             self.pc.start(f"{FOLDER}\\bin\\greenroom.exe", no_proxy="*", **home)
             self.pc.focus("^Greenroom$")
             eventually(lambda: index.asked, lambda: self.pc.key("Return"))
-            # Only a probe that has had a CUDA build can have measured the link.
+            # Only a probe that has had a CUDA build can have measured PCIe.
             eventually(lambda: speeds.exists() and "RTX 4070" in speeds.read_text())
         self.pc.screenshot("runtime")
         card.unlink()

@@ -151,7 +151,7 @@ def test_streams_that_are_too_wide_for_the_kernels_are_refused(tiny_qwen):
         changed(tiny_qwen, {"embedding_length": 8224})
 
 
-def test_draft_layers_are_left_out(tiny):
+def test_mtp_layers_are_left_out(tiny):
     model = changed(tiny, {"block_count": 5, "nextn_predict_layers": 1}, [hollow("blk.4.nextn.enorm.weight", 256)])
     assert len(model.layers) == 4
 

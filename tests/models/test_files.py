@@ -203,14 +203,14 @@ def test_flash_next_at_its_real_size_binds_every_tensor_and_plans(tmp_path, expe
 
 
 @sparse_files
-def test_the_published_draft_file_is_told_from_its_model_and_binds_to_it(tmp_path):
+def test_the_published_mtp_file_is_told_from_its_model_and_binds_to_it(tmp_path):
     path = write_sparse(tmp_path / "model.gguf", *flash_next("qwen4exp-UD-Q4_K_XL.tensors.tsv"))
     keys, tensors = flash_next("qwen4exp-mtp-shared-Q8_0.tensors.tsv")
     keys |= {"qwen4exp.block_count": 49, "qwen4exp.nextn_predict_layers": 1}
-    with pytest.raises(UserError, match=r"is a draft \(MTP\) layer"):
-        load(write_sparse(tmp_path / "draft.gguf", keys, tensors))
-    draft = load(path, tmp_path / "draft.gguf").mtp
-    assert len(draft.dense_tensors()) + 3 == len(tensors) and draft.attention.indexer.kept_blocks == 512
+    with pytest.raises(UserError, match=r"is an MTP layer"):
+        load(write_sparse(tmp_path / "mtp.gguf", keys, tensors))
+    mtp = load(path, tmp_path / "mtp.gguf").mtp
+    assert len(mtp.dense_tensors()) + 3 == len(tensors) and mtp.attention.indexer.kept_blocks == 512
 
 
 FLOATS = dict.fromkeys(["gate_inp", "gate_inp_shexp", "ssm_alpha", "ssm_beta"], "F32")

@@ -92,17 +92,17 @@ def test_impossible_overrides_are_refused(name, model, overrides, words):
 
 
 def test_a_given_mtp_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_granite, tmp_path, monkeypatch):
-    draft, hardware = write_tiny_mtp(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
+    mtp, hardware = write_tiny_mtp(tmp_path / "mtp.gguf"), machine("no-gpu-16gb")
     monkeypatch.chdir(tmp_path)
     without, given = (plan(hardware, load(tiny_qwen), overrides) for overrides in ({}, {"draft": Path("mtp.gguf")}))
-    assert (without.settings.draft, given.settings.draft) == (None, str(draft))
+    assert (without.settings.draft, given.settings.draft) == (None, str(mtp))
     assert given.ram_parts["mapped_file"] > without.ram_parts["mapped_file"]
-    with pytest.raises(UserError, match="has no draft layer"):
-        plan(hardware, load(tiny_granite), {"draft": str(draft)})
+    with pytest.raises(UserError, match="has no MTP layer"):
+        plan(hardware, load(tiny_granite), {"draft": str(mtp)})
 
 
 @pytest.mark.parametrize(
-    ("overrides", "draft", "spec"),
+    ("overrides", "mtp", "spec"),
     [
         ({}, "mtp.gguf", None),
         ({"draft": "off"}, None, None),
@@ -110,9 +110,9 @@ def test_a_given_mtp_file_is_read_and_named_by_its_whole_path(tiny_qwen, tiny_gr
         ({"backend": "reference"}, None, 1),
     ],
 )
-def test_an_available_mtp_layer_is_used_unless_an_override_rules_it_out(overrides, draft, spec):
+def test_an_available_mtp_layer_is_used_unless_an_override_rules_it_out(overrides, mtp, spec):
     chosen = plan(machine("4090-48gb"), with_mtp_layer(FLASH_NEXT), overrides).settings
-    assert (chosen.draft and Path(chosen.draft).name, chosen.spec) == (draft, spec)
+    assert (chosen.draft and Path(chosen.draft).name, chosen.spec) == (mtp, spec)
 
 
 def test_the_expected_speed_counts_the_draft_tokens_that_a_verify_step_may_hold():
@@ -225,7 +225,8 @@ def test_the_planner_knows_the_size_of_a_real_checkpoint(tmp_path, family):
     has_mtp = family in MTP_FAMILIES
     model = load(write_tiny(path, family, mtp=has_mtp), path if has_mtp else None)
     with opened(model, **settings) as backend:
-        assert follow_up_bytes(model, Settings(**settings)) == pytest.approx(2 * backend.sequence.checkpoint_bytes, 0.1)
+        real = backend.sequence.memory.checkpoint_bytes
+        assert follow_up_bytes(model, Settings(**settings)) == pytest.approx(2 * real, 0.1)
 
 
 def test_a_model_with_sliding_windows_gets_its_two_checkpoints_where_ram_is_short():

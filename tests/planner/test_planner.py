@@ -287,8 +287,8 @@ def prompt_speed(hardware, tokens, **overrides):
 
 def test_on_slow_pcie_a_span_speeds_up_a_long_prompt_and_the_cpu_a_short_one():
     slow = with_gpu(machine("4090-48gb"), pcie_gb_s=6)
-    by_link = 2048 * 6e9 / cache_bytes(LARGE, LARGE.expert_count - 3000)
-    assert prompt_speed(slow, 16_384, prefill_span=2048) < by_link < prompt_speed(slow, 16_384) / 4
+    by_pcie = 2048 * 6e9 / cache_bytes(LARGE, LARGE.expert_count - 3000)
+    assert prompt_speed(slow, 16_384, prefill_span=2048) < by_pcie < prompt_speed(slow, 16_384) / 4
     assert prompt_speed(slow, 16_384) < prompt_speed(slow, 16_384, expert_cache=LARGE.expert_count)
     assert prompt_speed(slow, 512) > 1.3 * prompt_speed(slow, 512, pool_workers=1)
     assert prompt_speed(slow, 16_384) == pytest.approx(prompt_speed(slow, 16_384, pool_workers=1), rel=0.05)

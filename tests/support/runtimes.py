@@ -1,4 +1,4 @@
-"""What `greenroom runtime` meets: PyTorch's index on loopback, and stand-ins for torch, a card and the installer."""
+"""What `greenroom runtime` meets: PyTorch's index on loopback, and stand-ins for torch, a GPU and the installer."""
 
 import hashlib
 import io
@@ -17,7 +17,7 @@ from tests.support.hub import local_hub
 
 BALLAST = random.Random(0).randbytes(300_000)
 
-# It answers just what the trial asks. With a card, it stands in for Greenroom's own use of the driver too.
+# It answers just what the trial asks. With a GPU, it stands in for Greenroom's own use of the driver too.
 _TORCH = """
 import sys
 from unittest.mock import MagicMock

@@ -37,40 +37,42 @@ def write_tiny(path, family, types="Q8_0", seed=0, mtp=False, **sizes) -> Path:
     tensor names, with or without ".weight", to types, as in {"ffn_down_exps": "Q2_0", "": "Q4_K"}: the longest match
     wins, and the rest is Q8_0. Norms, biases and convolutions are F32 unless a mapping names them.
 
-    With `draft`, one of MTP_FAMILIES has a draft layer after its own, which stay as they are.
+    With `mtp`, one of MTP_FAMILIES has an MTP layer after its own, which stay as they are.
     """
     s = Sizes(**sizes)
-    keys, draws = recipe(family, s)
+    keys, randoms = recipe(family, s)
     if mtp:
-        keys, layer = _draft(family, s)
-        draws |= layer
-    return _write(path, family, s, keys, draws, types, seed)
+        keys, layer = _mtp_layer(family, s)
+        randoms |= layer
+    return _write(path, family, s, keys, randoms, types, seed)
 
 
 def write_tiny_mtp(path, types="Q8_0", seed=0, **sizes) -> Path:
-    """A "shared" draft file for the qwen4exp of these sizes. It is random, so nearly all its guesses are wrong."""
+    """A "shared" MTP file for the qwen4exp of these sizes. It is random, so nearly all its draft tokens are wrong."""
     s = Sizes(**sizes)
-    keys, draws = _draft("qwen4exp", s)
-    return _write(path, "qwen4exp", s, keys | {"qwen4exp.nextn_shared_target_tensors": True}, draws, types, seed, 10**6)
+    keys, randoms = _mtp_layer("qwen4exp", s)
+    return _write(
+        path, "qwen4exp", s, keys | {"qwen4exp.nextn_shared_target_tensors": True}, randoms, types, seed, 10**6
+    )
 
 
-def _write(path, family, s, keys, draws, types, seed, first_stream=0):
+def _write(path, family, s, keys, randoms, types, seed, first_stream=0):
     tensors = []
-    for number, (name, draw) in enumerate(draws.items(), first_stream):
-        kind, rng = _type_for(name, draw, types), np.random.default_rng([seed, number])
+    for number, (name, tensor) in enumerate(randoms.items(), first_stream):
+        kind, rng = _type_for(name, tensor, types), np.random.default_rng([seed, number])
         if kind.is_float or kind.name == "Q8_0":
-            data = quantize(draw.values(rng), kind)
+            data = quantize(tensor.values(rng), kind)
         else:
-            data = random_blocks(kind, prod(draw.shape) // kind.block_values, rng, draw.spread)
-        tensors.append(TensorSource(name, kind, draw.shape, [data]))
+            data = random_blocks(kind, prod(tensor.shape) // kind.block_values, rng, tensor.spread)
+        tensors.append(TensorSource(name, kind, tensor.shape, [data]))
     metadata = keys | {"general.name": f"Tiny {family}"} | synthetic.byte_tokenizer(s.vocab)
     return write_gguf(Path(path), metadata, tensors)
 
 
 def write_hollow(path, family, types, **sizes) -> Path:
     """Like `write_tiny`, for any size: the weights are zeros that take no room on disk."""
-    keys, draws = recipe(family, Sizes(**sizes))
-    return write_sparse(path, keys, [TensorSource(n, _type_for(n, d, types), d.shape, []) for n, d in draws.items()])
+    keys, randoms = recipe(family, Sizes(**sizes))
+    return write_sparse(path, keys, [TensorSource(n, _type_for(n, d, types), d.shape, []) for n, d in randoms.items()])
 
 
 def write_sparse(path, metadata, tensors) -> Path:
@@ -80,7 +82,7 @@ def write_sparse(path, metadata, tensors) -> Path:
 
 
 def recipe(family, s):
-    """A family's keys, and its tensors' draws."""
+    """A family's keys, and its random tensors."""
     return dict(zip(FAMILIES, (_qwen4exp, _granitemoe, _qwen35moe, _qwen3moe, _gpt_oss), strict=True))[family](s)
 
 
@@ -131,29 +133,29 @@ def float_tensor(name, values):
     return TensorSource(name, TYPES["F32"], values.shape, [quantize(values, TYPES["F32"])])
 
 
-def _type_for(name, draw, types):
+def _type_for(name, tensor, types):
     by_ending = types if isinstance(types, Mapping) else {"": types}
-    endings = [end for end in by_ending if name.endswith((end, f"{end}.weight")) and (end or draw.is_matrix)]
-    fallback = TYPES["Q8_0" if draw.is_matrix else "F32"]
+    endings = [end for end in by_ending if name.endswith((end, f"{end}.weight")) and (end or tensor.is_matrix)]
+    fallback = TYPES["Q8_0" if tensor.is_matrix else "F32"]
     kind = TYPES[by_ending[max(endings, key=len)]] if endings else fallback
-    return kind if draw.shape[-1] % kind.block_values == 0 and (draw.is_matrix or kind.is_float) else fallback
+    return kind if tensor.shape[-1] % kind.block_values == 0 and (tensor.is_matrix or kind.is_float) else fallback
 
 
-def _draft(family, s):
-    """The keys of a file that holds a draft layer, and that layer's draws."""
-    keys, draws = recipe(family, s)[0], recipe(family, replace(s, layers=1, attention_interval=1))[1]
-    layer = {name.removeprefix("blk.0."): draw for name, draw in draws.items() if name.startswith("blk.0.")}
+def _mtp_layer(family, s):
+    """The keys of a file that holds an MTP layer, and that layer's random tensors."""
+    keys, randoms = recipe(family, s)[0], recipe(family, replace(s, layers=1, attention_interval=1))[1]
+    layer = {name.removeprefix("blk.0."): tensor for name, tensor in randoms.items() if name.startswith("blk.0.")}
     if family == "qwen4exp":
         ratios = "qwen4exp.attention.compress_ratios"
         keys[ratios] = np.append(keys[ratios], np.int32(0))
-        ends = {f"hc_head_{part}": draws[f"output_hc_{part}.weight"] for part in ("norm", "down", "up")}
+        ends = {f"hc_head_{part}": randoms[f"output_hc_{part}.weight"] for part in ("norm", "down", "up")}
         ends["hnorm"] = norm(s.streams * s.hidden)
     else:
         ends = {"shared_head_norm": norm(s.hidden), "hnorm": norm(s.hidden)}
     ends |= {"enorm": norm(s.hidden), "eh_proj": matrix(s.hidden, 2 * s.hidden)}
-    layer |= {f"nextn.{name}.weight": draw for name, draw in ends.items()}
+    layer |= {f"nextn.{name}.weight": tensor for name, tensor in ends.items()}
     keys |= {f"{family}.block_count": s.layers + 1, f"{family}.nextn_predict_layers": 1}
-    return keys, {f"blk.{s.layers}.{name}": draw for name, draw in layer.items()}
+    return keys, {f"blk.{s.layers}.{name}": tensor for name, tensor in layer.items()}
 
 
 def _qwen4exp(s):
@@ -172,22 +174,22 @@ def _granitemoe(s):
         "logit_scale": 4.0,
     }
     # The head is the embedding. The last norm has mixed signs, or each token would predict itself.
-    draws = {
+    randoms = {
         "token_embd.weight": matrix(s.vocab, s.hidden, gain=5),
         "output_norm.weight": RandomTensor((s.hidden,), 1.0),
     }
     block = synthetic.expert_tensors(s, output_gain=2) | _attention(s, output_gain=2)
-    return _keys("granitemoe", s, keys), draws | _in_every_layer(s, block | {"ffn_norm.weight": norm(s.hidden)})
+    return _keys("granitemoe", s, keys), randoms | _in_every_layer(s, block | {"ffn_norm.weight": norm(s.hidden)})
 
 
 def _qwen35moe(s):
     """Flash-Next's blocks, between plain norms."""
-    keys, draws = synthetic.qwen4exp_keys(s), synthetic.qwen4exp_tensors(s, output_gain=0.7)
+    keys, randoms = synthetic.qwen4exp_keys(s), synthetic.qwen4exp_tensors(s, output_gain=0.7)
     lacks = ("hyper_connection", "hc_", "indexer", "compress_ratios", "ple.", "ple_", "per_layer")
-    keys, draws = ({k: v for k, v in d.items() if not any(part in k for part in lacks)} for d in (keys, draws))
+    keys, randoms = ({k: v for k, v in d.items() if not any(part in k for part in lacks)} for d in (keys, randoms))
     keys = {key.replace("qwen4exp", "qwen35moe"): value for key, value in keys.items()}
     norms = {"attn_norm.weight": norm(s.hidden), "post_attention_norm.weight": norm(s.hidden)}
-    return keys | {"general.architecture": "qwen35moe"}, draws | _ends(s) | _in_every_layer(s, norms)
+    return keys | {"general.architecture": "qwen35moe"}, randoms | _ends(s) | _in_every_layer(s, norms)
 
 
 def _qwen3moe(s):
@@ -213,8 +215,10 @@ def _gpt_oss(s):
     # Large enough to reach the clamps.
     block |= {f"ffn_{part}_exps.weight": matrix(s.experts, s.width, s.hidden, gain=4) for part in ("gate", "up")}
     spreads = {"attn_output": 0.2, "ffn_gate_inp": 1.5, "ffn_gate_exps": 3, "ffn_up_exps": 3, "ffn_down_exps": 0.3}
-    matrices = {name.removesuffix(".weight"): draw for name, draw in block.items() if draw.is_matrix}
-    block |= {f"{name}.bias": RandomTensor(draw.shape[:-1], spreads.get(name, 0.5)) for name, draw in matrices.items()}
+    matrices = {name.removesuffix(".weight"): tensor for name, tensor in block.items() if tensor.is_matrix}
+    block |= {
+        f"{name}.bias": RandomTensor(tensor.shape[:-1], spreads.get(name, 0.5)) for name, tensor in matrices.items()
+    }
     block |= {"attn_sinks.weight": RandomTensor((s.heads,), 1.0, 4.0), "post_attention_norm.weight": norm(s.hidden)}
     return _keys("gpt-oss", s, keys), _ends(s) | _in_every_layer(s, block)
 
@@ -255,4 +259,4 @@ def _attention(s, output_gain):
 
 
 def _in_every_layer(s, block):
-    return {f"blk.{layer}.{name}": draw for layer in range(s.layers) for name, draw in block.items()}
+    return {f"blk.{layer}.{name}": tensor for layer in range(s.layers) for name, tensor in block.items()}

@@ -118,7 +118,7 @@ BAD_FILES = {
     "is not a GGUF file": b"PK\3\4",
     "but a web page": b"\xef\xbb\xbf\r\n<!DOCTYPE html>",
     "but a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
-    "but a safetensors checkpoint": struct.pack("<Q", 2) + b'{"a"',
+    "but a safetensors file": struct.pack("<Q", 2) + b'{"a"',
     "starts with zeros": bytes(4096),
     "has GGUF version 50331648": b"GGUF\0\0\0\3" + bytes(16),
     "tensors, and the limit is 16,384": start(2**60, 0),

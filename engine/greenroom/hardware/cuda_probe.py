@@ -1,4 +1,4 @@
-"""Tries CUDA's first card and measures its link. It is a process of its own, so that its context dies with it.
+"""Tries CUDA's first GPU and measures its PCIe speed. It is a process of its own, so that its context dies with it.
 
 The last line that it prints is a JSON object: `uuid` and `pcie_gb_s`, or `error`. It asks the driver itself, because
 importing torch can take longer than the whole probe may.
@@ -12,7 +12,7 @@ from uuid import UUID
 
 SAMPLE_BYTES = 64 << 20
 SECONDS = 0.5
-"""An idle link drops to a slower generation, and needs some traffic before it is back at full speed."""
+"""Idle PCIe drops to a slower generation, and needs some traffic before it is back at full speed."""
 
 
 def checked(result: tuple[Any, ...], error: Callable[[str], Exception] = RuntimeError) -> Any:
@@ -26,9 +26,9 @@ def measure() -> dict[str, object]:
     from cuda.bindings import driver
 
     checked(driver.cuInit(0))
-    card = checked(driver.cuDeviceGet(0))
-    uuid = UUID(bytes=checked(driver.cuDeviceGetUuid(card)).bytes)
-    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(card))))
+    device = checked(driver.cuDeviceGet(0))
+    uuid = UUID(bytes=checked(driver.cuDeviceGetUuid(device)).bytes)
+    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
     source, target = checked(driver.cuMemHostAlloc(SAMPLE_BYTES, 0)), checked(driver.cuMemAlloc(SAMPLE_BYTES))
     best = float("inf")
     deadline = time.perf_counter() + SECONDS

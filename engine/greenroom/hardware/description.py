@@ -17,7 +17,7 @@ Source = Literal["measured", "estimated", "unavailable"]
 
 @dataclass(frozen=True)
 class Holder:
-    """A program that uses the card."""
+    """A program that uses the GPU."""
 
     name: str
     vram_bytes: int | None = None  # Windows does not tell
@@ -28,7 +28,7 @@ class Gpu:
     name: str
     vram_total_bytes: int
     vram_free_bytes: int
-    pcie_gb_s: float  # from page-locked RAM to the card
+    pcie_gb_s: float  # from pinned RAM to the GPU
     drives_display: bool
     vram_gb_s: float | None = None  # the memory's rated peak
     pcie_link: str | None = None  # "4.0 x16"
@@ -55,7 +55,7 @@ class Hardware:
     cpu_isas: tuple[str, ...] | None = None
     disk_free_bytes: int | None = None  # in the data folder
     commit_free_bytes: int | None = None  # on Windows: what programs may still allocate, in RAM or the page file
-    estimated: tuple[str, ...] = ()  # the fields, the first card's included, that were not measured
+    estimated: tuple[str, ...] = ()  # the fields, the first GPU's included, that were not measured
     notes: tuple[str, ...] = ()  # why the GPU cannot be used, in sentences for the user
 
     @property
@@ -64,7 +64,7 @@ class Hardware:
 
     @property
     def sources(self) -> dict[str, Source]:
-        """Where each value comes from, the first card's included. What the system reports counts as measured."""
+        """Where each value comes from, the first GPU's included. What the system reports counts as measured."""
         values = (vars(self.gpus[0]) if self.gpus else dict.fromkeys(field.name for field in fields(Gpu))) | vars(self)
         return {
             name: "unavailable" if value is None else "estimated" if name in self.estimated else "measured"

@@ -1,4 +1,4 @@
-"""NVIDIA cards, and whether the engine can use them. NVML creates no CUDA context, and torch is never imported."""
+"""NVIDIA GPUs, and whether the engine can use them. NVML creates no CUDA context, and torch is never imported."""
 
 import json
 import os
@@ -21,27 +21,27 @@ from greenroom.installation import NOT_DOWNLOADED, runtime_folder, torch_remedy
 
 OLDEST_CAPABILITY = (7, 5)
 MEASURE_SECONDS = 8
-"""After this the probe does without a measurement of the link."""
+"""After this the probe does without a measurement of PCIe."""
 START_SECONDS = 60
-"""For an engine's start, which has to know which of several cards CUDA takes."""
+"""For an engine's start, which has to know which of several GPUs CUDA takes."""
 PCIE_3_LANE_GB_S = 0.78
 """What one lane delivers in practice. Each generation doubles it."""
 GEFORCE_FLOPS = 512
 """What a multiprocessor's tensor cores do in a clock, in f16 with f32 sums, from RTX 20 to RTX 50."""
 DATA_CENTRE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
 BOOST_SHARE = 0.82
-"""A GeForce card's rated boost clock, over the highest that NVML reports."""
+"""A GeForce GPU's rated boost clock, over the highest that NVML reports."""
 
 
 @dataclass(frozen=True)
 class Gpus:
-    gpus: tuple[Gpu, ...] = ()  # CUDA's first card comes first
-    problem: str | None = None  # why the engine cannot use that card
-    link_measured: bool = False
+    gpus: tuple[Gpu, ...] = ()  # CUDA's first GPU comes first
+    problem: str | None = None  # why the engine cannot use that GPU
+    pcie_measured: bool = False
 
 
 def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
-    """Without torch, it judges only the driver and the best card."""
+    """Without torch, it judges only the driver and the best GPU."""
     try:
         pynvml.nvmlInit()
         try:
@@ -54,36 +54,36 @@ def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
     except pynvml.NVMLError as error:
         return Gpus(problem=_driver_problem(error))
     if not gpus:
-        return Gpus(problem="The NVIDIA driver found no card.")
+        return Gpus(problem="The NVIDIA driver found no GPU.")
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     if not with_torch:
-        gpu = min(gpus.values(), key=lambda each: bool(_card_problem(each)))
-        return Gpus((gpu,), _card_problem(gpu) or _software_problem(gpu, driver_cuda, visible, with_torch))
+        gpu = min(gpus.values(), key=lambda each: bool(_gpu_problem(each)))
+        return Gpus((gpu,), _gpu_problem(gpu) or _software_problem(gpu, driver_cuda, visible, with_torch))
     first = next(iter(gpus))
-    # Of several cards, only CUDA knows which it numbers 0.
+    # Of several GPUs, only CUDA knows which it numbers 0.
     ambiguous = len(gpus) > 1 or visible != "0"
-    problem = _card_problem(gpus[first]) if len(gpus) == 1 else None
+    problem = _gpu_problem(gpus[first]) if len(gpus) == 1 else None
     problem = problem or _software_problem(gpus[first], driver_cuda, visible)
     measured = False
     if not problem and (ambiguous or measure):
-        report = ask_child(MEASURE_SECONDS if measure else START_SECONDS)
+        report = run_cuda_probe(MEASURE_SECONDS if measure else START_SECONDS)
         if report is None:
-            problem = _card_problem(gpus[first]) if measure else _no_start(f"no answer in {START_SECONDS} s")
+            problem = _gpu_problem(gpus[first]) if measure else _no_start(f"no answer in {START_SECONDS} s")
         elif "error" in report:
             problem = _no_start(report["error"])
         else:
             first = report["uuid"] if report["uuid"] in gpus else first
             gpus[first] = replace(gpus[first], pcie_gb_s=max(0.1, round(report["pcie_gb_s"], 1)))
-            problem, measured = _card_problem(gpus[first]), True
+            problem, measured = _gpu_problem(gpus[first]), True
     ordered = (gpus.pop(first), *gpus.values())
-    return Gpus(tuple(replace(gpu, usable=not (problem or _card_problem(gpu))) for gpu in ordered), problem, measured)
+    return Gpus(tuple(replace(gpu, usable=not (problem or _gpu_problem(gpu))) for gpu in ordered), problem, measured)
 
 
 def _describe(handle: object) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    # The highest generation, as an idle link slows down; the present width, as a slot may be narrower than the card.
+    # The highest generation, as idle PCIe slows down; the present width, as a slot may be narrower than the GPU.
     generation = _optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
     lanes = _optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
     bus_bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
@@ -139,7 +139,7 @@ def _program(pid: int) -> tuple[str, int]:
 
 
 def _optional(query: Callable[..., Any], *arguments: object) -> Any:
-    """The answer to a query that some cards and drivers do not support, or None."""
+    """The answer to a query that some GPUs and drivers do not support, or None."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -148,7 +148,7 @@ def _optional(query: Callable[..., Any], *arguments: object) -> Any:
 
 def _driver_problem(error: Any) -> str:
     if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-        return "No NVIDIA driver was found. If this PC has an NVIDIA card, install its driver."
+        return "No NVIDIA driver was found. If this PC has an NVIDIA graphics card, install its driver."
     return f"The NVIDIA driver does not answer ({error}). Restart the PC, or install the driver again."
 
 
@@ -156,7 +156,7 @@ def _no_start(cause: str) -> str:
     return f"CUDA did not start ({cause}). Update the NVIDIA driver and restart the PC."
 
 
-def _card_problem(gpu: Gpu) -> str | None:
+def _gpu_problem(gpu: Gpu) -> str | None:
     if gpu.compute_capability and tuple(map(int, gpu.compute_capability.split("."))) < OLDEST_CAPABILITY:
         return (
             f"The {gpu.name} is too old: its compute capability is {gpu.compute_capability}, "
@@ -168,7 +168,7 @@ def _card_problem(gpu: Gpu) -> str | None:
 def _software_problem(gpu: Gpu, driver_cuda: int | None, visible: str, with_torch: bool = True) -> str | None:
     """`driver_cuda` is the newest CUDA that the driver runs, as NVML gives it: 12080 for 12.8."""
     if visible.strip() in ("", "-1"):
-        return f"CUDA_VISIBLE_DEVICES hides the {gpu.name}. Unset it to use the card."
+        return f"CUDA_VISIBLE_DEVICES hides the {gpu.name}. Unset it to use the GPU."
     built_for = torch_cuda_major()
     needed = built_for or 13
     if driver_cuda and driver_cuda // 1000 < needed:
@@ -194,8 +194,8 @@ def torch_cuda_major() -> int | None:
     return int(found[1]) if found else None
 
 
-def ask_child(seconds: float) -> dict[str, Any] | None:
-    """The report of `cuda_child`, an `error` if it ended without one, or None if it took too long."""
+def run_cuda_probe(seconds: float) -> dict[str, Any] | None:
+    """The report of `cuda_probe`, an `error` if it ended without one, or None if it took too long."""
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", "greenroom.hardware.cuda_probe"],

@@ -1,4 +1,4 @@
-"""Looks at this PC."""
+"""Probes this PC, and remembers the speeds that it measured."""
 
 import sys
 from contextlib import suppress
@@ -21,29 +21,29 @@ _PLAUSIBLE_GB_S = 0.1, 10_000
 def probe(*, measure: bool = False) -> Hardware:
     """Free memory is read afresh every time, and this process never gets a CUDA context.
 
-    `measure` times the RAM and the link, which takes seconds, and remembers both. Without it they are the remembered
+    `measure` times the RAM and PCIe, which takes seconds, and remembers both. Without it they are the remembered
     speeds, if those are of the same parts, and otherwise estimates.
     """
     systems: dict[str, Literal["windows", "macos"]] = {"win32": "windows", "darwin": "macos"}
     physical, performance = host.count_cores(Path("/"))
     ram_total, ram_free = host.ram_bytes(Path("/"))
     commit_free = commit_free_bytes()
-    cards = nvidia.find_gpus(measure)
-    gpus = cards.gpus
+    found = nvidia.find_gpus(measure)
+    gpus = found.gpus
 
     ram_part = f"{ram_total / 2**30:.0f} GiB of RAM, {performance} cores"
-    link_part = f"{gpus[0].name}, PCIe {gpus[0].pcie_link}" if gpus else ""
+    pcie_part = f"{gpus[0].name}, PCIe {gpus[0].pcie_link}" if gpus else ""
     measured = {ram_part: host.measure_ram_gb_s(performance, ram_free)} if measure else {}
-    if cards.link_measured:
-        measured[link_part] = gpus[0].pcie_gb_s
+    if found.pcie_measured:
+        measured[pcie_part] = gpus[0].pcie_gb_s
     speeds = _remembered() | measured
     if measure:
         with suppress(UserError):  # a data folder that cannot be written only costs later starts the measurement
             update_record(_RECORD, measured)
-    if gpus and link_part in speeds:
-        gpus = replace(gpus[0], pcie_gb_s=speeds[link_part]), *gpus[1:]
+    if gpus and pcie_part in speeds:
+        gpus = replace(gpus[0], pcie_gb_s=speeds[pcie_part]), *gpus[1:]
 
-    estimated = {"ram_gb_s": ram_part not in speeds, "pcie_gb_s": bool(gpus) and link_part not in speeds}
+    estimated = {"ram_gb_s": ram_part not in speeds, "pcie_gb_s": bool(gpus) and pcie_part not in speeds}
     return Hardware(
         os=systems.get(sys.platform, "linux"),
         gpus=gpus,
@@ -55,8 +55,8 @@ def probe(*, measure: bool = False) -> Hardware:
         cpu_isas=tuple(supported_isas()),
         disk_free_bytes=free_bytes(default_models_folder()),
         commit_free_bytes=commit_free,
-        estimated=tuple(name for name, guessed in estimated.items() if guessed),
-        notes=(f"{cards.problem} The engine still runs on the CPU.",) if cards.problem else (),
+        estimated=tuple(name for name, is_estimate in estimated.items() if is_estimate),
+        notes=(f"{found.problem} The engine still runs on the CPU.",) if found.problem else (),
     )
 
 

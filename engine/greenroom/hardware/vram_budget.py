@@ -14,7 +14,7 @@ import pynvml
 
 from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES, large_reserve
 
-Reader = Callable[[], int | None]
+BudgetReader = Callable[[], int | None]
 """The bytes that may still be allocated: less than 0 over budget, and None if a reading fails. Any thread may ask."""
 
 # From dxgi1_4.h: two interfaces, and the places of three methods in their vtables.
@@ -24,7 +24,7 @@ _RELEASE, _ENUM_ADAPTER_BY_LUID, _QUERY_VIDEO_MEMORY_INFO = 2, 26, 14
 _SEGMENT_GROUP_LOCAL = 0
 
 
-def open_vram_budget(uuid: str, luid: bytes | None) -> Reader | None:
+def open_vram_budget(uuid: str, luid: bytes | None) -> BudgetReader | None:
     """None where the budget cannot be read. `uuid` is NVML's "GPU-...", and `luid` the 8 bytes of cuDeviceGetLuid.
 
     Windows pages a process that exceeds its DXGI budget, whatever NVML calls free. WSL does too, and has no DXGI.
@@ -71,7 +71,7 @@ def _is_wsl() -> bool:
     return "microsoft" in platform.release().lower()
 
 
-def _open_nvml(uuid: str, keeps_large_reserve: bool = False) -> Reader | None:
+def _open_nvml(uuid: str, keeps_large_reserve: bool = False) -> BudgetReader | None:
     def read() -> int | None:
         try:
             return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) - withheld
@@ -91,7 +91,7 @@ def _open_nvml(uuid: str, keeps_large_reserve: bool = False) -> Reader | None:
     return None if read() is None else read
 
 
-def _open_dxgi(luid: bytes) -> Reader | None:
+def _open_dxgi(luid: bytes) -> BudgetReader | None:
     if not (factory := _create_factory()):
         return None
     adapter = c_void_p()

@@ -26,9 +26,9 @@ class Published:
     name: str
     title: str
     repository: str
-    files: tuple[File, ...]  # a GGUF file's shards in order, or the weights of a checkpoint
+    files: tuple[File, ...]  # a GGUF file's shards in order, or the weights of a safetensors model
     revision: str = "main"
-    other_bytes: int = 0  # of a checkpoint: its config and tokenizer
+    other_bytes: int = 0  # of a safetensors model: its config and tokenizer
 
     @property
     def download_bytes(self) -> int:
@@ -44,8 +44,8 @@ class Entry(Published):
     expert_bytes: int  # computed from the experts' types
     types: tuple[str, ...]  # that the engine needs, first that of the experts' gates; the header is checked too
     table_bytes: int = 0  # the n-gram table, which stays on disk
-    converted_bytes: int = 0  # of a checkpoint: the GGUF file that is made from it
-    mtp: Published | None = None  # its draft layer, where that is a file of its own
+    converted_bytes: int = 0  # of a safetensors model: the GGUF file that is made from it
+    mtp: Published | None = None  # its MTP layer, where that is a file of its own
 
     @property
     def mtp_bytes(self) -> int:
@@ -124,12 +124,12 @@ _GRANITE = {
 
 _GPT_OSS_EXPERT_BYTES = 13_219_200  # without its biases, which count as dense
 _ISTA_DENSE_TYPES = "Q2_0 Q3_K Q4_0 Q4_K Q5_0 Q5_K Q6_K Q8_0 IQ4_NL IQ4_XS F16 BF16 F32"
-"""Those that Strata's converter handles for the Q2_0 file. The other files draw on the same, and on IQ3_S."""
+"""Those that Strata's converter handles for the Q2_0 file. The other files use the same, and IQ3_S."""
 
-# The smallest of Unsloth's, since a card holds all of it. It shares the embedding and the head with the model.
-_FLASH_NEXT_DRAFT = Published(
+# The smallest of Unsloth's, since a GPU holds all of it. It shares the embedding and the head with the model.
+_FLASH_NEXT_MTP = Published(
     name="flash-next-draft",
-    title="Qwen3.8-Flash-Next's draft layer",
+    title="Qwen3.8-Flash-Next's MTP layer",
     repository="unsloth/Qwen3.8-Flash-Next-GGUF",
     files=(File("MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", 1_907_151_936),),
 )
@@ -154,7 +154,7 @@ def _flash_next(quant: str, size: int, sha256: str, expert_bytes: int, more_type
         expert_bytes=expert_bytes,
         table_bytes=28_800_138_240,
         types=(*more_types.split(), *_ISTA_DENSE_TYPES.split()),
-        mtp=_FLASH_NEXT_DRAFT,
+        mtp=_FLASH_NEXT_MTP,
     )
 
 

@@ -1,4 +1,4 @@
-"""Holds a file to its SHA-256 wherever that is known. It is read once, and again only after it has changed."""
+"""Verifies a file against its SHA-256 wherever that is known. It is read once, and again only after it has changed."""
 
 import hashlib
 import re
@@ -110,7 +110,7 @@ def _stated(path: Path) -> Iterator[str]:
         notes = folder / ".cache" / "huggingface" / "download" / f"{path.absolute().relative_to(folder)}.metadata"
         yield from _found_in(notes, rf"\w+\s+{_SHA256}\s")
     for entry in catalogue.ENTRIES:
-        # Every checkpoint's weights have the same name, and those of a fine-tune the same size.
+        # Every safetensors model's weights have the same name, and those of a fine-tune the same size.
         if not entry.converted_bytes or f"models--{entry.repository.replace('/', '--')}" in path.parts:
             same = (file for file in entry.files if file.name == path.name and file.size == size_of(path))
             yield from (file.sha256 for file in same if file.sha256)

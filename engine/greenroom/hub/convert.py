@@ -1,4 +1,4 @@
-"""Converts a Granite MoE checkpoint from safetensors to a GGUF file laid out as llama.cpp's converter would."""
+"""Converts a Granite MoE model from safetensors to a GGUF file laid out as llama.cpp's converter would."""
 
 import json
 from collections.abc import Iterator
@@ -125,7 +125,7 @@ def _model_keys(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 class _Weights:
-    """A checkpoint's tensors, read a piece at a time."""
+    """The tensors of safetensors files, read a piece at a time."""
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self._folder = folder

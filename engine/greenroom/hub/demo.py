@@ -26,9 +26,9 @@ def write_demo(path: Path, progress: Progress = silent) -> Path:
     words = _distinct_pieces(REPLY)
     vocab = synthetic.FIRST_WORD + len(words)
     sizes = synthetic.Sizes(vocab=vocab, context=32_768, layers=8, experts=32, width=128, shared_width=128)
-    draws = synthetic.qwen4exp_tensors(sizes, output_gain=0.1)
+    random_tensors = synthetic.qwen4exp_tensors(sizes, output_gain=0.1)
     rng = np.random.default_rng(0)
-    values = {name: draw.values(rng) for name, draw in draws.items()}
+    values = {name: tensor.values(rng) for name, tensor in random_tensors.items()}
 
     # A token's embedding is its successor's row of the head. The blocks add too little to drown that.
     successor = np.full(vocab, synthetic.FIRST_WORD)
@@ -37,9 +37,9 @@ def write_demo(path: Path, progress: Progress = silent) -> Path:
     values["token_embd.weight"], values["output.weight"] = directions[successor], directions * np.float32(0.5)
 
     tensors = []
-    for name, draw in draws.items():
-        kind = TYPES["Q8_0" if draw.is_matrix and "ffn_gate_inp" not in name else "F32"]
-        tensors.append(TensorSource(name, kind, draw.shape, [quantize(values[name], kind)]))
+    for name, tensor in random_tensors.items():
+        kind = TYPES["Q8_0" if tensor.is_matrix and "ffn_gate_inp" not in name else "F32"]
+        tensors.append(TensorSource(name, kind, tensor.shape, [quantize(values[name], kind)]))
     labels = {
         "general.name": "Synthetic demo model",
         "greenroom.synthetic": True,

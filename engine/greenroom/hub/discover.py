@@ -17,7 +17,7 @@ MAX_FOLDERS = 5000
 """In one place. A chosen folder may be the root of a drive."""
 
 _SHARD = r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf"
-_NO_MODELS = ("mmproj", "mtp-", "dflash-", "synthetic-demo.")  # vision projectors, draft layers and the demo
+_NO_MODELS = ("mmproj", "mtp-", "dflash-", "synthetic-demo.")  # vision projectors, MTP files and the demo
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from greenroom.errors import UserError
 from greenroom.hub import checksums
 from greenroom.hub.checksums import Report
 from greenroom.hub.discover import size_of
-from greenroom.hub.range_requests import CONNECTIONS, Interrupted, Prefetch, Remote, Source
+from greenroom.hub.range_requests import CONNECTIONS, Interrupted, RangeDownload, Remote, Source
 from greenroom.progress import Progress
 
 RETRY_SECONDS = 1.0, 2.0, 4.0, 8.0, 15.0, 30.0
@@ -110,29 +110,29 @@ def fetch(remote: Remote, start: int, stop: int, report: Report) -> Generator[by
 
 
 class _Transfer:
-    """This thread fetches the first range, and whatever a prefetch has left out. Only it retries, and only it fails."""
+    """This thread fetches the first range, and what the others have left out. Only it retries, and only it fails."""
 
     def __init__(self, source: Source, start: int, stop: int, report: Report) -> None:
         self._source, self._report = source, report
         self._start = self._at = self._shown = start
         self._stop = stop
-        self._ahead: deque[Prefetch] = deque()
+        self._ahead: deque[RangeDownload] = deque()
         self._began = time.monotonic()
 
     def pieces(self) -> Iterator[bytes]:
         while self._at < self._stop:
             if self._ahead and self._ahead[0].start == self._at:
-                prefetch = self._ahead.popleft()
-                yield from self._counted(prefetch.pieces())
-                yield from self._directly(prefetch.stop)
+                download = self._ahead.popleft()
+                yield from self._counted(download.pieces())
+                yield from self._directly(download.stop)
             else:
                 yield from self._directly(self._ahead[0].start if self._ahead else self._end_of_range(self._at))
-            self._prefetch()
+            self._request_ahead()
 
-    def _prefetch(self) -> None:
+    def _request_ahead(self) -> None:
         start = self._ahead[-1].stop if self._ahead else self._at
         while (url := self._source.location) and start < self._stop and len(self._ahead) < 2 * CONNECTIONS:
-            self._ahead.append(Prefetch(self._source, url, start, start := self._end_of_range(start)))
+            self._ahead.append(RangeDownload(self._source, url, start, start := self._end_of_range(start)))
 
     def _end_of_range(self, start: int) -> int:
         speed = (self._at - self._start) / max(time.monotonic() - self._began, 0.1)
@@ -164,5 +164,5 @@ class _Transfer:
             self._tell("Downloading")
 
     def _tell(self, stage: str) -> None:
-        self._shown = max(self._shown, self._at + sum(prefetch.received for prefetch in self._ahead))
+        self._shown = max(self._shown, self._at + sum(download.received for download in self._ahead))
         self._report(stage, self._shown)

@@ -1,4 +1,4 @@
-"""The draft layer that goes with a model unasked: its own, or that of the catalogue's file once it is on this PC."""
+"""A model's default MTP layer: its own, or that of the catalogue's file once it is on this PC."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +14,7 @@ from greenroom.weights.gguf import GgufFile
 
 
 def load_with_mtp(file: GgufFile) -> Model:
-    """A draft layer that cannot be used is passed over, since the model runs without. `--draft` says what is wrong."""
+    """An MTP layer that cannot be used is passed over, since the model runs without. `--draft` says what is wrong."""
     model = load_model(file)
     for path in _candidates(file, model):
         with suppress(UserError):
@@ -32,12 +32,12 @@ def published_mtp_file(model: Model) -> catalogue.Published | None:
     return None
 
 
-def copies_of(draft: catalogue.Published, beside: Path | None = None) -> Iterator[Path]:
+def copies_of(published: catalogue.Published, beside: Path | None = None) -> Iterator[Path]:
     """Those on this PC: next to a model's file, where it was pulled to, or in another program's folder."""
-    (file,) = draft.files
+    (file,) = published.files
     likely = [
         *([beside.with_name(file.name)] if beside else []),
-        folders.folder_of(draft.name) / draft.name / file.name,
+        folders.folder_of(published.name) / published.name / file.name,
     ]
     yield from (path for path in likely if is_copy_of(path, file))
     yield from (path for path, _ in gguf_files() if path.name == file.name and is_copy_of(path, file))
@@ -46,5 +46,5 @@ def copies_of(draft: catalogue.Published, beside: Path | None = None) -> Iterato
 def _candidates(file: GgufFile, model: Model) -> Iterator[Path]:
     if has_mtp_layer(file):
         yield file.path
-    if draft := published_mtp_file(model):
-        yield from copies_of(draft, file.path)
+    if published := published_mtp_file(model):
+        yield from copies_of(published, file.path)

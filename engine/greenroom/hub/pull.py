@@ -1,4 +1,4 @@
-"""Gets a model onto this PC together with its draft file."""
+"""Gets a model onto this PC together with its MTP file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,8 @@ from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 from greenroom.weights.gguf import GgufFile
 
-MTP_STAGE = "Draft layer"
-"""Stands before the name of each stage of a draft file's download."""
+MTP_STAGE = "MTP layer"
+"""Stands before the name of each stage of an MTP file's download."""
 
 _PAGE = 4096
 
@@ -22,39 +22,39 @@ _PAGE = 4096
 @dataclass(frozen=True)
 class Pulled:
     path: Path
-    mtp: Path | None = None  # the file with its draft layer, which may be its own
-    mtp_problem: str | None = None  # why a published draft file is not here
+    mtp: Path | None = None  # the file with its MTP layer, which may be its own
+    mtp_problem: str | None = None  # why a published MTP file is not here
 
 
 def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pulled:
-    """A model that is here already only gets the draft file that it lacks. A failure of that leaves it usable.
+    """A model that is here already only gets the MTP file that it lacks. A failure of that leaves it usable.
     A file that cannot be run is kept, and refused with the reason."""
     path = resolve_model(name, progress, folder)
-    _hold_to_hub(name, path, progress, again=True)
+    _verify_against_hub(name, path, progress, again=True)
     model = load_complete(GgufFile(path), progress)
     try:
         if model.mtp:
             checksums.verify(model.mtp.path, progress)
             return Pulled(path, model.mtp.path)
-        if not (draft := published_mtp_file(model)):
+        if not (published := published_mtp_file(model)):
             return Pulled(path)
         chosen = folder.expanduser().absolute() if folder else folders.folder_of(name)
-        return Pulled(path, _fetch_draft(draft, model, chosen, progress))
+        return Pulled(path, _fetch_mtp_file(published, model, chosen, progress))
     except UserError as error:
-        missing = "The model is ready, and runs without its draft layer, which is still missing. "
+        missing = "The model is ready, and runs without its MTP layer, which is still missing. "
         return Pulled(path, None, ("" if model.mtp else missing) + str(error))
 
 
 def obtain_model(name: str, progress: Progress) -> Path:
-    """For commands that run a model: only a first download brings the draft file along, so no start waits for it."""
+    """For commands that run a model: only a first download brings the MTP file along, so no start waits for it."""
     if not (path := ready_path(name)):
         return pull_model(name, progress).path
-    _hold_to_hub(name, path, progress, again=False)
+    _verify_against_hub(name, path, progress, again=False)
     return path
 
 
-def _hold_to_hub(name: str, first: Path, progress: Progress, again: bool) -> None:
-    """A catalogue's file that came without its hash is held to the hub's. Only `again` repeats the question."""
+def _verify_against_hub(name: str, first: Path, progress: Progress, again: bool) -> None:
+    """A catalogue's file that came without its hash is checked against the hub's. Only `again` repeats the question."""
     entry = catalogue.find(name)
     if not entry or entry.converted_bytes:
         return
@@ -71,7 +71,7 @@ def _hold_to_hub(name: str, first: Path, progress: Progress, again: bool) -> Non
 
 
 def load_complete(file: GgufFile, progress: Progress) -> Model:
-    """The model with its draft layer, unless a checksum fails or its download is unfinished.
+    """The model with its MTP layer, unless a checksum fails or its download is unfinished.
 
     Some downloaders make the file at its full length first. Routers lie all through it, and none is ever zero.
     """
@@ -88,14 +88,14 @@ def load_complete(file: GgufFile, progress: Progress) -> Model:
     return model
 
 
-def _fetch_draft(draft: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:
+def _fetch_mtp_file(published: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:
     from greenroom.hub.gguf_download import fetch_shards  # the hub's client is slow to import
 
     def make(target: Path, report: Progress) -> Path:
-        fetch_shards(draft, folder, report)
+        fetch_shards(published, folder, report)
         return target
 
-    target = folder / draft.name / draft.files[0].name
+    target = folder / published.name / published.files[0].name
     make_once(Recipe(target, make), lambda stage, done, total: progress(f"{MTP_STAGE}: {stage}", done, total))
     with_mtp(model, GgufFile(target))  # says so, should the file not fit the model
     return target

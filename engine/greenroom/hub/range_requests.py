@@ -90,7 +90,7 @@ class Source:
             raise Interrupted("the connection ended early")
 
 
-class Prefetch:
+class RangeDownload:
     """A range that a thread fetches into memory. Whatever goes wrong only cuts it short."""
 
     def __init__(self, source: Source, url: str, start: int, stop: int) -> None:

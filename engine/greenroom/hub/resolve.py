@@ -103,7 +103,7 @@ def _converted(stem: str) -> str:
 
 
 def _from_folder(folder: Path) -> Recipe:
-    """Named after the files' sizes and times, so that a changed checkpoint is converted again."""
+    """Named after the files' sizes and times, so that a changed model is converted again."""
     safetensors_folder.check_folder(folder)
     folder = folder.resolve()
     stamps = [

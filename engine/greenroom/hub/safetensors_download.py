@@ -1,4 +1,4 @@
-"""Fetches a safetensors checkpoint into a cache of Hugging Face's layout, where its own client finds it too."""
+"""Fetches a safetensors model into a cache of Hugging Face's layout, where its own client finds it too."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ def cached_snapshot(repository: str, cache: Path) -> Path | None:
 
 
 def fetch_safetensors(repository: str, progress: Progress = silent, chosen: Path | None = None) -> Path:
-    """The folder of a whole checkpoint. What an attempt in another folder than `chosen` fetched moves along."""
+    """The folder of a whole model. What an attempt in another folder than `chosen` fetched moves along."""
     earlier = folders.folder_of(repository)
     cache = _cache_in(chosen or earlier)
     with client.explained(repository, cache):

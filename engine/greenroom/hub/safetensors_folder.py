@@ -64,7 +64,7 @@ def missing_files(folder: Path) -> list[str]:
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse, without reading any weights, what is not a whole checkpoint of a family that can be converted."""
+    """Refuse, without reading any weights, what is not a whole model of a family that can be converted."""
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}. Give the folder that holds {CONFIG} and the safetensors files.")
     if (folder / CONFIG).is_file():

@@ -1,4 +1,4 @@
-"""The makings of a small qwen4exp with made-up weights: its header, its tensors' shapes and sizes, a tokenizer."""
+"""A small qwen4exp with random weights: its header, its tensors' shapes and sizes, a tokenizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -146,7 +146,7 @@ def qwen4exp_keys(s: Sizes) -> dict[str, Any]:
 def qwen4exp_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
     """Embeddings have an rms of 1, and each block adds about half of `output_gain` to the streams."""
     wide, joined = s.streams * s.hidden, 2 * s.ngram_heads * s.ngram_width
-    draws = {
+    tensors = {
         "token_embd.weight": RandomTensor((s.vocab, s.hidden), 1.0, is_matrix=True),
         "output.weight": matrix(s.vocab, s.hidden, gain=1.5),
         **_mixer(s, "output_hc"),
@@ -166,8 +166,8 @@ def qwen4exp_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
             "ffn_up_shexp.weight": matrix(s.shared_width, s.hidden),
             "ffn_down_shexp.weight": matrix(s.hidden, s.shared_width, gain=output_gain),
         }
-        draws |= {f"blk.{layer}.{name}": draw for name, draw in block.items()}
-    return draws
+        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in block.items()}
+    return tensors
 
 
 def expert_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:

@@ -1,4 +1,4 @@
-"""Model families: each turns a file's header into a parts list over the shared blocks."""
+"""Describes each model family in shared blocks, and states the forward pass over them. It needs no torch."""
 
 from greenroom.errors import UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
@@ -21,10 +21,10 @@ FAMILIES = {
 _COMPANIONS = {"mmproj": "a vision projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
 
 
-def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
+def load_model(file: GgufFile, mtp_file: GgufFile | None = None) -> Model:
     """Reads no weights. Every tensor's shape is checked, so a backend may trust the result.
 
-    `draft` holds the draft layer to use: a file of its own, or `file` again.
+    `mtp_file` holds the MTP layer to use: a file of its own, or `file` again.
     """
     architecture = file.metadata.get("general.architecture")
     architecture = architecture if isinstance(architecture, str) else ""
@@ -32,23 +32,23 @@ def load_model(file: GgufFile, draft: GgufFile | None = None) -> Model:
         raise UserError(f"{file.path} is {companion}, not a whole model. Choose the model's main GGUF file.")
     if architecture not in FAMILIES:
         raise UserError(
-            f"{file.path} {_stranger(file, architecture)}. "
+            f"{file.path} {_why_unsupported(file, architecture)}. "
             f"Choose a mixture-of-experts model of a supported architecture: {', '.join(FAMILIES)}."
         )
     loader = Loader(file, architecture)
     model = FAMILIES[architecture](loader)
     loader.refuse_leftovers()
-    return with_mtp(model, draft) if draft else model
+    return with_mtp(model, mtp_file) if mtp_file else model
 
 
 def _companion(file: GgufFile, architecture: str) -> str | None:
     layers = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
     if f"{architecture}.nextn_predict_layers" in file.metadata and layers and "0" not in layers:
-        return "a draft (MTP) layer"
+        return "an MTP layer"
     return _COMPANIONS.get("mmproj" if architecture == "clip" else str(file.metadata.get("general.type")))
 
 
-def _stranger(file: GgufFile, architecture: str) -> str:
+def _why_unsupported(file: GgufFile, architecture: str) -> str:
     if not architecture:
         return "has no architecture"
     if "token_embd.weight" in file.tensors and not any("ffn_gate_inp" in name for name in file.tensors):

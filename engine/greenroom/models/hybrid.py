@@ -28,7 +28,7 @@ def moe(loader: Loader, layer: int, hidden: int) -> Moe:
     return replace(loader.moe(layer, hidden, loader.count("expert_feed_forward_length")), shared=shared)
 
 
-def draft(loader: Loader, model: Model, layer: Layer, head_reader: Reader) -> MtpLayer:
+def mtp_layer(loader: Loader, model: Model, layer: Layer, head_reader: Reader) -> MtpLayer:
     block = f"blk.{len(model.layers)}.nextn."
     for copy in "embed_tokens", "shared_head_head":  # of the model's embedding and head, which serve instead
         if loader.holds(block + copy):

@@ -10,7 +10,7 @@ import numpy as np
 
 from greenroom.errors import UserError
 from greenroom.models.blocks import GROUP, Attention, FeedForward, Layer, Model, Moe, Reader, RmsNorm, Rope
-from greenroom.models.yarn import paces, sharpening
+from greenroom.models.yarn import attention_scale, frequency_scales
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.types import Tensor
 
@@ -32,7 +32,7 @@ class Loader:
     """Keys are given without the architecture's prefix, and shapes slowest axis first."""
 
     def __init__(self, file: GgufFile, architecture: str, keys_of: GgufFile | None = None) -> None:
-        """A draft file is read by the keys of its model, so that its layer has the sizes of the model's own."""
+        """An MTP file is read by the keys of its model, so that its layer has the sizes of the model's own."""
         self.architecture = architecture
         self.path = file.path
         self._file = file
@@ -166,13 +166,13 @@ class Loader:
         )
 
     def _layer_count(self) -> int:
-        """The layers of the main model. Draft layers come after them, and take no part in its logits."""
-        stored, drafts = self.count("block_count"), self.count("nextn_predict_layers", 0, least=0)
-        if not drafts < stored <= min(len(self._file.tensors), MAX_LISTED):
+        """The layers of the main model. MTP layers come after them, and take no part in its logits."""
+        stored, mtp_layers = self.count("block_count"), self.count("nextn_predict_layers", 0, least=0)
+        if not mtp_layers < stored <= min(len(self._file.tensors), MAX_LISTED):
             raise self.damaged(f"block_count is {stored}")
-        prefixes = tuple(f"blk.{layer}." for layer in range(stored - drafts, stored))
+        prefixes = tuple(f"blk.{layer}." for layer in range(stored - mtp_layers, stored))
         self._unused = {name: None for name in self._unused if not name.startswith(prefixes)}
-        return stored - drafts
+        return stored - mtp_layers
 
     def _embedding_and_head(self, hidden: int) -> tuple[Tensor, Tensor]:
         embedding = self.table("token_embd", hidden)
@@ -198,7 +198,7 @@ class Loader:
         if window is None:
             self.expect("attention.sliding_window", window := 0)
         self.require(window <= MAX_WINDOW, f"attention.sliding_window = {window}")
-        rope, sharper = self._rope(size, adjacent, yarn)
+        rope, score_scale = self._rope(size, adjacent, yarn)
         rows = {"q": (1 + gated) * heads * size, "k": kv_heads * size, "v": kv_heads * size}
         query, key, value = self.matrices(block + "attn_{}", rows, "qkv", hidden, biased=biased)
         return Attention(
@@ -209,7 +209,7 @@ class Loader:
             heads=heads,
             kv_heads=kv_heads,
             head_size=size,
-            scale=size**-0.5 * sharper,
+            scale=size**-0.5 * score_scale,
             rope=rope,
             gated=gated,
             query_norm=self.floats(block + "attn_q_norm", size) if normed else None,
@@ -248,7 +248,8 @@ class Loader:
         usual = {"yarn_beta_fast": 32, "yarn_beta_slow": 1, "yarn_ext_factor": 1, "yarn_attn_factor": 1}
         for key, only in (usual | {"attn_factor": 1, "yarn_log_multiplier": 0}).items():
             self.expect(f"rope.scaling.{key}", only)
-        return Rope(dims, base, adjacent, paces(dims, base, context, factor, yarn == "whole pairs")), sharpening(factor)
+        scales = frequency_scales(dims, base, context, factor, yarn == "whole pairs")
+        return Rope(dims, base, adjacent, scales), attention_scale(factor)
 
     def feed_forward(self, pattern: str, hidden: int, width: int, *stack: int, biased: bool = False) -> FeedForward:
         gate, up = self.matrices(pattern, {"gate": width, "up": width}, "gate_up", *stack, hidden, biased=biased)

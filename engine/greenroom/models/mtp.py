@@ -1,4 +1,4 @@
-"""Finds the draft (MTP) layer in a file, and checks that it was made for the model."""
+"""Finds the MTP layer in a file, and checks that it was made for the model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,21 +20,21 @@ def has_mtp_layer(file: GgufFile) -> bool:
     return _layer_number(file) is not None
 
 
-def with_mtp(model: Model, draft: GgufFile) -> Model:
-    """`draft` holds the layer: a file of its own, or the model's."""
+def with_mtp(model: Model, mtp_file: GgufFile) -> Model:
+    """`mtp_file` holds the layer: a file of its own, or the model's."""
     if not (file := model.file):
-        raise UserError(f"{draft.path} cannot be checked without the header of {model.name}. Leave out --draft.")
+        raise UserError(f"{mtp_file.path} cannot be checked without the header of {model.name}. Leave out --draft.")
     if model.architecture not in _FAMILIES:
-        raise UserError(f"{file.path} is a {model.architecture} model, which has no draft layer. Leave out --draft.")
-    if not has_mtp_layer(draft):
-        raise UserError(f"{draft.path} holds no draft (MTP) layer. Choose the model's MTP file, or leave out --draft.")
-    for fact, (ours, theirs) in _facts(model, file, draft).items():
+        raise UserError(f"{file.path} is a {model.architecture} model, which has no MTP layer. Leave out --draft.")
+    if not has_mtp_layer(mtp_file):
+        raise UserError(f"{mtp_file.path} holds no MTP layer. Choose the model's MTP file, or leave out --draft.")
+    for fact, (ours, theirs) in _facts(model, file, mtp_file).items():
         if ours != theirs:
             raise UserError(
-                f"{draft.path} is the draft layer of another model: its {fact[:80]} is {theirs}, and that of "
+                f"{mtp_file.path} is the MTP layer of another model: its {fact[:80]} is {theirs}, and that of "
                 f"{file.path.name} is {ours}. Choose the MTP file of this model, or leave out --draft."
             )
-    loader = Loader(draft, model.architecture, keys_of=file)
+    loader = Loader(mtp_file, model.architecture, keys_of=file)
     layer = _FAMILIES[model.architecture](loader, model)
     loader.refuse_leftovers(f"blk.{len(model.layers)}.")
     return replace(model, mtp=layer)
@@ -42,22 +42,23 @@ def with_mtp(model: Model, draft: GgufFile) -> Model:
 
 def _layer_number(file: GgufFile) -> int | None:
     architecture = str(file.metadata.get("general.architecture"))
-    stored, drafts = (file.metadata.get(f"{architecture}.{key}") for key in ("block_count", "nextn_predict_layers"))
-    if architecture not in _FAMILIES or not isinstance(stored, int) or not isinstance(drafts, int):
+    stored = file.metadata.get(f"{architecture}.block_count")
+    mtp_layers = file.metadata.get(f"{architecture}.nextn_predict_layers")
+    if architecture not in _FAMILIES or not isinstance(stored, int) or not isinstance(mtp_layers, int):
         return None
-    return stored - drafts if f"blk.{stored - drafts}.nextn.eh_proj.weight" in file.tensors else None
+    return stored - mtp_layers if f"blk.{stored - mtp_layers}.nextn.eh_proj.weight" in file.tensors else None
 
 
-def _facts(model: Model, file: GgufFile, draft: GgufFile) -> dict[str, tuple[object, object]]:
+def _facts(model: Model, file: GgufFile, mtp_file: GgufFile) -> dict[str, tuple[object, object]]:
     """What both files state, the model's value first."""
     facts: dict[str, tuple[object, object]] = {
-        "architecture": (model.architecture, draft.metadata["general.architecture"]),
-        "number of main layers": (len(model.layers), _layer_number(draft)),
+        "architecture": (model.architecture, mtp_file.metadata["general.architecture"]),
+        "number of main layers": (len(model.layers), _layer_number(mtp_file)),
     }
-    if isinstance(tokens := draft.metadata.get("tokenizer.ggml.tokens"), Sequence):
+    if isinstance(tokens := mtp_file.metadata.get("tokenizer.ggml.tokens"), Sequence):
         facts["vocabulary"] = model.vocab, len(tokens)
     for key, ours in file.metadata.items():
-        name, theirs = key.removeprefix(f"{model.architecture}."), draft.metadata.get(key)
+        name, theirs = key.removeprefix(f"{model.architecture}."), mtp_file.metadata.get(key)
         numbers = isinstance(ours, int | float) and isinstance(theirs, int | float)
         if numbers and name != key and not name.startswith(_FREE_KEYS):
             facts[name] = ours, theirs

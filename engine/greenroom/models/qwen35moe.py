@@ -13,7 +13,7 @@ def build(loader: Loader) -> Model:
 def build_mtp(loader: Loader, model: Model) -> MtpLayer:
     index, hidden = len(model.layers), model.hidden
     layer = _layer(loader, index, hidden, hybrid.attention(loader, index, hidden))
-    return hybrid.draft(loader, model, layer, loader.norm(f"blk.{index}.nextn.shared_head_norm", hidden))
+    return hybrid.mtp_layer(loader, model, layer, loader.norm(f"blk.{index}.nextn.shared_head_norm", hidden))
 
 
 def _layer(loader: Loader, index: int, hidden: int, mixer: Attention | DeltaNet) -> Layer:

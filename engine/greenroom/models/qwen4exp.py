@@ -43,12 +43,12 @@ def build_mtp(loader: Loader, model: Model) -> MtpLayer:
     # Some files give this layer a ratio of 0, although they hold its indexer.
     block_tokens = max(loader.counts("attention.compress_ratios"), default=0)
     attention = _indexed(loader, hybrid.attention(loader, index, hidden), index, block_tokens)
-    # Older draft files have other names for the head's mixer, or for its norm.
+    # Older MTP files have other names for the head's mixer, or for its norm.
     head, norm = f"blk.{index}.nextn.hc_head", f"blk.{index}.nextn.shared_head_norm"
     if loader.holds("output_hc_down") and not loader.holds(head + "_down") and not loader.holds("blk.0.hc_attn_norm"):
         head = "output_hc"
     head_reader = _mixer(loader, head, hidden, streams, writes=False, norm=norm if loader.holds(norm) else None)
-    return hybrid.draft(loader, model, _layer(loader, index, hidden, streams, attention), head_reader)
+    return hybrid.mtp_layer(loader, model, _layer(loader, index, hidden, streams, attention), head_reader)
 
 
 def _layer(loader: Loader, index: int, hidden: int, streams: int, mixer: Attention | DeltaNet) -> Layer:

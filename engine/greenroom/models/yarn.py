@@ -6,8 +6,8 @@ from math import ceil, floor, tau
 
 
 @cache
-def paces(dims: int, base: float, context: int, factor: float, whole_pairs: bool) -> tuple[float, ...]:
-    """Each pair's share of its usual speed. It is 1 for pairs that turn 32 times or more within the original
+def frequency_scales(dims: int, base: float, context: int, factor: float, whole_pairs: bool) -> tuple[float, ...]:
+    """Each pair's share of its usual frequency. It is 1 for pairs that turn 32 times or more within the original
     `context`, 1 / `factor` for those that turn once or less, and falls evenly between."""
     with localcontext(Context(prec=28)):
         first, last = (float((context / Decimal(tau * n)).ln() / Decimal(base).ln() * dims / 2) for n in (32, 1))
@@ -18,7 +18,7 @@ def paces(dims: int, base: float, context: int, factor: float, whole_pairs: bool
     return tuple(1 - share + share / factor for share in slowed)
 
 
-def sharpening(factor: float) -> float:
+def attention_scale(factor: float) -> float:
     """What the scores are multiplied by: queries and keys each grow by the root of it."""
     growth = 1 + float(Decimal(factor).ln(Context(prec=28))) / 10
     return growth * growth

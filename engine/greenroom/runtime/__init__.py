@@ -1,1 +1,1 @@
-"""The build of torch that a card needs. It is too large for the Windows installer, so the engine downloads it."""
+"""Downloads the CUDA build of torch, which is too large for the Windows installer."""

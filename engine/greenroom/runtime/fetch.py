@@ -28,7 +28,7 @@ from greenroom.runtime.self_test import Trial, run_self_test
 RENAME_SECONDS = 0.2, 0.5, 1.0, 2.0, 4.0, 8.0
 """The waits between attempts. Windows renames no folder while an antivirus program reads a file in it."""
 
-_LOCK, _DRAFT, _RETIRED = "lock", "draft", "retired"
+_LOCK, _UNPACKED, _RETIRED = "lock", "unpacked", "retired"
 _PIECE_BYTES = 8 << 20
 _CAUSES = {
     "torch": "torch did not load ({}). An antivirus program may have blocked it.",
@@ -81,20 +81,20 @@ def _working_version(folder: Path, build: str, progress: Progress) -> str | None
 def _install(folder: Path, build: str, progress: Progress) -> str:
     progress("Contacting PyTorch's index", 0, 0)
     listed = index.find_wheel(build)
-    wheel, draft = folder.with_name(f"{listed.key}.part"), folder.with_name(_DRAFT)
+    wheel, unpacked = folder.with_name(f"{listed.key}.part"), folder.with_name(_UNPACKED)
     _remove_all_but(folder, folder.with_name(_LOCK), wheel)
     _download(listed, wheel, progress)
     try:
-        _unpack(wheel, draft, progress)
-        trial = _try(draft, build, progress)
+        _unpack(wheel, unpacked, progress)
+        trial = _try(unpacked, build, progress)
         if trial.failed:
             cause = _CAUSES[trial.failed].format(trial.cause)
             raise UserError(f"torch {TORCH_VERSION} failed its trial: {cause} The download is kept for another try.")
         if folder.exists():
             _rename(folder, folder.with_name(_RETIRED))
-        _rename(draft, folder)
+        _rename(unpacked, folder)
     finally:
-        shutil.rmtree(_unlimited(draft), ignore_errors=True)
+        shutil.rmtree(_unlimited(unpacked), ignore_errors=True)
     return trial.found["torch"]
 
 

@@ -102,7 +102,7 @@ def _instead(start: bytes) -> str:
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
         return "is not a GGUF file but a web page, saved in place of the download"
     if start[8:10] == b'{"' and start[4:8] == bytes(4):
-        return "is not a GGUF file but a safetensors checkpoint"
+        return "is not a GGUF file but a safetensors file"
     if not any(start):
         return "is not a GGUF file: it starts with zeros, as an unfinished download may"
     return "is not a GGUF file"

@@ -24,7 +24,7 @@ def _qwen35moe(metadata: Mapping[str, Any], tensors: list[Tensor]) -> Contents:
     if isinstance(kv_heads, np.ndarray) and kv_heads.dtype.kind in "iu" and kv_heads.size:  # 0 in DeltaNet layers
         keys["qwen35moe.attention.head_count_kv"] = int(kv_heads.max())
         keys.setdefault("qwen35moe.attention.recurrent_layers", kv_heads == 0)
-    # The vision encoder, its projector, and a draft layer that was left as in the checkpoint.
+    # The vision encoder, its projector, and an MTP layer that was left as in the safetensors files.
     text = [tensor for tensor in tensors if not tensor.name.startswith(("v.", "mm.", "mtp."))]
     return keys, _renamed(text, {"ssm_dt": "ssm_dt.bias"})
 

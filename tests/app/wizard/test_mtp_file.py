@@ -6,7 +6,7 @@ from greenroom.hub import catalogue
 from greenroom_app.state.engine.commands import Command
 from greenroom_app.state.engine.model_choice import ModelChoice
 from greenroom_app.state.models import download
-from tests.support.drafted import DRAFT, MODEL, drafted_entry, drafted_files
+from tests.support.mtp_catalogue import MODEL, MTP_FILE, entry_with_mtp, files_with_mtp
 from tests.support.wizard_driver import machine
 
 WITH_ENTRY = """
@@ -19,8 +19,8 @@ cli.main()
 
 
 def test_a_missing_draft_file_is_offered_and_its_failure_is_told(open_app, hub, tiny_qwen, tmp_path, monkeypatch):
-    files = drafted_files(tiny_qwen, tmp_path)
-    entry = drafted_entry(tiny_qwen, files)
+    files = files_with_mtp(tiny_qwen, tmp_path)
+    entry = entry_with_mtp(tiny_qwen, files)
 
     def command(arguments, parent):
         child = Command(arguments, parent)
@@ -40,8 +40,8 @@ def test_a_missing_draft_file_is_offered_and_its_failure_is_told(open_app, hub, 
     user.press(offer)
     user.read("The model runs without it")
 
-    hub.files[DRAFT] = files[DRAFT]
+    hub.files[MTP_FILE] = files[MTP_FILE]
     user.press("Try again")
     user.read("tiny's draft layer is ready")
     user.wait(lambda: not user.buttons(offer))
-    assert (user.library.folder / "tiny-draft" / DRAFT).read_bytes() == files[DRAFT]
+    assert (user.library.folder / "tiny-draft" / MTP_FILE).read_bytes() == files[MTP_FILE]

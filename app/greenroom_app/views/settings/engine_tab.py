@@ -22,7 +22,7 @@ from greenroom_app.views.common.widgets import (
 )
 from greenroom_app.views.settings.setting_row import SettingRow
 
-FIRST_GROUPS = ("Machine", "Prompt", "Drafts", "Cache", "Foresight")
+FIRST_GROUPS = ("Machine", "Prompt", "Speculative decoding", "Cache", "Foresight")
 LAST_GROUP = "Diagnosis"
 ABOUT_TUNING = (
     "Times the alternatives for a minute or two, and keeps those that gain more than 3%. "
