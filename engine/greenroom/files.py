@@ -1,4 +1,4 @@
-"""Atomic file writes."""
+"""Atomic file writes, and the size of a file that may be missing."""
 
 import glob
 import os
@@ -40,3 +40,11 @@ def clear_partials(path: Path) -> None:
     for leftover in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):
             leftover.unlink()
+
+
+def size_of(path: Path) -> int:
+    """0 for a file that is not there."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

@@ -13,7 +13,7 @@ _UNUSED_MODULES = "_test*", "_ctypes_test*", "_tkinter*", "xx*", "*.ico"
 # The first two are part of Windows 10.
 _UNUSED_DLLS = "api-ms-*", "ucrtbase.dll", "tcl*", "tk*", "zlib1.dll", "vcamp*", "vccorlib*"
 _UNUSED_PACKAGE_FILES = "bin", "greenroom_app", "*.pth", ".lock", "*/direct_url.json", "nvidia/**/*.alt.dll"
-_TRIAL = (
+SMOKE_TEST = (
     "import greenroom.cli.generate, greenroom.cli.plan, greenroom.cli.probe, greenroom.cli.serve, "
     "greenroom.server.app, "
     "greenroom.hub.safetensors_download, greenroom.backends.cpu.backend, greenroom.native, huggingface_hub; "
@@ -66,4 +66,4 @@ def lay_out(tools: Tools, python: Path, wheel: Path, folder: Path) -> None:
 
 def try_out(host: Host, folder: Path) -> None:
     """This also leaves the bytecode of what a first start imports, which then need not be compiled on the user's PC."""
-    host.run([folder / "python.exe", "-c", _TRIAL], "The engine does not start; the messages above say why.")
+    host.run([folder / "python.exe", "-c", SMOKE_TEST], "The engine does not start; the messages above say why.")

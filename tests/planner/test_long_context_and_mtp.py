@@ -32,8 +32,8 @@ def machine(name, **changes):
 
 def with_mtp_layer(model):
     layer = model.layers[3]
-    norm = layer.mixer_reader.norm
-    return replace(model, mtp=MtpLayer(norm, norm, layer.mixer.output, layer, model.head_reader, Path("/mtp.gguf")))
+    norm = layer.mixer_norm.norm
+    return replace(model, mtp=MtpLayer(norm, norm, layer.mixer.output, layer, model.head_norm, Path("/mtp.gguf")))
 
 
 def overrides_in(remedy):

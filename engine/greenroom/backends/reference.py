@@ -21,7 +21,7 @@ from greenroom.models.blocks import (
     Moe,
     MtpLayer,
     Ngram,
-    Reader,
+    PreNorm,
     RmsNorm,
     Rope,
 )
@@ -147,7 +147,7 @@ def rotate(x: torch.Tensor, positions: torch.Tensor, rope: Rope) -> torch.Tensor
     """x is (tokens, heads, head size)."""
     half = rope.dims // 2
     frequencies = rope.base ** (-torch.arange(half, dtype=torch.float64) / half)
-    angles = positions[:, None, None] * frequencies * torch.tensor(rope.paces, dtype=torch.float64)
+    angles = positions[:, None, None] * frequencies * torch.tensor(rope.frequency_scales, dtype=torch.float64)
     cos, sin = angles.cos().float(), angles.sin().float()
     first = torch.arange(half) * (2 if rope.adjacent else 1)
     second = first + (1 if rope.adjacent else half)
@@ -171,16 +171,16 @@ class ReferenceOps:
         self.streams = torch.tensor(inputs.embeddings)[:, None].repeat(1, model.streams, 1)  # (T, streams, hidden)
         self._write_weights = torch.tensor(model.residual_scale)
 
-    def read(self, reader: Reader) -> torch.Tensor:
-        if isinstance(reader, RmsNorm):
-            return self._norm(self.streams[:, 0], reader.weight)
-        normed, count = self._norm(self.streams, reader.norm), self._model.streams
-        gates = linear(silu(linear(normed.flatten(1), reader.down) / count), reader.up).sigmoid()
-        if reader.inject:
-            self._write_weights = 2 * (linear(normed.flatten(1), reader.inject) / count).sigmoid()[..., None]
+    def pre_norm(self, block: PreNorm) -> torch.Tensor:
+        if isinstance(block, RmsNorm):
+            return self._norm(self.streams[:, 0], block.weight)
+        normed, count = self._norm(self.streams, block.norm), self._model.streams
+        gates = linear(silu(linear(normed.flatten(1), block.down) / count), block.up).sigmoid()
+        if block.inject:
+            self._write_weights = 2 * (linear(normed.flatten(1), block.inject) / count).sigmoid()[..., None]
         return (gates.view_as(normed) * normed).mean(1)
 
-    def write(self, output: torch.Tensor) -> None:
+    def add_residual(self, output: torch.Tensor) -> None:
         self.streams += self._write_weights * output[:, None]
 
     def project(self, x: torch.Tensor, *matrices: Tensor) -> abc.Sequence[torch.Tensor]:
@@ -263,8 +263,8 @@ class ReferenceOps:
         smoothed = self._convolve(self._norm(gated, block.conv_norm).flatten(1), block.conv, block.dilation)
         self.streams += gated + silu(smoothed).view_as(gated)
 
-    def states(self, reader: Reader) -> torch.Tensor:
-        return self.streams.flatten(1) if self._model.streams > 1 else self.read(reader)
+    def states(self, block: PreNorm) -> torch.Tensor:
+        return self.streams.flatten(1) if self._model.streams > 1 else self.pre_norm(block)
 
     def keep(self, states: torch.Tensor) -> None:
         self._state[None, "last state"] = states[-1:]  # every row of a step has its own snapshot

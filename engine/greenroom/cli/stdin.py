@@ -7,7 +7,7 @@ from io import BufferedIOBase
 from threading import Thread
 
 from greenroom.cli.terminal import note
-from greenroom.text import ENCODINGS, decoded, encoding_of, is_guess
+from greenroom.text_encoding import ENCODINGS, decoded, encoding_of, is_guess
 
 INTERRUPTED = 130
 """The exit status after Ctrl-C."""

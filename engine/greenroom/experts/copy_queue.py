@@ -14,7 +14,7 @@ from greenroom.experts.counters import Counters
 from greenroom.experts.host_copies import HostCopies
 from greenroom.experts.slot_memory import Pieces, SlotMemory
 from greenroom.experts.verify import Verifier
-from greenroom.waiting import has_ended, wait_awake
+from greenroom.timeouts import has_ended, wait_awake
 
 TIMEOUT_S = 120.0
 

@@ -21,12 +21,11 @@ __all__ = [
     "load_with_mtp",
     "published_mtp_file",
     "ready_path",
-    "size_of",
 ]
 
 if TYPE_CHECKING:
     from greenroom.hub.catalogue import DEMO, ENTRIES, STARTER, Entry, Published
-    from greenroom.hub.discover import find_local_models, size_of
+    from greenroom.hub.discover import find_local_models
     from greenroom.hub.folders import SPARE_BYTES, hub_cache
     from greenroom.hub.mtp_files import copies_of, load_with_mtp, published_mtp_file
     from greenroom.hub.resolve import is_ready, ready_path

@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from greenroom.errors import UserError
-from greenroom.files import atomic_write
-from greenroom.hub import catalogue
-from greenroom.hub.discover import size_of
+from greenroom.files import atomic_write, size_of
+from greenroom.hub import catalogue, folders
 from greenroom.progress import Progress
 from greenroom.records import read_record, update_record
 
@@ -111,7 +110,7 @@ def _stated(path: Path) -> Iterator[str]:
         yield from _found_in(notes, rf"\w+\s+{_SHA256}\s")
     for entry in catalogue.ENTRIES:
         # Every safetensors model's weights have the same name, and those of a fine-tune the same size.
-        if not entry.converted_bytes or f"models--{entry.repository.replace('/', '--')}" in path.parts:
+        if not entry.converted_bytes or folders.cache_name(entry.repository) in path.parts:
             same = (file for file in entry.files if file.name == path.name and file.size == size_of(path))
             yield from (file.sha256 for file in same if file.sha256)
 

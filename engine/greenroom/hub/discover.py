@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hub import folders
 from greenroom.models import load_model
-from greenroom.weights.gguf import GgufFile
+from greenroom.weights.gguf import SHARD_NAME, GgufFile
 
 MAX_DEPTH = 5
 MAX_FOLDERS = 5000
 """In one place. A chosen folder may be the root of a drive."""
 
-_SHARD = r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}\.gguf"
 _NO_MODELS = ("mmproj", "mtp-", "dflash-", "synthetic-demo.")  # vision projectors, MTP files and the demo
 
 
@@ -57,14 +57,6 @@ def gguf_files() -> Iterator[tuple[Path, str]]:
                 yield path, source
 
 
-def size_of(path: Path) -> int:
-    """0 for a file that is not there."""
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
-
-
 def _walk(root: Path) -> Iterator[Path]:
     pending = [(root, 0)]
     for visited, (folder, depth) in enumerate(pending):
@@ -81,7 +73,7 @@ def _walk(root: Path) -> Iterator[Path]:
 
 def _split(path: Path) -> tuple[str, int]:
     """The model's name, and the shard's number."""
-    shard = re.fullmatch(_SHARD, path.name, re.IGNORECASE)
+    shard = re.fullmatch(SHARD_NAME, path.name, re.IGNORECASE)
     return (shard["stem"], int(shard["number"])) if shard else (path.stem, 1)
 
 

@@ -42,6 +42,11 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(chosen)).expanduser()
 
 
+def cache_name(repository: str) -> str:
+    """That of a repository's folder in Hugging Face's cache."""
+    return f"models--{repository.replace('/', '--')}"
+
+
 def lm_studio_folders() -> list[Path]:
     """Its present and its former default, and the folder in its settings."""
     homes = Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"

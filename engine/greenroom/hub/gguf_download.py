@@ -8,9 +8,10 @@ from pathlib import Path
 from huggingface_hub.errors import HfHubHTTPError
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hub import checksums, client, folders, http_download
 from greenroom.hub.catalogue import File, Published
-from greenroom.hub.discover import gguf_files, size_of
+from greenroom.hub.discover import gguf_files
 from greenroom.hub.http_download import fetched_bytes, part_of
 from greenroom.hub.range_requests import Remote
 from greenroom.progress import Progress

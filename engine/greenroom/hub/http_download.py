@@ -12,9 +12,9 @@ from contextlib import closing
 from pathlib import Path
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hub import checksums
 from greenroom.hub.checksums import Report
-from greenroom.hub.discover import size_of
 from greenroom.hub.range_requests import CONNECTIONS, Interrupted, RangeDownload, Remote, Source
 from greenroom.progress import Progress
 

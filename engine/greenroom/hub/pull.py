@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hub import catalogue, checksums, folders
-from greenroom.hub.discover import size_of
 from greenroom.hub.mtp_files import load_with_mtp, published_mtp_file
 from greenroom.hub.resolve import Recipe, make_once, ready_path, resolve_model
 from greenroom.models import with_mtp

@@ -60,13 +60,9 @@ def fetch_config(repository: str) -> Path:
         return whole or client.ask(lambda: _resume_or_begin(repository, cache), client.CONTACT_SECONDS)[0]
 
 
-def _storage(repository: str, cache: Path) -> Path:
-    return cache / f"models--{repository.replace('/', '--')}"
-
-
 def _take_over(repository: str, old: Path, new: Path, progress: Progress) -> None:
     """Whole files in Hugging Face's own cache stay, as other programs may use them."""
-    for path in sorted(_storage(repository, old).glob("snapshots/*/*")):
+    for path in sorted((old / folders.cache_name(repository)).glob("snapshots/*/*")):
         movable = (
             old != folders.hub_cache() and path.name != safetensors_folder.CONFIG and path.suffix != checksums.SUFFIX
         )
@@ -85,7 +81,7 @@ def _remote(repository: str, path: Path) -> range_requests.Remote:
 
 def _resume_or_begin(repository: str, cache: Path) -> tuple[Path, list[str]]:
     """A download keeps to the commit with which it began, for as long as the hub has that."""
-    storage = _storage(repository, cache)
+    storage = cache / folders.cache_name(repository)
     for snapshot in sorted({part.parent for part in storage.glob("snapshots/*/*.part")}):
         try:
             listed = _list_files(repository, snapshot.name, cache)

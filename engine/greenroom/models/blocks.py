@@ -33,17 +33,18 @@ class HyperMixer:
     inject: Tensor | None  # (streams, streams * hidden); the head's mixer writes nothing back
 
 
-Reader = RmsNorm | HyperMixer
+PreNorm = RmsNorm | HyperMixer
+"""What turns the residual streams into a block's input."""
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair i of a head's first `dims` values rotates by `position * base ** (-2 * i / dims) * paces[i]`."""
+    """Pair i of a head's first `dims` values rotates by `position * base ** (-2 * i / dims) * frequency_scales[i]`."""
 
     dims: int
     base: float
     adjacent: bool  # pair i is (2i, 2i + 1) rather than (i, i + dims / 2)
-    paces: tuple[float, ...] | float = 1.0  # YaRN's frequency scales; one number applies to every pair
+    frequency_scales: tuple[float, ...] | float = 1.0  # YaRN's; one number applies to every pair
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,9 +186,9 @@ class Ngram:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    mixer_reader: Reader
+    mixer_norm: PreNorm
     mixer: Attention | DeltaNet
-    moe_reader: Reader
+    moe_norm: PreNorm
     moe: Moe
     ngram: Ngram | None = None
 
@@ -197,14 +198,14 @@ class MtpLayer:
     """Multi-token prediction: from the model's state at position p and the token at p + 1, the token at p + 2.
 
     Each stream starts as `join @ [rms(embedding) * embedding_norm ; (rms(state) * state_norm)[stream]]`, with one rms
-    over all streams of the state. The layer then runs at position p, and `head_reader` feeds the model's own head.
+    over all streams of the state. The layer then runs at position p, and `head_norm` feeds the model's own head.
     """
 
     embedding_norm: Tensor  # (hidden,)
     state_norm: Tensor  # (streams * hidden,)
     join: Tensor  # (hidden, 2 * hidden)
     layer: Layer  # always attention. Its experts are outside the expert tier: on a GPU, all are in VRAM
-    head_reader: Reader
+    head_norm: PreNorm
     path: Path  # of the file that holds it
 
     @property
@@ -227,7 +228,7 @@ class Model:
     epsilon: float
     embedding: Tensor
     layers: tuple[Layer, ...]
-    head_reader: Reader
+    head_norm: PreNorm
     head: Tensor
     streams: int = 1
     embedding_scale: float = 1.0
@@ -288,7 +289,7 @@ class Model:
         apart = {matrix for layer in self.layers for matrix in layer.moe.experts.matrices}
         if self.ngram:
             apart.add(self.ngram.table)
-        found = _tensors_in((self.layers, self.head_reader, self.head))
+        found = _tensors_in((self.layers, self.head_norm, self.head))
         return tuple(dict.fromkeys(tensor for tensor in found if tensor not in apart))
 
 

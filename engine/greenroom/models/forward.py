@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, Ngram, Reader
+from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, Ngram, PreNorm
 from greenroom.weights.types import Tensor
 
 Rows = TypeVar("Rows")
@@ -15,11 +15,11 @@ class Ops(Protocol[Rows]):
     `Rows` is the backend's own form of a (tokens, width) activation.
     """
 
-    def read(self, reader: Reader) -> Rows:
+    def pre_norm(self, block: PreNorm) -> Rows:
         """A block's input, from the residual streams."""
 
-    def write(self, output: Rows) -> None:
-        """Add a block's output to the streams, weighed as the last `read` said."""
+    def add_residual(self, output: Rows) -> None:
+        """Add a block's output to the streams, weighed as the last `pre_norm` said."""
 
     def project(self, x: Rows, *matrices: Tensor) -> Sequence[Rows]:
         """`x @ matrix.T + bias` for each matrix. They come together so that a backend can run them together."""
@@ -39,8 +39,8 @@ class Ops(Protocol[Rows]):
     def add_ngram(self, block: Ngram) -> None:
         """Add these tokens' n-gram embeddings to the streams."""
 
-    def states(self, reader: Reader) -> Rows:
-        """The hidden states for the MTP layer: several streams as they are, a single one through `reader`."""
+    def states(self, block: PreNorm) -> Rows:
+        """The hidden states for the MTP layer: several streams as they are, a single one through `block`."""
 
     def keep(self, states: Rows) -> None:
         """Keep the states of the step's last `MAX_STEP_ROWS` tokens by position, for the `join` of a later pass."""
@@ -58,15 +58,15 @@ def run_layers(model: Model, ops: Ops[Rows]) -> None:
 
 def run_head(model: Model, ops: Ops[Rows]) -> Rows:
     """The logits, before `model.logit_scale`."""
-    return ops.project(ops.read(model.head_reader), model.head)[0]
+    return ops.project(ops.pre_norm(model.head_norm), model.head)[0]
 
 
 def store_mtp_kv(model: Model, mtp: MtpLayer, ops: Ops[Rows]) -> None:
     """Ends a step, after its head if it has one: fills the MTP layer's KV cache for these tokens."""
-    states = ops.states(model.head_reader)
+    states = ops.states(model.head_norm)
     ops.join(mtp, states)
     ops.keep(states)
-    block, x = mtp.attention, ops.read(mtp.layer.mixer_reader)
+    block, x = mtp.attention, ops.pre_norm(mtp.layer.mixer_norm)
     ops.store_kv(block, *ops.project(x, block.key, block.value, *([block.indexer.key] if block.indexer else [])))
 
 
@@ -78,24 +78,24 @@ def run_mtp(model: Model, mtp: MtpLayer, ops: Ops[Rows], head: Tensor | None = N
     ops.join(mtp, None)
     run_mixer(mtp.layer, ops)
     run_moe(mtp.layer, ops)
-    ops.keep(ops.states(mtp.head_reader))  # replaces the model's hidden state for the next draft token
-    return ops.project(ops.read(mtp.head_reader), head or model.head)[0]
+    ops.keep(ops.states(mtp.head_norm))  # replaces the model's hidden state for the next draft token
+    return ops.project(ops.pre_norm(mtp.head_norm), head or model.head)[0]
 
 
 def run_mixer(layer: Layer, ops: Ops[Rows]) -> None:
     """A layer's first half."""
     if layer.ngram:
         ops.add_ngram(layer.ngram)
-    block, x = layer.mixer, ops.read(layer.mixer_reader)
+    block, x = layer.mixer, ops.pre_norm(layer.mixer_norm)
     if isinstance(block, DeltaNet):
         mixed = ops.delta_net(block, *ops.project(x, *block.projections))
     else:
         mixed = run_attention(block, x, ops)
-    ops.write(ops.project(mixed, block.output)[0])
+    ops.add_residual(ops.project(mixed, block.output)[0])
 
 
 def run_moe(layer: Layer, ops: Ops[Rows]) -> None:
-    ops.write(ops.mix_experts(layer.moe, ops.read(layer.moe_reader)))
+    ops.add_residual(ops.mix_experts(layer.moe, ops.pre_norm(layer.moe_norm)))
 
 
 def run_attention(block: Attention, x: Rows, ops: Ops[Rows]) -> Rows:

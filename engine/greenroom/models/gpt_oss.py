@@ -17,9 +17,9 @@ def build(loader: Loader) -> Model:
         attention = loader.attention(block, hidden, biased=True, window=0 if index % 2 else window, yarn="exact")
         moe = loader.moe(index, hidden, width, biased=True)
         return Layer(
-            mixer_reader=loader.norm(block + "attn_norm", hidden),
+            mixer_norm=loader.norm(block + "attn_norm", hidden),
             mixer=replace(attention, sinks=loader.floats(block + "attn_sinks", attention.heads)),
-            moe_reader=loader.norm(block + "post_attention_norm", hidden),
+            moe_norm=loader.norm(block + "post_attention_norm", hidden),
             moe=replace(moe, experts=replace(moe.experts, clamped=True)),
         )
 

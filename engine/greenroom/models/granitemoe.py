@@ -16,9 +16,9 @@ def build(loader: Loader) -> Model:
         # Converters interleave the two halves of each query and key head.
         attention = loader.attention(block, hidden, adjacent=True)
         return Layer(
-            mixer_reader=loader.norm(block + "attn_norm", hidden),
+            mixer_norm=loader.norm(block + "attn_norm", hidden),
             mixer=replace(attention, scale=loader.number("attention.scale", attention.scale)),
-            moe_reader=loader.norm(block + "ffn_norm", hidden),
+            moe_norm=loader.norm(block + "ffn_norm", hidden),
             moe=loader.moe(index, hidden, loader.count("feed_forward_length")),
         )
 

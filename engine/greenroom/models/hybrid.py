@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, Reader, SharedExpert
+from greenroom.models.blocks import Attention, DeltaNet, Layer, Model, Moe, MtpLayer, PreNorm, SharedExpert
 from greenroom.models.loader import DELTA_NET_HEAD_SIZES, Loader
 
 
@@ -28,7 +28,7 @@ def moe(loader: Loader, layer: int, hidden: int) -> Moe:
     return replace(loader.moe(layer, hidden, loader.count("expert_feed_forward_length")), shared=shared)
 
 
-def mtp_layer(loader: Loader, model: Model, layer: Layer, head_reader: Reader) -> MtpLayer:
+def mtp_layer(loader: Loader, model: Model, layer: Layer, head_norm: PreNorm) -> MtpLayer:
     block = f"blk.{len(model.layers)}.nextn."
     for copy in "embed_tokens", "shared_head_head":  # of the model's embedding and head, which serve instead
         if loader.holds(block + copy):
@@ -38,7 +38,7 @@ def mtp_layer(loader: Loader, model: Model, layer: Layer, head_reader: Reader) -
         state_norm=loader.floats(block + "hnorm", model.streams * model.hidden),
         join=loader.matrix(block + "eh_proj", model.hidden, 2 * model.hidden),
         layer=layer,
-        head_reader=head_reader,
+        head_norm=head_norm,
         path=loader.path,
     )
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from greenroom.errors import UserError
-from greenroom.models.blocks import GROUP, Attention, FeedForward, Layer, Model, Moe, Reader, RmsNorm, Rope
+from greenroom.models.blocks import GROUP, Attention, FeedForward, Layer, Model, Moe, PreNorm, RmsNorm, Rope
 from greenroom.models.yarn import attention_scale, frequency_scales
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.types import Tensor
@@ -151,7 +151,7 @@ class Loader:
         for name in self._unused:
             self.require(not name.startswith(prefix), f"the tensor {name[:80]!r}")
 
-    def model(self, hidden: int, layer: Callable[[int], Layer], head_reader: Reader | None = None) -> Model:
+    def model(self, hidden: int, layer: Callable[[int], Layer], head_norm: PreNorm | None = None) -> Model:
         embedding, head = self._embedding_and_head(hidden)
         return Model(
             name=self.name,
@@ -160,7 +160,7 @@ class Loader:
             epsilon=self.number("attention.layer_norm_rms_epsilon"),
             embedding=embedding,
             layers=tuple(map(layer, range(self._layer_count()))),
-            head_reader=head_reader or self.norm("output_norm", hidden),
+            head_norm=head_norm or self.norm("output_norm", hidden),
             head=head,
             file=self._file,
         )

@@ -18,8 +18,8 @@ def build_mtp(loader: Loader, model: Model) -> MtpLayer:
 
 def _layer(loader: Loader, index: int, hidden: int, mixer: Attention | DeltaNet) -> Layer:
     return Layer(
-        mixer_reader=loader.norm(f"blk.{index}.attn_norm", hidden),
+        mixer_norm=loader.norm(f"blk.{index}.attn_norm", hidden),
         mixer=mixer,
-        moe_reader=loader.norm(f"blk.{index}.post_attention_norm", hidden),
+        moe_norm=loader.norm(f"blk.{index}.post_attention_norm", hidden),
         moe=hybrid.moe(loader, index, hidden),
     )

@@ -10,9 +10,9 @@ def build(loader: Loader) -> Model:
     def layer(index: int) -> Layer:
         block = f"blk.{index}."
         return Layer(
-            mixer_reader=loader.norm(block + "attn_norm", hidden),
+            mixer_norm=loader.norm(block + "attn_norm", hidden),
             mixer=loader.attention(block, hidden, normed=True, yarn="whole pairs"),
-            moe_reader=loader.norm(block + "ffn_norm", hidden),
+            moe_norm=loader.norm(block + "ffn_norm", hidden),
             moe=loader.moe(index, hidden, width),
         )
 

@@ -34,8 +34,8 @@ def build(loader: Loader) -> Model:
         ngram = _ngram(loader, f"blk.{index}.", hidden, streams, vocab) if index in ngram_layers else None
         return replace(_layer(loader, index, hidden, streams, mixer), ngram=ngram)
 
-    head_reader = _mixer(loader, "output_hc", hidden, streams, writes=False)
-    return replace(loader.model(hidden, layer, head_reader), streams=streams)
+    head_norm = _mixer(loader, "output_hc", hidden, streams, writes=False)
+    return replace(loader.model(hidden, layer, head_norm), streams=streams)
 
 
 def build_mtp(loader: Loader, model: Model) -> MtpLayer:
@@ -47,15 +47,15 @@ def build_mtp(loader: Loader, model: Model) -> MtpLayer:
     head, norm = f"blk.{index}.nextn.hc_head", f"blk.{index}.nextn.shared_head_norm"
     if loader.holds("output_hc_down") and not loader.holds(head + "_down") and not loader.holds("blk.0.hc_attn_norm"):
         head = "output_hc"
-    head_reader = _mixer(loader, head, hidden, streams, writes=False, norm=norm if loader.holds(norm) else None)
-    return hybrid.mtp_layer(loader, model, _layer(loader, index, hidden, streams, attention), head_reader)
+    head_norm = _mixer(loader, head, hidden, streams, writes=False, norm=norm if loader.holds(norm) else None)
+    return hybrid.mtp_layer(loader, model, _layer(loader, index, hidden, streams, attention), head_norm)
 
 
 def _layer(loader: Loader, index: int, hidden: int, streams: int, mixer: Attention | DeltaNet) -> Layer:
     return Layer(
-        mixer_reader=_mixer(loader, f"blk.{index}.hc_attn", hidden, streams),
+        mixer_norm=_mixer(loader, f"blk.{index}.hc_attn", hidden, streams),
         mixer=mixer,
-        moe_reader=_mixer(loader, f"blk.{index}.hc_ffn", hidden, streams),
+        moe_norm=_mixer(loader, f"blk.{index}.hc_ffn", hidden, streams),
         moe=hybrid.moe(loader, index, hidden),
     )
 

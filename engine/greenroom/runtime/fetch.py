@@ -14,9 +14,9 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 from filelock import FileLock, Timeout
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hub import http_download
 from greenroom.hub.checksums import digest_of
-from greenroom.hub.discover import size_of
 from greenroom.hub.folders import SPARE_BYTES
 from greenroom.hub.range_requests import Interrupted
 from greenroom.installation import TORCH_VERSION

@@ -18,7 +18,7 @@ from greenroom.weights.types import TYPES, QuantType, Tensor
 
 MAX_SHARDS = 1024
 
-_SHARD_NAME = r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>\.gguf)"
+SHARD_NAME = r"(?P<stem>.*)-(?P<number>\d{5})-of-\d{5}(?P<suffix>\.gguf)"
 _OTHER_TYPES = {34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0"}
 
 
@@ -68,7 +68,7 @@ def _all_shards(opened: _Shard) -> list[_Shard]:
         return [opened]
     if count > MAX_SHARDS:
         raise _unreadable(opened.path, f"claims {count:,} shards, and the limit is {MAX_SHARDS:,}")
-    if not (name := re.fullmatch(_SHARD_NAME, opened.path.name, re.IGNORECASE)):
+    if not (name := re.fullmatch(SHARD_NAME, opened.path.name, re.IGNORECASE)):
         raise UserError(
             f"{opened.path} is one of {count} shards, but its name does not lead to the others. "
             f"Give the shards their names back: NAME-00001-of-{count:05}.gguf and so on."

@@ -7,7 +7,7 @@ from pathlib import Path
 from unicodedata import category
 
 from greenroom.errors import UserError
-from greenroom.text import decoded, encoding_of, is_guess
+from greenroom.text_encoding import decoded, encoding_of, is_guess
 from greenroom_app.state.chat.conversation import Attachment
 
 MOST_BYTES = 2**20  # of one file, and of all the files of a message: about 290,000 tokens

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from greenroom.errors import UserError
+from greenroom.files import size_of
 from greenroom.hardware import Hardware, hardware_from_json
 from greenroom.hub import (
     ENTRIES,
@@ -18,7 +19,6 @@ from greenroom.hub import (
     load_with_mtp,
     published_mtp_file,
     ready_path,
-    size_of,
 )
 from greenroom.paths import default_models_folder, free_bytes
 from greenroom.planner import RULE, TIGHT_SHARE, assess, plan

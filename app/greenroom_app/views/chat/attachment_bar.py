@@ -8,7 +8,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFrame, QGridLayout, QMenu, QPushButton
 
 from greenroom.errors import UserError
-from greenroom.text import ENCODINGS
+from greenroom.text_encoding import ENCODINGS
 from greenroom_app.background import run_in_background
 from greenroom_app.state.chat.attachments import MOST_BYTES, MOST_FILES, TextFile, read_text_file
 from greenroom_app.state.chat.conversation import estimate_tokens

@@ -14,7 +14,7 @@ from greenroom.experts.copy_thread import CopyThread
 from greenroom.experts.dispatch import Dispatch, Placement, SlotRange, Timestamp
 from greenroom.experts.host_copies import HostCopies
 from greenroom.experts.slot_memory import Pieces, SlotMemory
-from greenroom.waiting import wait_awake
+from greenroom.timeouts import wait_awake
 
 
 class FetchThread:

@@ -13,7 +13,7 @@ from greenroom.backends.cpu.fetch_thread import FetchThread
 from greenroom.backends.cpu.state import SequenceState
 from greenroom.backends.cpu.weights import NativeWeights
 from greenroom.backends.cpu.workspace import Workspace
-from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, MtpLayer, Ngram, Reader, RmsNorm
+from greenroom.models.blocks import Attention, DeltaNet, Model, Moe, MtpLayer, Ngram, PreNorm, RmsNorm
 from greenroom.native import Pool
 from greenroom.native.library import library
 from greenroom.native.structures import Projection
@@ -68,19 +68,19 @@ class CpuOps:
     def run(self) -> None:
         self._run(self._calls)
 
-    def read(self, reader: Reader) -> Floats:
-        if isinstance(reader, RmsNorm):
-            return self._norm("input", self._streams, reader.weight)
-        normed = self._norm("normed", self._streams, reader.norm)
-        low, *inject = self._project("mixer down", normed, reader.down, *([reader.inject] if reader.inject else []))
+    def pre_norm(self, block: PreNorm) -> Floats:
+        if isinstance(block, RmsNorm):
+            return self._norm("input", self._streams, block.weight)
+        normed = self._norm("normed", self._streams, block.norm)
+        low, *inject = self._project("mixer down", normed, block.down, *([block.inject] if block.inject else []))
         self._inject = inject[0] if inject else None
         self._call(self._library.gr_silu_in_place, low, low.size, self._model.streams)
-        (gates,) = self._project("mixer up", low, reader.up)
+        (gates,) = self._project("mixer up", low, block.up)
         x = self._buffer("input", self._model.hidden)
         self._pooled(self._library.gr_read_streams, normed, gates, *self._shape, x)
         return x
 
-    def write(self, output: Floats) -> None:
+    def add_residual(self, output: Floats) -> None:
         scale = self._model.residual_scale
         self._pooled(self._library.gr_write_streams, self._streams, output, self._inject, scale, *self._shape)
 
@@ -144,8 +144,8 @@ class CpuOps:
         for term in gated, self._convolve(self._norm("normed", gated, block.conv_norm), block.conv):
             self._pooled(self._library.gr_write_streams, self._streams, term, None, 1.0, self._rows, 1, width)
 
-    def states(self, reader: Reader) -> Floats:
-        return self._streams if self._model.streams > 1 else self.read(reader)
+    def states(self, block: PreNorm) -> Floats:
+        return self._streams if self._model.streams > 1 else self.pre_norm(block)
 
     def keep(self, states: Floats) -> None:
         ring, position = self._state.kept_states, self._input_position

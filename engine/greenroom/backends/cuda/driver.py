@@ -27,7 +27,7 @@ from greenroom.experts.copy_thread import CopyThread
 from greenroom.hardware.vram_budget import open_vram_budget
 from greenroom.native.library import library
 from greenroom.progress import Progress, silent
-from greenroom.waiting import has_ended, wait_awake
+from greenroom.timeouts import has_ended, wait_awake
 
 TIMEOUT_S = 120.0
 

@@ -22,7 +22,7 @@ from greenroom.models.blocks import (
     Moe,
     MtpLayer,
     Ngram,
-    Reader,
+    PreNorm,
 )
 from greenroom.models.loader import MAX_HEADS_PER_KV_HEAD
 from greenroom.planner.cuda_memory import SCORE_BYTES
@@ -137,14 +137,14 @@ class CudaOps(ABC):
     def run_elementwise(self, file: str, name: str, count: int, *arguments: Argument) -> None:
         self.run(file, name, (ceil_div(count, ELEMENTWISE_THREADS),), ELEMENTWISE_THREADS, *arguments)
 
-    def read(self, reader: Reader) -> Activation:
-        if isinstance(reader, HyperMixer):
-            return self.mix_streams(reader)
+    def pre_norm(self, block: PreNorm) -> Activation:
+        if isinstance(block, HyperMixer):
+            return self.mix_streams(block)
         normalized = self.activation("normalized", self.model.hidden)
-        self.write_and_normalize(reader.weight, normalized)
+        self.write_and_normalize(block.weight, normalized)
         return normalized
 
-    def write(self, output: Activation) -> None:
+    def add_residual(self, output: Activation) -> None:
         self.residual = self.residual._replace(pending=output.values, scale=float(self.model.residual_scale))
 
     def attend(
@@ -201,12 +201,12 @@ class CudaOps(ABC):
         adding = (floats(block.conv), *self.state.recurrent[block], self.place, self.rows, self.residual.streams)
         self.run_elementwise("ngram", name, streams * hidden, key, value, gates, *adding)
 
-    def states(self, reader: Reader) -> Activation:
-        if isinstance(reader, HyperMixer):
-            self.write_and_normalize(reader.norm, Activation())
+    def states(self, block: PreNorm) -> Activation:
+        if isinstance(block, HyperMixer):
+            self.write_and_normalize(block.norm, Activation())
             return Activation(self.residual.streams)
         normalized = Activation(self.buffer("states", self.model.hidden))
-        self.write_and_normalize(reader.weight, normalized)
+        self.write_and_normalize(block.weight, normalized)
         return normalized
 
     def keep(self, states: Activation) -> None:

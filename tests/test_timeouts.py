@@ -5,15 +5,15 @@ import time
 
 import pytest
 
-from greenroom.waiting import wait_awake
+from greenroom.timeouts import wait_awake
 
 CHILD = """
 import threading
-from greenroom import waiting
-waiting._SLICE_S = 0.1
+from greenroom import timeouts
+timeouts._SLICE_S = 0.1
 done = threading.Event()
 threading.Thread(target=lambda: (input(), done.set()), daemon=True).start()
-print(waiting.wait_awake(1, lambda timeout: print(flush=True) or done.wait(timeout)))
+print(timeouts.wait_awake(1, lambda timeout: print(flush=True) or done.wait(timeout)))
 """
 
 
