@@ -95,11 +95,11 @@ def cuda_engine(folder):
     from greenroom.backends.cuda.backend import CudaBackend
     from tests.support import emulator
 
-    workshop = emulator.Workshop(folder)
+    builder = emulator.KernelBuilder(folder)
 
     class EmulatedEngine(Engine):
         def open_backend(self, progress):
-            return CudaBackend(self.model, self.settings, emulator.EmulatedGpu(workshop), progress)
+            return CudaBackend(self.model, self.settings, emulator.EmulatedGpu(builder), progress)
 
     return "emulated", EmulatedEngine
 

@@ -24,13 +24,13 @@ from tests.support.tiny import FAMILIES, PUBLISHED_SIZES, rewrite, write_tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-# Nearly five times the indexer's budget, with the n-gram reset token alone, twice running, and at a batch's end.
+# Nearly five times the indexer's budget, with the n-gram reset token alone, twice running, and at a chunk's end.
 TOKENS = np.random.default_rng(0).integers(0, Sizes.vocab, 150).tolist()
 TOKENS[20] = TOKENS[60] = TOKENS[61] = TOKENS[69] = END_OF_TEXT
 
-# Batches of 1 to 67 tokens, which end at every place within an indexer block.
+# Chunks of 1 to 67 tokens, which end at every place within an indexer block.
 STOPS = [3, 70, 71, 73, 78, 87, 91, 96, 107, 110, 116, 117, 130, 133, 141, 150]
-LAST_OF_BATCH = [stop - 1 for stop in STOPS]
+LAST_OF_CHUNK = [stop - 1 for stop in STOPS]
 
 
 @dataclass
@@ -51,16 +51,16 @@ def assert_close(logits, truth):
 
 
 def divergences(model, device, truth):
-    """Mean KL in windows, in batches, and in windows that continue a batched read."""
-    cuts = [STOPS, list(range(5, 151, 5)), list(range(11, 151, 11))]  # a batch gives one row, and a mean needs many
+    """Mean KL in decode steps, in prefill chunks, and in steps that continue a prefill."""
+    cuts = [STOPS, list(range(5, 151, 5)), list(range(11, 151, 11))]  # a chunk gives one row, and a mean needs many
     with opened(model, device=device, expert_cache=model.expert_count // 4, pool_workers=2) as backend:
-        windows = decode_logits(backend, model, TOKENS)
-        batches = np.concatenate([prefill_logits(backend, model, TOKENS, stops) for stops in cuts])
+        steps = decode_logits(backend, model, TOKENS)
+        chunks = np.concatenate([prefill_logits(backend, model, TOKENS, stops) for stops in cuts])
         prefill_logits(backend, model, TOKENS, [67])
         continued = decode_logits(backend, model, TOKENS, rows=3, start=67)
     return {
-        "windows": mean_kl(truth, windows),
-        "batches": mean_kl(truth[np.concatenate(cuts) - 1], batches),
+        "steps": mean_kl(truth, steps),
+        "chunks": mean_kl(truth[np.concatenate(cuts) - 1], chunks),
         "continued": mean_kl(truth[67:], continued),
     }
 
@@ -81,12 +81,12 @@ def test_reference_matches_transformers_token_by_token(case):
 
 def test_reference_matches_transformers_in_chunks_and_after_a_reset(case):
     with opened(case.model, backend="reference") as backend:
-        assert_close(prefill_logits(backend, case.model, TOKENS, STOPS), case.truth[LAST_OF_BATCH])
+        assert_close(prefill_logits(backend, case.model, TOKENS, STOPS), case.truth[LAST_OF_CHUNK])
         prefill_logits(backend, case.model, TOKENS, [141])
         assert_close(decode_logits(backend, case.model, TOKENS, start=141), case.truth[141:])
 
 
-def test_reference_rows_do_not_depend_on_the_window(case):
+def test_reference_rows_do_not_depend_on_the_step(case):
     with opened(case.model, backend="reference") as backend:
         one, five = (decode_logits(backend, case.model, TOKENS[:10], rows) for rows in (1, 5))
     assert one.tobytes() == five.tobytes()
@@ -162,7 +162,7 @@ def test_native_backends_match_the_reference_in_other_shapes_and_mixed_types(siz
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "kind"), [("qwen35moe", "Q4_K"), ("qwen3moe", "Q4_K"), ("gpt-oss", "MXFP4")])
-def test_a_card_matches_the_reference_in_the_published_shapes(family, kind, tmp_path):
+def test_a_gpu_matches_the_reference_in_the_published_shapes(family, kind, tmp_path):
     types = {"": "Q8_0", "_exps": kind, "gate_inp": "F32"}
     model = load(write_tiny(tmp_path / "model.gguf", family, types, layers=2, **PUBLISHED_SIZES[family]))
     assert_within_bar(divergences(model, "cuda", reference_logits(model, TOKENS)))
@@ -185,16 +185,16 @@ def granite_truths(granite_checkpoint):
 def test_real_granite_at_q8_0_matches_transformers(granite, granite_truths, device):
     """Now and then rounding tips a router, and one token has a KL near 1. So the mean needs several hundred."""
     model, truths, prompt = load(granite), [truth for _, truth in granite_truths], 72
-    windows, batched = [], []
+    steps, prefilled = [], []
     with opened(model, device=device, expert_cache=model.expert_count // 4, pool_workers=2) as backend:
         for tokens, _ in granite_truths:
-            windows.append(decode_logits(backend, model, tokens))
-            batched.append(prefill_logits(backend, model, tokens, [prompt]))
-            batched.append(decode_logits(backend, model, tokens, start=prompt))
+            steps.append(decode_logits(backend, model, tokens))
+            prefilled.append(prefill_logits(backend, model, tokens, [prompt]))
+            prefilled.append(decode_logits(backend, model, tokens, start=prompt))
     with opened(model, device=device, kv="int8", pool_workers=2) as backend:
         int8 = np.concatenate([decode_logits(backend, model, tokens) for tokens, _ in granite_truths])
     after_prompts = np.concatenate([truth[prompt - 1 :] for truth in truths])
-    f16_kl, int8_kl = (mean_kl(np.concatenate(truths), logits) for logits in (np.concatenate(windows), int8))
-    assert_within_bar({"windows": f16_kl, "from a batched read on": mean_kl(after_prompts, np.concatenate(batched))})
-    print({"windows with int8 keys and values": int8_kl})
+    f16_kl, int8_kl = (mean_kl(np.concatenate(truths), logits) for logits in (np.concatenate(steps), int8))
+    assert_within_bar({"steps": f16_kl, "from a prefill on": mean_kl(after_prompts, np.concatenate(prefilled))})
+    print({"steps with an int8 KV cache": int8_kl})
     assert int8_kl - f16_kl <= 0.005

@@ -28,22 +28,22 @@ def ids(tokens):
     return [token.id for token in tokens]
 
 
-def test_a_short_prompt_goes_through_windows(engine, backend):
+def test_a_short_prompt_goes_through_decode_steps(engine, backend):
     assert ids(engine.generate([1] * 12, 2, GREEDY)) == [5, 6]
     assert backend.calls == [("decode", 0, 4), ("decode", 4, 8), ("decode", 12, 1)]
 
 
 @pytest.mark.parametrize(
-    ("length", "short_read", "batches", "windows"),
+    ("length", "short_read", "chunks", "steps"),
     [(13, 12, [5], [8]), (26, 12, [8, 8], [2, 8]), (13, 3, [8, 2], [3]), (13, 0, [8, 5], [])],
 )
-def test_a_longer_prompt_goes_through_batches_and_ends_in_windows(
-    tiny_granite, backend, length, short_read, batches, windows
+def test_a_longer_prompt_goes_through_prefill_chunks_and_ends_in_decode_steps(
+    tiny_granite, backend, length, short_read, chunks, steps
 ):
     engine = Engine(GgufFile(tiny_granite), replace(SETTINGS, short_read=short_read))
     assert ids(engine.generate([1] * length, 2, GREEDY)) == [5, 6]
-    assert backend.calls.pop(len(batches)) == "end_prefill"
-    kinds, sizes = ["prefill"] * len(batches) + ["decode"] * (len(windows) + 1), [*batches, *windows, 1]
+    assert backend.calls.pop(len(chunks)) == "end_prefill"
+    kinds, sizes = ["prefill"] * len(chunks) + ["decode"] * (len(steps) + 1), [*chunks, *steps, 1]
     assert backend.calls == list(zip(kinds, accumulate([0, *sizes]), sizes, strict=False))
 
 
@@ -57,13 +57,13 @@ def test_logits_are_scaled(engine):
     assert next(engine.generate([1, 2], 1, GREEDY)).logits[5] == pytest.approx(1000 * engine.model.logit_scale)
 
 
-def test_a_cancelled_read_is_ended(engine, backend):
+def test_a_cancelled_prefill_is_ended(engine, backend):
     cancel = Event()
     assert ids(engine.generate([1] * 30, 5, GREEDY, cancel=cancel, progress=lambda *_: cancel.set())) == []
     assert backend.calls == [("prefill", 0, 8), "end_prefill"]
 
 
-def test_a_failed_read_is_ended(engine, backend):
+def test_a_failed_prefill_is_ended(engine, backend):
     def stall(*_):
         raise EngineFault("stalled")
 
@@ -73,7 +73,7 @@ def test_a_failed_read_is_ended(engine, backend):
     assert backend.calls == ["end_prefill"]
 
 
-def test_a_cancelled_reply_runs_no_further_window(engine, backend):
+def test_a_cancelled_reply_runs_no_further_step(engine, backend):
     cancel = Event()
     for _ in engine.generate([1, 2], 5, GREEDY, cancel=cancel):
         cancel.set()

@@ -14,7 +14,7 @@ from greenroom.settings import MAX_STEP_ROWS, Settings
 
 PLAIN = Settings(pool_workers=2, max_context=64, prefill=4, short_read=9)
 TEXT = "Far up the river, where the old mill stood, three children found a brass key in the mud"
-PROMPTS = {"short": 9, "batched": 14}  # two windows; and two batches, then the window that ends every prompt
+PROMPTS = {"short": 9, "prefilled": 14}  # two steps; and two chunks, then the step that ends every prompt
 REPLY = 6
 SOURCES = "cache_hits", "foresight_hits", "pcie_fetches", "cpu_experts"
 MECHANISMS = *SOURCES, "swaps", "foresight_copies", "verified_ok"
@@ -23,7 +23,7 @@ MECHANISMS = *SOURCES, "swaps", "foresight_copies", "verified_ok"
 PLACEMENTS = {
     "all cached, AVX2": ({"expert_cache": 768, "pool_workers": 1, "cpu_isa": "avx2"}, "cache_hits"),
     "a static few, scalar": ({"expert_cache": 40, "adapt_swaps": 0, "cpu_isa": "scalar"}, "cache_hits cpu_experts"),
-    "lag 1 on a slow link": (
+    "lag 1 on a slow PCIe": (
         {"expert_cache": 192, "adapt_lag": 1, "adapt_swaps": 16, "link_limit": 0.5, "pool_workers": 3},
         "cache_hits cpu_experts swaps",
     ),
@@ -31,7 +31,7 @@ PLACEMENTS = {
         {"expert_cache": 300, "ram_mode": "pinned", "pcie_frac": 0.8, "adapt_lag": 3},
         "cache_hits pcie_fetches cpu_experts swaps",
     ),
-    "resident, nowait, look-ahead, verified": (
+    "resident, nowait, prefetching, verified": (
         {
             "expert_cache": 280,
             "ram_mode": "resident",
@@ -75,8 +75,8 @@ def uncached(run):
     return run(PLAIN)
 
 
-def test_one_prompt_goes_through_windows_and_the_other_through_batches(uncached):
-    rows = {"short": PROMPTS["short"] + REPLY - 1, "batched": MAX_STEP_ROWS + REPLY - 1}
+def test_one_prompt_goes_through_decode_steps_and_the_other_through_prefill_chunks(uncached):
+    rows = {"short": PROMPTS["short"] + REPLY - 1, "prefilled": MAX_STEP_ROWS + REPLY - 1}
     for prompt, (logits, counted) in uncached.items():
         assert counted["cpu_experts"] == counted["expert_lookups"] == rows[prompt] * 24 * 8
         assert len({row.tobytes() for row in logits}) == REPLY

@@ -1,4 +1,4 @@
-"""Drafts, the prompt cache and cancelling, on real backends: every logit is a plain, fresh read's."""
+"""Drafts, the prompt cache and cancelling, on real backends: every logit is a plain, fresh run's."""
 
 from dataclasses import replace
 from random import Random
@@ -13,7 +13,7 @@ from greenroom.generation.speculative.proposer import Proposer
 from greenroom.progress import silent
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
-from tests.support.scripted_requests import converse, ids, reply
+from tests.support.random_conversations import converse, ids, reply
 from tests.support.tiers import assert_all_is_as_named
 from tests.support.tiny import write_tiny, write_tiny_mtp
 
@@ -43,16 +43,16 @@ def test_granite_says_the_same_with_lookup(granite):
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
 @pytest.mark.parametrize("spec", [3, 8, None])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sampling, spec, device):
+def test_an_mtp_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sampling, spec, device):
     prompt, rng, settings = list(range(40, 70)), Random(0), replace(PLAIN, device=device)
     with Engine(GgufFile(tiny_qwen), settings) as plain:
         expected = reply(plain, prompt, 48, sampling)
     with Engine(GgufFile(tiny_qwen), replace(settings, draft=draft, spec=spec)) as engine:
-        text, guess = prompt + ids(expected), engine._backend.draft
+        text, mtp_draft = prompt + ids(expected), engine._backend.draft
 
         def prompted(sequence, step, short_head):
-            """A random layer is hardly ever right, so most of its guesses are put right."""
-            made = guess(sequence, step, short_head)
+            """A random layer is hardly ever right, so most of its drafts are put right."""
+            made = mtp_draft(sequence, step, short_head)
             return made._replace(token=text[step.position + 1]) if rng.random() < 0.7 else made
 
         engine._backend.draft = prompted
@@ -63,7 +63,7 @@ def test_a_draft_layer_that_is_often_wrong_changes_nothing(tiny_qwen, draft, sam
 @pytest.mark.parametrize("family", ["qwen4exp", "granitemoe", "gpt-oss"])
 @pytest.mark.parametrize(
     ("device", "short_read", "cache"),
-    # On a card a batch rounds otherwise than a window, so the bits are a fresh read's only without one or the other.
+    # On a GPU prefill rounds otherwise than decode, so the bits are a fresh run's only without one or the other.
     [("cpu", 12, 0.01), *(pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in [(600, 0.01), (12, 0)])],
 )
 def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
@@ -99,7 +99,7 @@ def test_any_history_of_requests_cancellations_and_faults_leaves_all_correct(
             ran = counted.cache_hits + counted.foresight_hits + counted.pcie_fetches + counted.cpu_experts
             assert ran == counted.expert_lookups and counted.verified_bad == 0
             assert backend.describe()["tier"]["slots"]["unmapped"] == 0
-            if device == "cpu":  # a card's slots are read back by --verify
+            if device == "cpu":  # a GPU's slots are read back by --verify
                 assert_all_is_as_named(engine.model, backend._tier)
 
         converse(Random(1), engine, fresh, 40, 400, 4, lambda steps: left.__setitem__(0, steps), whole)

@@ -77,22 +77,22 @@ def test_presence_and_frequency_count_the_reply_only():
 
 
 @pytest.mark.parametrize("top_k", [0, 4])
-def test_draws_follow_the_probabilities(top_k):
+def test_samples_follow_the_probabilities(top_k):
     places, shares = [0, 1023, 1024, 2999], np.array([0.1, 0.4, 0.2, 0.3])
     logits = np.full(3000, -200, np.float32)
     logits[places] = np.log(shares)
     sampler = Sampler(Sampling(top_k=top_k, seed=1), [])
-    drawn = Counter(sampler.sample(logits) for _ in range(4000))
-    assert sorted(drawn) == places
-    np.testing.assert_allclose([drawn[place] / 4000 for place in places], shares, atol=0.025)
+    sampled = Counter(sampler.sample(logits) for _ in range(4000))
+    assert sorted(sampled) == places
+    np.testing.assert_allclose([sampled[place] / 4000 for place in places], shares, atol=0.025)
 
 
 def test_a_seed_repeats_and_another_differs():
-    def draws(seed):
+    def tokens(seed):
         sampler = Sampler(Sampling(temperature=2, seed=seed), [])
         return [sampler.sample(random_logits(500)) for _ in range(20)]
 
-    assert draws(-3) == draws(-3) != draws(3)
+    assert tokens(-3) == tokens(-3) != tokens(3)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

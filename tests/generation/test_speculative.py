@@ -13,8 +13,8 @@ from greenroom.generation.speculative.policy import Policy
 from greenroom.generation.speculative.prompt_lookup import LONGEST, SHORTEST, PromptLookup
 from greenroom.generation.speculative.proposer import Proposer
 from greenroom.planner.cuda_memory import MTP_VOCAB
-from tests.support.scripted_requests import ids, reply
-from tests.support.scripted_state import WORDS, checksum_engine
+from tests.support.checksum_backend import WORDS, checksum_engine
+from tests.support.random_conversations import ids, reply
 
 PROMPT = Random(0).choices(range(WORDS), k=30)
 SAMPLINGS = (
@@ -51,15 +51,15 @@ class Grammar:
 
 @pytest.fixture
 def start(monkeypatch, tiny_granite):
-    """Every window takes as long, so the governor drafts whenever it can."""
+    """Every step takes as long, so the policy drafts whenever it can."""
     for module in "decode", "speculative.proposer":
         monkeypatch.setattr(f"greenroom.generation.{module}.perf_counter", lambda: 0.0)
     return partial(checksum_engine, monkeypatch, tiny_granite, max_context=130)
 
 
 @pytest.mark.parametrize("options", DRAFTING)
-def test_a_reply_is_the_same_with_drafts_and_whoever_draws(start, options):
-    (plain, _), (engine, _) = start(), start(draws=True, **options)
+def test_a_reply_is_the_same_with_drafts_and_whoever_samples(start, options):
+    (plain, _), (engine, _) = start(), start(samples=True, **options)
     for sampling in SAMPLINGS:
         whole = reply(plain, PROMPT, None, sampling)
         assert len(whole) == 100 and reply(engine, PROMPT, None, sampling) == whole
@@ -84,8 +84,8 @@ class LazyConstraints:
         return token if self.count % 7 else 9
 
 
-def test_lazy_constraints_are_the_same_with_drafts_and_whoever_draws(start):
-    (plain, _), (engine, _) = start(), start(draws=True, layer=True, spec=4)
+def test_lazy_constraints_are_the_same_with_drafts_and_whoever_samples(start):
+    (plain, _), (engine, _) = start(), start(samples=True, layer=True, spec=4)
     for sampling in SAMPLINGS:
         constrained = reply(engine, PROMPT, 34, sampling, constraints=LazyConstraints())
         assert constrained == reply(plain, PROMPT, 34, sampling, constraints=LazyConstraints())
@@ -93,7 +93,7 @@ def test_lazy_constraints_are_the_same_with_drafts_and_whoever_draws(start):
     assert engine.counters.drafts_accepted
 
 
-def test_a_reply_can_end_at_any_row_of_a_window(start):
+def test_a_reply_can_end_at_any_row_of_a_step(start):
     (plain, _), (engine, _) = start(), start(layer=True, spec=8)
     whole = reply(plain, PROMPT, 30)
     for count in range(1, 30):
@@ -106,7 +106,7 @@ def test_a_reply_can_end_at_any_row_of_a_window(start):
         assert made == count
 
 
-def test_the_counters_add_up_to_the_windows_rows_and_tokens(start):
+def test_the_counters_add_up_to_the_steps_rows_and_tokens(start):
     engine, backend = start(layer=True, spec=4)
     reply(engine, PROMPT[:8], 60)
     rows = [call[2] for call in backend.calls if call[0] == "decode"][1:]
@@ -114,27 +114,27 @@ def test_the_counters_add_up_to_the_windows_rows_and_tokens(start):
     assert engine.counters.drafts_accepted == 59 - len(rows)
 
 
-def test_a_chain_stops_before_an_unlikely_guess(start):
+def test_a_chain_stops_before_an_unlikely_draft(start):
     engine, backend = start(layer=True, spec=8, spec_min_p=0.5)
     reply(engine, [20] * 8, 9)
-    windows = [call[1:] for call in backend.calls if call[0] == "decode"][1:]
-    assert windows[:3] == [(8, 2), (9, 1), (10, 3)]  # the guess made at every third position is unlikely
+    steps = [call[1:] for call in backend.calls if call[0] == "decode"][1:]
+    assert steps[:3] == [(8, 2), (9, 1), (10, 3)]  # the draft made at every third position is unlikely
 
 
-def test_the_short_head_guesses_while_few_of_the_replys_last_tokens_are_beyond_it(monkeypatch):
+def test_the_short_head_drafts_while_few_of_the_replys_last_tokens_are_beyond_it(monkeypatch):
     monkeypatch.setattr("greenroom.generation.speculative.proposer.embed_mtp", lambda *_: None)
     tokens, asked = [MTP_VOCAB + 9] * 5 + [0], []
     backend = SimpleNamespace(draft=lambda _, inputs, short_head: asked.append(short_head) or (0, 1.0, None))
-    drafter = Proposer(None, backend, Policy(2, True, 0), SimpleNamespace(tokens=tokens), 100)
+    proposer = Proposer(None, backend, Policy(2, True, 0), SimpleNamespace(tokens=tokens), 100)
     for token in MTP_VOCAB - 1, *range(MTP_VOCAB, MTP_VOCAB + 3), *range(1, 65):
         tokens.append(token)
-        drafter.propose(1)
+        proposer.propose(1)
     assert asked == [True] * 3 + [False] * 62 + [True] * 3
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_logits_are_fetched_only_for_a_row_that_the_backend_did_not_draw(start, sampling):
-    engine, backend = start(draws=True)
+def test_logits_are_fetched_only_for_a_row_that_the_backend_did_not_sample(start, sampling):
+    engine, backend = start(samples=True)
     list(engine.generate(PROMPT, 20, sampling))
     assert backend.count("logits") == 4
 

@@ -8,8 +8,8 @@ import pytest
 
 from greenroom.generation.sampling import GREEDY
 from greenroom.kvcache.offload import MAX_PREFIXES
-from tests.support.scripted_requests import converse, ids, reply
-from tests.support.scripted_state import CHECKPOINT_BYTES, PAGE_BYTES, WORDS, checksum_engine
+from tests.support.checksum_backend import CHECKPOINT_BYTES, PAGE_BYTES, WORDS, checksum_engine
+from tests.support.random_conversations import converse, ids, reply
 
 PLENTY = 2**24
 
@@ -36,7 +36,7 @@ def reused(engine, prompt, **options):
 @pytest.mark.parametrize(
     ("cache_bytes", "options"),
     [
-        (PLENTY, {"layer": True, "spec": 4, "draws": True}),
+        (PLENTY, {"layer": True, "spec": 4, "samples": True}),
         (4 * CHECKPOINT_BYTES, {"layer": True, "spec": None, "spec_min_p": 0.5}),
         (CHECKPOINT_BYTES + PAGE_BYTES, {"spec": 8, "short_read": 1}),
         (CHECKPOINT_BYTES - 1, {"short_read": 5}),
@@ -47,7 +47,7 @@ def reused(engine, prompt, **options):
         (3 * PAGE_BYTES, {"recurrent": False}),
     ],
 )
-def test_any_history_gives_the_bytes_of_a_fresh_read(start, monkeypatch, cache_bytes, options):
+def test_any_history_gives_the_bytes_of_a_fresh_run(start, monkeypatch, cache_bytes, options):
     monkeypatch.setattr("greenroom.generation.prefill.CHECKPOINT_TOKENS", 400)
     engine, backend = start(cache_bytes=cache_bytes, max_context=1500, prefill=200, **options)
     fresh, _ = start(recurrent=options.get("recurrent", True), short_read=0)
@@ -56,14 +56,14 @@ def test_any_history_gives_the_bytes_of_a_fresh_read(start, monkeypatch, cache_b
         known = engine._cache._offload.prefixes
         pieces = {piece for one in known for piece in (*one.pages, *(point.piece for point in one.checkpoints))}
         assert sum(piece.nbytes for piece in pieces) == engine._cache._offload.held <= cache_bytes
-        assert not backend.reading
+        assert not backend.prefilling
 
     converse(Random(cache_bytes), engine, fresh, 80, 1000, WORDS, partial(setattr, backend, "steps_to_fault"), check)
     assert engine.counters.prompt_tokens_reused > 2000
 
 
 def test_a_branch_near_a_pages_end_spoils_neither_page_for_the_other_conversation(start):
-    """A draft layer writes one position back, and a window's drafts write ahead."""
+    """An MTP layer writes one position back, and a step's drafts write ahead."""
     options = {"layer": True, "spec": 8, "prefill": 256}
     (engine, _), (fresh, _) = start(cache_bytes=PLENTY, **options), start(**options)
     chat = text(1, 600)
@@ -77,7 +77,7 @@ def test_a_branch_near_a_pages_end_spoils_neither_page_for_the_other_conversatio
 
 
 @pytest.mark.parametrize("recurrent", [True, False])
-def test_a_follow_up_reads_only_what_is_new_and_copies_no_page(start, recurrent):
+def test_a_follow_up_prefills_only_what_is_new_and_copies_no_page(start, recurrent):
     engine, backend = start(recurrent=recurrent, cache_bytes=PLENTY)
     chat = turn(engine, text(1, 2000))
     backend.calls.clear()
@@ -100,7 +100,7 @@ def test_one_checkpoint_serves_a_regenerated_reply_again_and_again(start, short_
 
 
 @pytest.mark.parametrize(("recurrent", "kept"), [(True, 1000), (False, 1019)])
-def test_a_read_that_is_cancelled_between_layers_loses_only_what_came_after_the_last_checkpoint(start, recurrent, kept):
+def test_a_prefill_cancelled_between_layers_loses_only_what_came_after_the_last_checkpoint(start, recurrent, kept):
     options = {"recurrent": recurrent, "device": "cuda"}
     (engine, _), (fresh, _), cancel = start(cache_bytes=PLENTY, **options), start(**options), Event()
     chat = turn(engine, text(1, 1000)) + text(2, 1500)
@@ -113,14 +113,14 @@ def test_spans_cut_a_prompt_into_the_same_chunks(start, length):
     def chunks(span):
         engine, backend = start(device="cuda", prefill=100, prefill_span=span)
         reply(engine, text(1, length), 1)
-        reads = [call[1:] for call in backend.calls if call[0] == "prefill"]
-        assert len(reads) <= -(-length // max(span // 100 * 100, 100))
-        return [(at, min(at + 100, first + rows)) for first, rows in reads for at in range(first, first + rows, 100)]
+        spans = [call[1:] for call in backend.calls if call[0] == "prefill"]
+        assert len(spans) <= -(-length // max(span // 100 * 100, 100))
+        return [(at, min(at + 100, first + rows)) for first, rows in spans for at in range(first, first + rows, 100)]
 
     assert chunks(1) == chunks(350) == chunks(16384)
 
 
-def test_dropped_reasoning_goes_back_to_the_prompts_last_window(start):
+def test_dropped_reasoning_goes_back_to_the_prompts_last_step(start):
     engine, _ = start(cache_bytes=PLENTY)
     turn(engine, prompt := text(1, 1000))
     assert reused(engine, prompt[:-7] + text(2, 30)) == 993
@@ -146,14 +146,14 @@ def test_a_side_request_costs_one_page_and_one_checkpoint_each_way(start):
     assert [backend.count(kind) for kind in ("save_page", "load_page", "restore", "prefill")] == [1, 1, 1, 0]
 
 
-def test_a_long_read_leaves_a_checkpoint_every_16k_tokens(start):
+def test_a_long_prefill_leaves_a_checkpoint_every_16k_tokens(start):
     engine, backend = start(cache_bytes=PLENTY, max_context=40000, prefill=4096)
     turn(engine, prompt := text(1, 39000))
     assert (backend.count("checkpoint"), backend.count("prefill")) == (3, 10)
     assert [reused(engine, [*prompt[:at], 0]) for at in (38000, 20000)] == [32768, 16384]
 
 
-def test_a_long_system_prompt_gets_a_checkpoint_and_a_short_one_no_batch(start):
+def test_a_long_system_prompt_gets_a_checkpoint_and_a_short_one_no_extra_chunk(start):
     engine, backend = start(cache_bytes=PLENTY)
     turn(engine, text(1, 400), preamble=lambda: 100)
     assert backend.count("prefill") == 1
@@ -166,7 +166,7 @@ def test_prompts_that_were_seen_to_part_get_a_checkpoint_there(start):
     assert [reused(engine, text(1, 700) + text(question, 300)) for question in (2, 3, 4)] == [0, 0, 700]
 
 
-def test_a_cancelled_read_goes_on_where_it_stopped(start):
+def test_a_cancelled_prefill_goes_on_where_it_stopped(start):
     engine, _ = start(cache_bytes=PLENTY)
     cancel, seen = Event(), []
     assert reply(engine, text(1, 2000), 5, cancel=cancel, progress=lambda *_: cancel.set()) == []
@@ -196,7 +196,7 @@ def test_stale_conversations_make_way_for_a_shorter_one_in_use(start):
         assert engine.prompt_tokens_reused == len(before) - 1
 
 
-def test_a_conversation_too_long_to_park_keeps_its_start(start):
+def test_a_conversation_too_long_to_offload_keeps_its_start(start):
     engine, _ = start(recurrent=False, cache_bytes=3 * PAGE_BYTES)
     chat = turn(engine, text(1, 3000))
     turn(engine, text(2, 2000))
@@ -212,7 +212,7 @@ def test_nothing_is_reused_without_a_budget_or_after_forgetting(start):
     assert reused(engine, chat) == 0
 
 
-def test_the_prompts_rate_counts_only_what_was_read(start, monkeypatch):
+def test_the_prompts_rate_counts_only_what_was_prefilled(start, monkeypatch):
     engine, backend = start(cache_bytes=PLENTY)
     chat = turn(engine, text(1, 1000))
     monkeypatch.setattr("greenroom.generation.engine.perf_counter", lambda: backend.count("decode"))

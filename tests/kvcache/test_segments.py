@@ -11,7 +11,7 @@ from greenroom.generation.inputs import embed
 from greenroom.kvcache.segments import Embeddings, Prompt
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
-from tests.support.scripted_requests import reply
+from tests.support.random_conversations import reply
 
 SETTINGS = Settings(max_context=128, prefill=16, short_read=12)
 BEFORE, AFTER = list(range(20, 50)), list(range(60, 80))

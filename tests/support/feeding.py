@@ -76,9 +76,8 @@ def prefill_logits(backend, model, tokens, stops):
 def reference_logits(model, tokens):
     """Every token's scaled logits, from one pass of the reference backend."""
     with opened(model, backend="reference") as backend:
-        return backend.prefill_all(backend.sequence, embed(model, tokens, 0, len(tokens))) * np.float32(
-            model.logit_scale
-        )
+        logits = backend.prefill_all(backend.sequence, embed(model, tokens, 0, len(tokens)))
+    return logits * np.float32(model.logit_scale)
 
 
 def mean_kl(truth, logits):

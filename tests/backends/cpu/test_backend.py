@@ -39,7 +39,7 @@ def test_threads_and_instruction_sets_move_no_bit(model, expected, isa, workers)
         assert decode_logits(backend, model, TOKENS, rows=3).tobytes() == expected.tobytes()
 
 
-def test_rows_in_a_window_and_earlier_sequences_move_no_bit(model, expected):
+def test_rows_in_a_step_and_earlier_sequences_move_no_bit(model, expected):
     with opened(model, pool_workers=2, max_context=len(TOKENS)) as backend:
         for rows in range(1, 9):
             decode_logits(backend, model, TOKENS[::-1][: 8 * rows + 1])
@@ -55,7 +55,7 @@ def test_the_size_of_a_sliding_windows_ring_moves_no_bit(model, expected):
         assert decode_logits(backend, model, TOKENS, start=43).tobytes() == expected[43:].tobytes()
 
 
-def test_batches_have_the_bits_of_windows(model, expected):
+def test_prefill_has_the_bits_of_decode_steps(model, expected):
     stops = [1, 38, 41, 60]
     with opened(model, pool_workers=3, expert_cache=9) as backend:
         assert prefill_logits(backend, model, TOKENS, stops).tobytes() == expected[np.array(stops) - 1].tobytes()

@@ -12,13 +12,13 @@ LAYERS, EXPERTS, USED = 4, 10, 3
 H, T, F = Placement.CPU, Placement.SLOT, Placement.FETCH
 
 
-def offered(share=0.0, balanced=False, carry=0.0, reuse=False, landing=4, ahead=0):
-    """Offer i lies at 100 + i: the landing slots, and then `ahead` for each layer. Expert 0 is cached."""
+def dispatch_with(share=0.0, balanced=False, carry=0.0, reuse=False, staging=4, prefetch=0):
+    """Reserved slot i lies at 100 + i: the staging slots, and then `prefetch` for each layer. Expert 0 is cached."""
     model = SimpleNamespace(layers=range(LAYERS), experts_per_layer=EXPERTS, experts_used=USED)
-    dispatch = Dispatch(model, landing + LAYERS * ahead, np.zeros)
+    dispatch = Dispatch(model, staging + LAYERS * prefetch, np.zeros)
     dispatch.table[:, 0], dispatch.sources[:], dispatch.filled[:] = 7, 9, -1
     dispatch.reserved[:] = 100 + np.arange(len(dispatch.reserved))
-    dispatch.slot_ranges[:] = [(0, landing, landing + layer * ahead, ahead) for layer in range(LAYERS)]
+    dispatch.slot_ranges[:] = [(0, staging, staging + layer * prefetch, prefetch) for layer in range(LAYERS)]
     dispatch.fetch_rule[:] = share, balanced, carry, reuse
     return dispatch
 
@@ -28,7 +28,7 @@ def choices(*rows):
 
 
 def test_the_first_distinct_misses_with_a_source_are_fetched():
-    dispatch = offered(share=0.5)
+    dispatch = dispatch_with(share=0.5)
     dispatch.sources[1, 5] = 0
     routed = choices([5, 0, 8], [2, 8, 3])
     assert decide(dispatch, 1, routed, None).fetched == {8: 100, 2: 101}
@@ -46,28 +46,28 @@ def test_the_first_distinct_misses_with_a_source_are_fetched():
         ({"share": 0.25, "balanced": True, "carry": 0.9}, [0, 0, 0, 0]),
         ({"share": 0.375, "balanced": True}, [1, 1, 1, 1]),
         ({"share": 1, "balanced": True, "reuse": True}, [2, 2, 2, 2]),
-        ({"share": 1, "landing": 3}, [2, 1, 0, 0]),
-        ({"share": 1, "landing": 1, "reuse": True}, [1, 1, 1, 1]),
-        ({"share": 1, "landing": 0, "reuse": True}, [0, 0, 0, 0]),
+        ({"share": 1, "staging": 3}, [2, 1, 0, 0]),
+        ({"share": 1, "staging": 1, "reuse": True}, [1, 1, 1, 1]),
+        ({"share": 1, "staging": 0, "reuse": True}, [0, 0, 0, 0]),
     ],
 )
-def test_the_terms_and_the_slots_say_how_many_of_two_misses(fetch_rule, fetches):
-    dispatch = offered(**fetch_rule)
+def test_the_fetch_rule_and_the_slots_say_how_many_of_two_misses(fetch_rule, fetches):
+    dispatch = dispatch_with(**fetch_rule)
     for layer in range(LAYERS):
         decide(dispatch, layer, choices([0, 1, 2]), None)
     assert dispatch.fetches.tolist() == fetches
 
 
-def test_layers_of_one_size_go_round_their_landing_slots():
-    dispatch = offered(share=1, reuse=True, landing=5)
+def test_layers_of_one_size_go_round_their_staging_slots():
+    dispatch = dispatch_with(share=1, reuse=True, staging=5)
     dispatch.slot_ranges[:, :2] = [(0, 3), (3, 2), (0, 3), (3, 2)]
     slots = [list(decide(dispatch, layer, choices([0, 1, 2]), None).fetched.values()) for layer in range(LAYERS)]
     assert slots == [[100, 101], [103, 104], [102, 100], [103, 104]]
     assert dispatch.filled.tolist() == [22, 2, 21, 31, 32]
 
 
-def test_foreseen_experts_enter_the_next_layers_table():
-    dispatch = offered(landing=0, ahead=2)
+def test_prefetched_experts_enter_the_next_layers_table():
+    dispatch = dispatch_with(staging=0, prefetch=2)
     dispatch.sources[1, 4] = 0
     assert decide(dispatch, 0, choices([0, 1, 2]), choices([0, 4, 6], [6, 9, 1])).prefetched == {6: 102, 9: 103}
     assert dispatch.filled.tolist() == [-1, -1, 16, 19, -1, -1, -1, -1]

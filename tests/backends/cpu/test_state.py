@@ -25,7 +25,7 @@ def model(request, tmp_path_factory):
     return load(write_tiny(path, family, mtp=drafts, **SIZES | sizes), path if drafts else None)
 
 
-def spoilt_window(backend, model, position, rows, right):
+def spoilt_step(backend, model, position, rows, right):
     """The logits of the rows that are right. The others have other tokens, and the last of them is NaN."""
     step = embed(model, TOKENS[: position + right] + OTHERS, position, position + rows)
     step.embeddings[max(right, rows - 1) :] = np.nan
@@ -39,25 +39,25 @@ def test_rejected_rows_leave_no_trace(model, settings):
     with opened(model, prefill=MAX_STEP_ROWS, **settings) as backend:  # the shortest ring for a sliding window
         found = []
         for rows, right in shapes:
-            found += list(spoilt_window(backend, model, len(found), rows, right))
+            found += list(spoilt_step(backend, model, len(found), rows, right))
         expected = decode_logits(backend, model, TOKENS[: len(found)], rows=1)
     assert np.isfinite(expected).all() and np.stack(found).tobytes() == expected.tobytes()
 
 
-def test_a_read_may_follow_any_row_of_a_window(model):
+def test_a_prefill_may_follow_any_row_of_a_step(model):
     with opened(model) as backend:
         expected = backend.prefill(embed(model, TOKENS, 0, 70))().tobytes()
         for right in range(1, MAX_STEP_ROWS + 1):
             prefill_logits(backend, model, TOKENS, [41])
-            spoilt_window(backend, model, 41, MAX_STEP_ROWS, right)
+            spoilt_step(backend, model, 41, MAX_STEP_ROWS, right)
             assert backend.prefill(embed(model, TOKENS, 41 + right, 70))().tobytes() == expected
 
 
 @pytest.mark.parametrize(("kv", "accepted"), [("f16", [1, 3, 8]), ("int8", [4])])  # the third row ends a page
-def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, accepted):
+def test_a_saved_sequence_goes_on_from_any_row_of_its_last_step(model, kv, accepted):
     def going_on(backend, position):
-        guess = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.mtp else b""
-        return guess + decode_logits(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
+        drafted = backend.draft(embed(model, OTHERS, position, position + 1)).logits().tobytes() if model.mtp else b""
+        return drafted + decode_logits(backend, model, (TOKENS[:position] + OTHERS)[:275], start=position).tobytes()
 
     start, settings = PAGE_TOKENS - 3, {"kv": kv, "max_context": 275, "prefill": 64}  # the last page is short
     with opened(model, **settings) as first, opened(model, **settings) as second:
@@ -77,7 +77,7 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(model, kv, acc
         memory.save_page(0)
 
 
-def test_only_a_model_without_running_state_can_go_back_anywhere(model):
+def test_only_a_model_without_recurrent_state_can_go_back_anywhere(model):
     with opened(model) as backend:
         expected = decode_logits(backend, model, TOKENS[:40])
         if backend.sequence.memory.checkpoint_bytes:
@@ -89,7 +89,7 @@ def test_only_a_model_without_running_state_can_go_back_anywhere(model):
 
 
 @pytest.mark.parametrize(("family", "head_size"), [("granitemoe", 64), ("gpt-oss", 128), ("qwen4exp", 256)])
-def test_int8_keys_and_values_are_near_f16_and_the_same_however_they_are_run(family, head_size, tmp_path):
+def test_an_int8_kv_cache_is_near_f16_and_the_same_however_it_is_run(family, head_size, tmp_path):
     model, tokens = load(write_tiny(tmp_path / "model.gguf", family, "F32", **SIZES, head_size=head_size)), TOKENS[:70]
     with opened(model) as backend:
         exact, f16_bytes = decode_logits(backend, model, tokens), backend.sequence.memory.page_bytes

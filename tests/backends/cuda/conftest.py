@@ -1,4 +1,4 @@
-"""Each test of the CUDA backend runs twice: on the emulator, which CI has, and on a real card."""
+"""Each test of the CUDA backend runs twice: on the emulator, which CI has, and on a real GPU."""
 
 from contextlib import closing
 
@@ -12,18 +12,18 @@ from tests.support.feeding import OneSequence
 
 
 @pytest.fixture(scope="session")
-def workshop(tmp_path_factory):
+def builder(tmp_path_factory):
     if not emulator.is_available():
         pytest.skip("the CUDA emulator needs g++ on x86-64 Linux")
-    return emulator.Workshop(tmp_path_factory.mktemp("emulator"))
+    return emulator.KernelBuilder(tmp_path_factory.mktemp("emulator"))
 
 
-@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def new_gpu(request):
-    if request.param == "card":
+    if request.param == "gpu":
         return CudaGpu
-    workshop = request.getfixturevalue("workshop")
-    return lambda link_limit=None: emulator.EmulatedGpu(workshop, link_limit)
+    builder = request.getfixturevalue("builder")
+    return lambda link_limit=None: emulator.EmulatedGpu(builder, link_limit)
 
 
 @pytest.fixture

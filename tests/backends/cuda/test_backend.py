@@ -63,8 +63,8 @@ def test_placement_changes_no_bit(open_cuda, tmp_path):
     results, counters = [], []
     for placement in placements:
         with open_cuda(model, **placement) as backend:
-            read = prefill_logits(backend, model, tokens, [5, 12])
-            results.append(np.vstack([read, decode_logits(backend, model, tokens, rows=2, start=12)]))
+            prefilled = prefill_logits(backend, model, tokens, [5, 12])
+            results.append(np.vstack([prefilled, decode_logits(backend, model, tokens, rows=2, start=12)]))
             counters.append(backend.counters)
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() == results[0].tobytes() for result in results] == [True] * len(placements)
@@ -82,10 +82,10 @@ def test_copies_that_run_ahead_and_are_kept_change_no_bit(open_cuda, tmp_path, m
     tokens, results, kept = some_tokens(model, 33), [], []
     for slots in 120, 75, 9:
         with open_cuda(model, expert_cache=slots, ram_mode="pinned") as backend:
-            read = [backend.prefill(embed(model, tokens, start, start + 15))().copy() for start in (0, 15)]
+            prefilled = [backend.prefill(embed(model, tokens, start, start + 15))().copy() for start in (0, 15)]
             kept.append(backend.counters.swaps)
             backend.end_prefill()
-            results.append(np.vstack([*read, decode_logits(backend, model, tokens, start=30)]).tobytes())
+            results.append(np.vstack([*prefilled, decode_logits(backend, model, tokens, start=30)]).tobytes())
     assert results == [results[0]] * 3
     assert min(kept[1:]) > 0
 
@@ -99,7 +99,7 @@ def test_the_number_of_rows_changes_no_bit(open_cuda, tmp_path, family):
     assert others == [single, single]
 
 
-def test_biases_sinks_and_a_ring_of_keys_change_no_bit_with_placement_or_rows(open_cuda, tmp_path):
+def test_biases_sinks_and_a_kv_ring_change_no_bit_with_placement_or_rows(open_cuda, tmp_path):
     model = small(tmp_path, "gpt-oss", "F32")
     tokens = some_tokens(model, 40)
     fetching = {"expert_cache": 14, "ram_mode": "pinned", "pcie_frac": 0.5, "foresight_slots": 2, "foresight_budget": 4}
@@ -110,8 +110,8 @@ def test_biases_sinks_and_a_ring_of_keys_change_no_bit_with_placement_or_rows(op
         (3, {"expert_cache": 0, "prefill": 14}),
     ):
         with open_cuda(model, **settings) as backend:
-            read = prefill_logits(backend, model, tokens, [11, 25, 34])
-            results.append(np.vstack([read, decode_logits(backend, model, tokens, rows, start=34)]))
+            prefilled = prefill_logits(backend, model, tokens, [11, 25, 34])
+            results.append(np.vstack([prefilled, decode_logits(backend, model, tokens, rows, start=34)]))
             assert (backend.counters.cpu_experts > 0) == (rows != 8)
     assert np.isfinite(results[0]).all()
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
@@ -137,12 +137,12 @@ def test_fused_tensors_change_no_bit(open_cuda, tmp_path, family):
     tokens, results = some_tokens(apart, 7), []
     for model in apart, load(fuse(tmp_path / "small.gguf", tmp_path / "fused.gguf")):
         with open_cuda(model, expert_cache=9, ram_mode="mmap") as backend:
-            read = prefill_logits(backend, model, tokens, [5])
-            results.append(np.vstack([read, decode_logits(backend, model, tokens, start=5)]).tobytes())
+            prefilled = prefill_logits(backend, model, tokens, [5])
+            results.append(np.vstack([prefilled, decode_logits(backend, model, tokens, start=5)]).tobytes())
     assert results[0] == results[1]
 
 
-def test_a_stalled_pool_ends_the_window_and_the_next_sequence_is_right(open_cuda, tmp_path, monkeypatch):
+def test_a_stalled_pool_ends_the_step_and_the_next_sequence_is_right(open_cuda, tmp_path, monkeypatch):
     model = small(tmp_path, "granitemoe", "Q8_0")
     tokens = some_tokens(model, 3)
     with open_cuda(model, expert_cache=0) as backend:
@@ -165,7 +165,7 @@ def test_a_pool_that_is_starved_for_a_while_costs_only_time(open_cuda, tmp_path,
 
 
 @pytest.mark.gpu
-def test_a_card_that_takes_too_long_ends_the_window_and_gets_no_more_work(tmp_path, monkeypatch):
+def test_a_gpu_that_takes_too_long_ends_the_step_and_gets_no_more_work(tmp_path, monkeypatch):
     model = small(tmp_path, "granitemoe", "Q8_0")
     tokens = some_tokens(model, 3)
     with opened(model, device="cuda", expert_cache=model.expert_count) as backend:

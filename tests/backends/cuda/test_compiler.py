@@ -1,4 +1,4 @@
-"""Every kernel compiles for the cards that users have. This needs NVRTC, and no GPU."""
+"""Every kernel compiles for the GPUs that users have. This needs NVRTC, and no GPU."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

@@ -16,7 +16,7 @@ from tests.support.blocks import random_blocks
 from tests.support.feeding import load
 from tests.support.mailbox import compute_expert
 
-NO_BIASES = None, (None, None, None)  # a window's routed experts, and ExpertBiases
+NO_BIASES = None, (None, None, None)  # a step's routed experts, and ExpertBiases
 
 
 def random_expert(kind, hidden, width):
@@ -41,7 +41,7 @@ def run(gpu, *launches):
     gpu.capture(launches)()
 
 
-def in_a_window(gpu, experts, index, x):
+def in_a_step(gpu, experts, index, x):
     (rows, hidden), width = x.shape, experts.width
     slot, layout = in_a_slot(gpu, experts, index)
     slots, given = torch.full((rows,), slot, device=gpu.device), torch.from_numpy(x).to(gpu.device)
@@ -98,7 +98,7 @@ def assert_same_bits(gpu, experts, index):
     # Rows of very different sizes, the last so small that it quantises to nothing.
     x = np.random.default_rng(index).standard_normal((3, experts.gate.columns), np.float32)
     x *= np.float32([[1], [300], [1e-35]])
-    on_gpu = in_a_window(gpu, experts, index, x)
+    on_gpu = in_a_step(gpu, experts, index, x)
     assert np.isfinite(on_gpu).all() and on_gpu[0].std() > 0
     for isa in supported_isas():
         with closing(Pool(2, isa)) as pool:
@@ -119,7 +119,7 @@ def test_real_granite_experts_have_the_same_bits_on_the_cpu_and_the_gpu(new_gpu,
 
 
 @pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
-def test_a_batch_through_an_expert_matches_float64(new_gpu, kind):
+def test_a_prefill_through_an_expert_matches_float64(new_gpu, kind):
     size = max(kind.block_values, 192)
     experts = random_expert(kind, size, size)
     x = np.random.default_rng(0).standard_normal((203 if kind.name == "Q2_0" else 9, size), np.float32)

@@ -34,8 +34,8 @@ def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, t
             last = backend.prefill(embed(model, tokens, 3, 70))().copy()
             backend.end_prefill()
             streamed.append(backend.counters.prompt_experts_streamed)
-            guess = backend.draft(embed_mtp(model, tokens[70], 70)).logits().copy()
-            results.append(np.vstack([last, decode_logits(backend, model, tokens, start=70), guess]))
+            drafted = backend.draft(embed_mtp(model, tokens[70], 70)).logits().copy()
+            results.append(np.vstack([last, decode_logits(backend, model, tokens, start=70), drafted]))
     assert errors(reference_logits(model, tokens)[69:], results[0][:3]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 3
     assert streamed[2] == model.expert_count - 6 < min(streamed[:2])
@@ -56,7 +56,7 @@ def test_the_cpus_share_of_a_short_prompt_changes_no_bit(open_cuda, tmp_path, fa
     assert counters[1].prompt_experts_on_cpu > 0 == counters[0].prompt_experts_on_cpu
 
 
-def test_a_read_stops_between_layers_and_the_next_is_right(open_cuda, tmp_path, monkeypatch):
+def test_a_prefill_stops_between_layers_and_the_next_is_right(open_cuda, tmp_path, monkeypatch):
     monkeypatch.setattr(cuda_memory, "SHORT_CHUNK_PAIRS", 0)
     model = small(tmp_path, "granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}, layers=3, experts=40, width=32)
     tokens, shares = some_tokens(model, 20), []

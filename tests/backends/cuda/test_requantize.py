@@ -1,4 +1,4 @@
-"""A large draft layer's experts are requantised to Q2_0 on their way to the card."""
+"""A large MTP layer's experts are requantised to Q2_0 on their way to the GPU."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -31,8 +31,8 @@ def as_floats(matrix):
     return replace(matrix, type=TYPES["F32"], data=dequantize_tensor(matrix).reshape(-1).view(np.uint8))
 
 
-def on_the_card(new_gpu, *matrices):
-    """The values that the card holds of each, as blocks of 64."""
+def on_the_gpu(new_gpu, *matrices):
+    """The values that the GPU holds of each, as blocks of 64."""
     held = FeedForward(*(replace(matrix, type=Q2_0) for matrix in matrices))
     layout = ExpertLayout.of(held)
     slots = np.empty((EXPERTS, layout.nbytes), np.uint8)
@@ -52,7 +52,7 @@ def least_errors(blocks):
 def test_the_squared_error_is_near_the_least_possible(new_gpu, monkeypatch):
     matrices = stack("Q4_K", 0), stack("Q8_0", 1), stack("F32", 2)
     monkeypatch.setattr(weights, "_STAGING_BYTES", 2 * matrices[0].matrix_bytes)  # rounds of 2, 2 and 1 experts
-    for matrix, held in zip(matrices, on_the_card(new_gpu, *matrices), strict=True):
+    for matrix, held in zip(matrices, on_the_gpu(new_gpu, *matrices), strict=True):
         blocks = dequantize_tensor(matrix).reshape(-1, 64)
         excess = np.square(held - blocks).sum(-1) / least_errors(blocks)
         assert excess.mean() < 1.01 and excess.max() < 1.1
@@ -66,7 +66,7 @@ def test_values_that_q2_0_can_hold_stay_exact(new_gpu):
     odd[::3], odd[::6, 5] = 0, -0.75
     fused = np.hstack([part.reshape(EXPERTS, -1) for part in (values, odd)]).view(np.uint8)
     gate, up = (Tensor("fused", TYPES["F32"], SHAPE, half) for half in np.hsplit(fused, 2))
-    np.testing.assert_array_equal(on_the_card(new_gpu, gate, up, small), [values, odd, values])
+    np.testing.assert_array_equal(on_the_gpu(new_gpu, gate, up, small), [values, odd, values])
 
 
 def test_a_requantised_layer_drafts_alike_and_changes_no_logit(open_cuda, tmp_path, monkeypatch):

@@ -30,18 +30,18 @@ def standin(tmp_path_factory):
         path.unlink()
 
 
-def read_and_decode(backend, model, rows):
-    read = prefill_logits(backend, model, TOKENS, [2048, PROMPT])
-    return np.vstack([read, decode_logits(backend, model, TOKENS, rows, start=PROMPT)])
+def prefill_and_decode(backend, model, rows):
+    prefilled = prefill_logits(backend, model, TOKENS, [2048, PROMPT])
+    return np.vstack([prefilled, decode_logits(backend, model, TOKENS, rows, start=PROMPT)])
 
 
-def on_the_card(model, slots, **chosen):
+def on_the_gpu(model, slots, **chosen):
     common = {"device": "cuda", "max_context": 4096, "prefill": 2048, "ram_mode": "pinned", "pool_workers": 3}
     return opened(model, expert_cache=slots, **common | chosen)
 
 
 def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
-    """After a short prompt and after a batched one."""
+    """After a short prompt and after a prefilled one."""
     fifth, half = standin.expert_count // 5, standin.expert_count // 2
     foresight = {"foresight_slots": 4, "foresight_budget": 16, "verify": True}
     placements = [
@@ -57,9 +57,9 @@ def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
     ]
     results, counters = [], []
     for slots, chosen in placements:
-        with on_the_card(standin, slots, **chosen) as backend:
+        with on_the_gpu(standin, slots, **chosen) as backend:
             results.append(
-                np.vstack([decode_logits(backend, standin, TOKENS[:20]), read_and_decode(backend, standin, 1)])
+                np.vstack([decode_logits(backend, standin, TOKENS[:20]), prefill_and_decode(backend, standin, 1)])
             )
             counters.append(backend.counters)
     assert [result.tobytes() == results[0].tobytes() for result in results] == [True] * len(placements)
@@ -70,11 +70,11 @@ def test_logits_are_the_same_bytes_wherever_the_experts_are(standin):
     assert min(resident.foresight_hits, resident.pcie_fetches, resident.verified_ok, governed.foresight_copies) > 0
 
 
-def test_no_size_of_window_and_no_streaming_changes_a_bit(standin):
-    with on_the_card(standin, 32, spec=None) as backend:
-        results = [read_and_decode(backend, standin, rows).tobytes() for rows in range(1, 9)]
-    with on_the_card(standin, 32, kv_resident=1024) as backend:
-        results += [read_and_decode(backend, standin, rows).tobytes() for rows in (1, 8)]
+def test_no_size_of_step_and_no_kv_offload_changes_a_bit(standin):
+    with on_the_gpu(standin, 32, spec=None) as backend:
+        results = [prefill_and_decode(backend, standin, rows).tobytes() for rows in range(1, 9)]
+    with on_the_gpu(standin, 32, kv_resident=1024) as backend:
+        results += [prefill_and_decode(backend, standin, rows).tobytes() for rows in (1, 8)]
     assert [result == results[0] for result in results] == [True] * 10
 
 
@@ -87,18 +87,18 @@ def test_logits_match_the_reference(standin):
     finally:
         torch.set_num_threads(threads)
     truth = every_row[[2047, *range(PROMPT - 1, len(TOKENS))]]
-    with on_the_card(standin, 32) as backend:
-        logits = read_and_decode(backend, standin, 1)
+    with on_the_gpu(standin, 32) as backend:
+        logits = prefill_and_decode(backend, standin, 1)
     assert mean_kl(truth, logits) <= ACCURACY_BAR
     # The stand-in counts even with a wrong layer, so that KL says little.
     assert np.median(np.linalg.norm(logits - truth, axis=1) / np.linalg.norm(truth, axis=1)) < 0.015
 
 
-def test_a_full_batch_stays_within_the_planned_memory(standin):
+def test_a_full_prefill_chunk_stays_within_the_planned_memory(standin):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    with on_the_card(standin, 32) as backend:
+    with on_the_gpu(standin, 32) as backend:
         backend.prefill(embed(standin, TOKENS, 0, 2048))
         backend.end_prefill()
     planned = fixed_vram_bytes(standin, Settings(max_context=4096, prefill=2048))

@@ -1,4 +1,4 @@
-"""Rejected rows, saved state, the forms of the KV cache, and the draft layer."""
+"""Rejected rows, saved state, the forms of the KV cache, and the MTP layer."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
 def with_rejections(backend, model, tokens, start, kept_rows):
-    """Each window has 8 rows, of which only the first few are these tokens."""
+    """Each step has 8 rows, of which only the first few are these tokens."""
     logits = []
     for kept in kept_rows:
         wrong = [(token + 1) % model.vocab for token in tokens[start + kept : start + 8]]
@@ -30,17 +30,17 @@ def test_rejected_rows_leave_no_trace(open_cuda, tmp_path, family):
     tokens = some_tokens(model, 40)
     with open_cuda(model, expert_cache=9, prefill=8) as backend:
         plain = decode_logits(backend, model, tokens[:27])
-        plain_read = backend.prefill(embed(model, tokens, 27, 32))().copy()
+        plain_prefill = backend.prefill(embed(model, tokens, 27, 32))().copy()
         backend.end_prefill()
         assert with_rejections(backend, model, tokens, 0, [1, 3, 8, 2, 7, 1, 5]).tobytes() == plain.tobytes()
-        assert backend.prefill(embed(model, tokens, 27, 32))().tobytes() == plain_read.tobytes()
+        assert backend.prefill(embed(model, tokens, 27, 32))().tobytes() == plain_prefill.tobytes()
         backend.end_prefill()
 
 
 @pytest.mark.parametrize(
     ("family", "chosen"), [("qwen4exp", {}), ("qwen4exp", {"kv_resident": 16, "kv": "int8"}), ("gpt-oss", {})]
 )
-def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(open_cuda, tmp_path, family, chosen):
+def test_a_saved_sequence_goes_on_from_any_row_of_its_last_step(open_cuda, tmp_path, family, chosen):
     model = small(tmp_path, family, "F32")
     tokens = some_tokens(model, 28)
     with open_cuda(model, expert_cache=9, max_context=PAGE_TOKENS + 8, **chosen) as backend:
@@ -55,7 +55,7 @@ def test_a_saved_sequence_goes_on_from_any_row_of_its_last_window(open_cuda, tmp
             assert decode_logits(backend, model, tokens, start=start).tobytes() == plain[start:].tobytes()
 
 
-def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
+def test_an_offloaded_kv_cache_changes_no_bit(open_cuda, tmp_path):
     model = small(tmp_path, "qwen4exp", "F32")
     tokens, results = some_tokens(model, 80), []
     for resident in None, 16, 40:
@@ -69,7 +69,7 @@ def test_streamed_keys_and_values_change_no_bit(open_cuda, tmp_path):
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
 
 
-def test_int8_keys_and_values_stay_near_the_reference(open_cuda, tmp_path):
+def test_an_int8_kv_cache_stays_near_the_reference(open_cuda, tmp_path):
     model = small(tmp_path, "granitemoe", "F32", used=13)  # no choice of experts for the rounding to tip over
     tokens = some_tokens(model, 30)
     truth = reference_logits(model, tokens)[21:]
@@ -92,11 +92,11 @@ def test_drafts_match_the_independent_pass_and_change_no_bit(open_cuda, tmp_path
     def check_drafts(backend, position, count):
         for at, expected in enumerate(expected_drafts(path, draft, tokens, position, count), position):
             short_head = at % 2 == 0
-            guess = backend.draft(embed(model, tokens, at, at + 1), short_head)
-            logits = guess.logits()
+            drafted = backend.draft(embed(model, tokens, at, at + 1), short_head)
+            logits = drafted.logits()
             assert errors(expected[: 100 if short_head else None], logits) < 5e-3
-            assert guess.token == logits.argmax()
-            assert guess.probability == pytest.approx(1 / np.exp(logits - logits.max()).sum(), rel=1e-4)
+            assert drafted.token == logits.argmax()
+            assert drafted.probability == pytest.approx(1 / np.exp(logits - logits.max()).sum(), rel=1e-4)
 
     def run(backend, check):
         parts = [with_rejections(backend, model, tokens, 0, [3])]

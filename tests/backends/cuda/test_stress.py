@@ -23,15 +23,15 @@ def test_no_copy_goes_wrong_in_resident_mode_with_heavy_swapping_and_foresight(t
     rng = np.random.default_rng(0)
     with (
         opened(model, device="cuda", **heavy) as backend,
-        opened(model, device="cuda", **heavy | {"verify": False}) as unchecked,  # which reuses its landing slots
+        opened(model, device="cuda", **heavy | {"verify": False}) as unchecked,  # which reuses its staging slots
         opened(model, device="cuda", expert_cache=model.expert_count) as full,
     ):
         for _ in range(40):
             tokens = rng.integers(0, model.vocab, 400).tolist()
             logits = []
             for each in backend, unchecked, full:
-                read = prefill_logits(each, model, tokens, [30])
-                logits.append(read.tobytes() + decode_logits(each, model, tokens, rows=1, start=30).tobytes())
+                prefilled = prefill_logits(each, model, tokens, [30])
+                logits.append(prefilled.tobytes() + decode_logits(each, model, tokens, rows=1, start=30).tobytes())
             assert logits[0] == logits[1] == logits[2]
             done = backend.counters
             if done.verified_ok >= 500_000:

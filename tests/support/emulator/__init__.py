@@ -37,7 +37,7 @@ def is_available():
     return sys.platform == "linux" and platform.machine() == "x86_64" and shutil.which("g++") is not None
 
 
-class Workshop:
+class KernelBuilder:
     """Builds kernels into shared libraries, once for all the emulated GPUs of a test run."""
 
     def __init__(self, folder):
@@ -65,9 +65,9 @@ class EmulatedGpu(SpoilingSlots):
 
     reaches_pageable_ram = False
 
-    def __init__(self, workshop, link_limit=None):
+    def __init__(self, builder, link_limit=None):
         super().__init__(link_limit)
-        self.workshop, self.held, self.ahead = workshop, [], []
+        self.builder, self.held, self.ahead = builder, [], []
         self.link = paced_link(link_limit, self.device)
         self.aside = self.landed = 0
         self.budget = 2**40
@@ -97,19 +97,19 @@ class EmulatedGpu(SpoilingSlots):
         """A CUDA graph's kernels are built when it first runs, as most tests run few."""
 
     def launch(self, launch):
-        self.workshop.build([launch.kernel])
-        self.workshop.functions[launch.kernel](ctypes.c_void_p(launch.parameters), *launch.grid, launch.threads)
+        self.builder.build([launch.kernel])
+        self.builder.functions[launch.kernel](ctypes.c_void_p(launch.parameters), *launch.grid, launch.threads)
 
     def capture(self, launches):
-        """What is aside runs as late as it may, so that a missing join shows."""
-        in_order, aside = [], []
+        """What is forked runs as late as it may, so that a missing join shows."""
+        in_order, forked = [], []
         for launch in launches:
             if launch.joins:
-                assert aside, "CUDA cannot join a branch that was never forked"
-                in_order, aside = in_order + aside, []
-            (aside if launch.forks else in_order).append(launch)
-        assert not aside, "CUDA cannot end a capture with a branch still open"
-        return lambda: (self.workshop.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
+                assert forked, "CUDA cannot join a branch that was never forked"
+                in_order, forked = in_order + forked, []
+            (forked if launch.forks else in_order).append(launch)
+        assert not forked, "CUDA cannot end a capture with a branch still open"
+        return lambda: (self.builder.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
 
     def multiply(self, x, weights):
         return torch.from_numpy(np.matmul(x.float().numpy(), weights.float().numpy().T))

@@ -1,4 +1,4 @@
-"""Draws tokens on the card. The logits cross the link only if someone asks for them."""
+"""Samples tokens on the GPU. The logits cross PCIe only if someone asks for them."""
 
 from collections.abc import Callable
 from itertools import product
@@ -14,34 +14,34 @@ from greenroom.backends.cuda.ops import Activation
 from greenroom.backends.cuda.transfer import copy_now, to_host, twin_of
 from greenroom.settings import MAX_STEP_ROWS
 
-_SURVEY_THREADS, _DRAW_THREADS, _SEGMENTS = 256, 1024, 32
+_SURVEY_THREADS, _SAMPLE_THREADS, _SEGMENTS = 256, 1024, 32
 _SMALL_TOP_K = 128  # beyond it, the radix select
 _GREEDY = SamplingMetadata(())
 
 
 class GpuSampler:
-    """A window's kernels depend on its rule and may have to wait for a grammar, so they are in no graph."""
+    """A step's kernels depend on its sampling parameters and may wait for a grammar, so they are in no CUDA graph."""
 
     def __init__(self, vocab: int, gpu: Gpu) -> None:
         self._gpu, self._vocab = gpu, vocab
         self.inbound = _mirror(gpu, (len(_parameters(_GREEDY)),), np.float32)
-        """The rule. It must reach the card between `prepare` and the draw."""
+        """The sampling parameters. They must reach the GPU between `prepare` and `sample`."""
         self._counts = _mirror(gpu, (vocab,), np.int32)  # as in sampling.cuh's Logits
         self._masks = _mirror(gpu, (MAX_STEP_ROWS, ceil_div(vocab, 32)), np.int32)
-        self._sampled = gpu.shared((MAX_STEP_ROWS, 2), np.int32)  # its Drawn
+        self._sampled = gpu.shared((MAX_STEP_ROWS, 2), np.int32)  # its Sampled
         self._logits = gpu.shared((MAX_STEP_ROWS * vocab,), np.float32)
         self._surveys, self._bins, self._entries = (
             torch.zeros(MAX_STEP_ROWS, words, dtype=torch.int32, device=gpu.device)
-            for words in (2 * _DRAW_THREADS, 4 * _SEGMENTS * _DRAW_THREADS, vocab)
+            for words in (2 * _SAMPLE_THREADS, 4 * _SEGMENTS * _SAMPLE_THREADS, vocab)
         )
         self._on_gpu: dict[int, torch.Tensor] = {}  # the logits, by their width
         self._launches: dict[tuple[int, bool, bool, bool], list[Launch]] = {}
         self._penalties: Penalties | None = None
         self._counted = 0  # tokens of their reply
-        self._rows = 0  # that the last draw has served
+        self._rows = 0  # that the last `sample` has served
 
     def record(self, rows: int, logits: Activation) -> None:
-        """Every window leaves its logits in the same buffer."""
+        """Every step leaves its logits in the same buffer."""
         for binned, penalised, masked in product((False, True), repeat=3):
             changes = (self._counts[1] if penalised else None, self._masks[1] if masked else None)
             self._launches[rows, binned, penalised, masked] = self._record(logits, rows, binned, changes)
@@ -105,20 +105,20 @@ class GpuSampler:
         def launch(name: str, grid: tuple[int, ...], threads: int, *arguments: Argument) -> Launch:
             return Launch(Kernel("sampling", template(name, vocab)), grid, threads, *arguments)
 
-        grid = (32 * _DRAW_THREADS // _SURVEY_THREADS, rows)
+        grid = (32 * _SAMPLE_THREADS // _SURVEY_THREADS, rows)
         survey = launch("survey_logits", grid, _SURVEY_THREADS, logits, surveys)
         if not binned:
-            return [survey, launch("sample_top_k", (rows,), _DRAW_THREADS, logits, surveys, sampled)]
-        grid = (ceil_div(vocab, ceil_div(vocab, _SEGMENTS * _DRAW_THREADS) * _DRAW_THREADS), rows)
-        binning = launch("bin_logits", grid, _DRAW_THREADS, logits, surveys, segments)
+            return [survey, launch("sample_top_k", (rows,), _SAMPLE_THREADS, logits, surveys, sampled)]
+        grid = (ceil_div(vocab, ceil_div(vocab, _SEGMENTS * _SAMPLE_THREADS) * _SAMPLE_THREADS), rows)
+        binning = launch("bin_logits", grid, _SAMPLE_THREADS, logits, surveys, segments)
         return [
             survey,
             binning,
-            launch("sample_from_bins", (rows,), _DRAW_THREADS, parameters, surveys, segments, sampled),
+            launch("sample_from_bins", (rows,), _SAMPLE_THREADS, parameters, surveys, segments, sampled),
         ]
 
     def _count(self, penalties: Penalties) -> list[tuple[int, int, int]]:
-        """Brings the host's counts up to date. Returns the copies that do the same for the card's."""
+        """Brings the host's counts up to date. Returns the copies that do the same for the GPU's."""
         counts, is_new = self._counts[0], penalties is not self._penalties
         if is_new:
             self._penalties, self._counted = penalties, 0
@@ -138,12 +138,12 @@ def _mirror(gpu: Gpu, shape: tuple[int, ...], dtype: type[np.generic]) -> Mirror
 
 
 def _piece(mirror: Mirror, start: int, size: int) -> tuple[int, int, int]:
-    """A copy of these bytes to the card."""
+    """A copy of these bytes to the GPU."""
     return mirror[1].data_ptr() + start, mirror[0].ctypes.data + start, size
 
 
 def _parameters(sampling: SamplingMetadata) -> list[float]:
-    """As sampling.cuh's Draws."""
+    """As sampling.cuh's Sampling."""
     given = sampling.penalties
     filters = (sampling.top_k, sampling.top_p, sampling.min_p) if sampling.temperature else (1, 1, 0)
     penalties = (given.repetition, given.presence, given.frequency) if given else (1, 0, 0)

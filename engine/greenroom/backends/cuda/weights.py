@@ -1,4 +1,4 @@
-"""The weights that stay in VRAM: the dense ones, and all of a draft layer."""
+"""The weights that stay in VRAM: the dense ones, and all of an MTP layer."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ class Weights:
         self._derived: dict[Tensor | Rope, torch.Tensor] = {}
         if model.mtp:
             self.mtp_experts = mtp_experts(model.mtp)
-            """Their types and shapes on the card."""
+            """Their types and shapes on the GPU."""
             self.first_mtp_slot = load_experts(model.mtp.layer.moe.experts, self.mtp_experts, gpu)
 
     def packed(self, tensor: Tensor) -> int:

@@ -41,7 +41,7 @@ def eventually(holds):
 
 
 class Budget:
-    """Stands for a card with `room` for the cache and a prefill's buffers."""
+    """Stands for a GPU with `room` for the cache and a prefill's buffers."""
 
     def __init__(self, gpu):
         self.room, self.held, self.peak = PLENTY, {}, 0
@@ -69,8 +69,8 @@ def test_the_cache_follows_an_injected_budget_with_the_same_logits(new_gpu, mode
     copies = {} if ram_mode == "mmap" else {"pcie_frac": 0.5, "foresight_slots": 1}
 
     def run():
-        read = prefill_logits(backend, model, tokens, [18])
-        return np.vstack([read, decode_logits(backend, model, tokens, rows=2, start=18)]).tobytes()
+        prefilled = prefill_logits(backend, model, tokens, [18])
+        return np.vstack([prefilled, decode_logits(backend, model, tokens, rows=2, start=18)]).tobytes()
 
     with opened_on(gpu, model, expert_cache=slots, ram_mode=ram_mode, prefill=9, verify=True, **copies) as backend:
         budget.follow(backend)
@@ -106,7 +106,7 @@ def test_the_cache_shrinks_between_the_layers_of_a_prefill(new_gpu, model, to_sc
 
 @pytest.mark.parametrize("is_readable", [False, True])
 def test_a_prefill_borrows_from_the_cache_and_keeps_to_the_plan(new_gpu, model, to_scale, is_readable):
-    """Without a budget the plan is the limit, and with `--vram-limit` it is although the card has more."""
+    """Without a budget the plan is the limit, and with `--vram-limit` it is although the GPU has more."""
     budget = Budget(gpu := new_gpu())
     if not is_readable:
         gpu.spare_vram = lambda: None

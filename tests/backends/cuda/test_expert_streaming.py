@@ -1,4 +1,4 @@
-"""A batch finds each expert in place, in whatever order its kernels and its copies come to run. No kernel is built."""
+"""A prefill finds each expert in place, in whatever order its kernels and copies run. No kernel is built."""
 
 import ctypes
 from collections import Counter, deque
@@ -88,7 +88,7 @@ class NotingShare:
         self.pairs += zip(pairs.tolist(), experts.tolist(), strict=True)
 
 
-def read(model, gpu, stream, routed, slots=16, is_short=False, between_layers=lambda layer: None):
+def run_span(model, gpu, stream, routed, slots=16, is_short=False, between_layers=lambda layer: None):
     """`routed` is (chunks, layers, rows, used). Each wave's kernel checks the bytes of the experts that it is to
     compute, and every pair must go to exactly one wave or to the CPU."""
 
@@ -106,9 +106,9 @@ def read(model, gpu, stream, routed, slots=16, is_short=False, between_layers=la
     stream.resume(0)
     for layer in range(LAYERS):
         for routing in routed[:, layer]:
-            gpu.held.append(on_card := torch.zeros(routing.size + 4, dtype=torch.int32))
-            gpu.queue(KERNELS, partial(on_card[: routing.size].copy_, torch.tensor(routing.ravel())))
-            stream.report(on_card[: routing.size].view(routing.shape))
+            gpu.held.append(on_gpu := torch.zeros(routing.size + 4, dtype=torch.int32))
+            gpu.queue(KERNELS, partial(on_gpu[: routing.size].copy_, torch.tensor(routing.ravel())))
+            stream.report(on_gpu[: routing.size].view(routing.shape))
             covered.append(done := [])
             share.pairs = []
             for wave in stream.waves(layer):
@@ -128,7 +128,7 @@ def end(stream, tier):
     prefill.end_prefill(tier)
 
 
-def read_at_random(model):
+def prefill_at_random(model):
     totals = Counter()
     for seed in range(40):
         rng = np.random.default_rng(seed)
@@ -157,7 +157,7 @@ def read_at_random(model):
                     chunks = 1 if is_short or slots < EXPERTS else rng.integers(1, 4)
                     choices = rng.random((chunks, LAYERS, rows, rng.choice([6, 20, EXPERTS]))).argsort()[..., :USED]
                     routed = (choices + rng.integers(EXPERTS)) % EXPERTS
-                    read(model, gpu, stream, routed, slots, is_short, between_layers)
+                    run_span(model, gpu, stream, routed, slots, is_short, between_layers)
             totals["kept"] += tier.counters.swaps - before
             end(stream, tier)
             assert_all_is_as_named(model, tier)
@@ -169,12 +169,12 @@ def test_a_span_streams_each_uncached_expert_once_for_all_its_chunks(model):
     gpu = LateGpu(np.random.default_rng(0))
     tier = tier_for(model, gpu, expert_cache=30, ram_mode="pinned", adapt_swaps=0)
     routed = np.random.default_rng(0).random((4, LAYERS, MOST_ROWS, EXPERTS)).argsort()[..., :USED]
-    read(model, gpu, expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS), routed, slots=EXPERTS)
+    run_span(model, gpu, expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS), routed, slots=EXPERTS)
     assert tier.counters.prompt_experts_streamed == model.expert_count - 30
 
 
 def test_no_order_of_the_streams_gives_a_kernel_or_the_cache_other_bytes(model):
-    read_at_random(model)
+    prefill_at_random(model)
 
 
 def ignore_releases(monkeypatch):
@@ -195,7 +195,7 @@ def evict_members_that_have_yet_to_run(monkeypatch):
 def test_without_each_rule_some_order_does(model, spoil, monkeypatch):
     spoil(monkeypatch)
     with pytest.raises(AssertionError, match="other bytes"):
-        read_at_random(model)
+        prefill_at_random(model)
 
 
 def test_a_failure_while_keeping_experts_leaves_the_cache_sound(model, monkeypatch):
@@ -210,10 +210,10 @@ def test_a_failure_while_keeping_experts_leaves_the_cache_sound(model, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(Cancelled):
         patch.setattr(expert_streaming, "copy_now", fail)
-        read(model, gpu, stream, routed)
+        run_span(model, gpu, stream, routed)
     for _ in range(2):
         end(stream, tier)
         tier.synchronize()
         assert_all_is_as_named(model, tier)
         assert tier.table[0, -2:].all()
-        read(model, gpu, stream, routed)
+        run_span(model, gpu, stream, routed)

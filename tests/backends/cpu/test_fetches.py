@@ -45,8 +45,8 @@ def counters_of(model, expected, rows=1, **settings):
     return c
 
 
-def with_window_copies(monkeypatch, copy):
-    """Has `copy(really_copy)` make the copies that windows start."""
+def with_step_fetches(monkeypatch, copy):
+    """Has `copy(really_copy)` make the copies that steps start."""
 
     class Slots(RamSlots):
         def copy(self, pieces):
@@ -83,8 +83,8 @@ def test_foresight(model, expected, ahead, budget):
         assert (counters.foresight_hits > 0) == (budget > 0)
 
 
-def test_look_ahead_beats_chance(model, expected):
-    """Each layer has a single slot, so a blind guess would be used about as often as any one expert is routed."""
+def test_prefetching_beats_chance(model, expected):
+    """Each layer has a single slot, so a blind prefetch would be used about as often as any one expert is routed."""
     counters = counters_of(model, expected, foresight_slots=1, foresight_budget=100, adapt_swaps=0)
     assert counters.foresight_hits / counters.foresight_copies > 1.5 * model.experts_used / model.experts_per_layer
 
@@ -97,7 +97,7 @@ def test_everything_at_once(model, expected, mode, lag):
 
 
 @pytest.mark.parametrize("mode", ["mmap", "resident"])
-def test_batches_between_windows_see_the_current_table(model, expected, mode):
+def test_prefills_between_steps_see_the_current_table(model, expected, mode):
     with opened(model, ram_mode=mode, **BUSY) as backend:
         for stop in range(10, len(TOKENS), 10):
             assert prefill_logits(backend, model, TOKENS, [stop]).tobytes() == expected[stop - 1].tobytes()
@@ -105,23 +105,23 @@ def test_batches_between_windows_see_the_current_table(model, expected, mode):
 
 
 def test_a_layer_waits_for_its_copies(model, expected, monkeypatch):
-    with_window_copies(monkeypatch, lambda copy: (time.sleep(0.003), copy()))
+    with_step_fetches(monkeypatch, lambda copy: (time.sleep(0.003), copy()))
     counters = counters_of(model, expected, 6, **BUSY)
     assert counters.pcie_fetches and counters.foresight_hits
 
 
 @pytest.mark.parametrize("settings", [{"pcie_frac": 0.5}, {"foresight_slots": 1, "foresight_budget": 9}])
-def test_what_a_window_copied_is_what_it_computes_from(model, expected, monkeypatch, settings):
-    with_window_copies(monkeypatch, lambda copy: None)
+def test_what_a_step_copied_is_what_it_computes_from(model, expected, monkeypatch, settings):
+    with_step_fetches(monkeypatch, lambda copy: None)
     with opened(model, expert_cache=CACHE, adapt_swaps=0, **settings) as backend:
         assert decode_logits(backend, model, TOKENS).tobytes() != expected.tobytes()
 
 
-def test_the_governor_measures_a_limited_link(model, expected):
+def test_the_governor_measures_limited_pcie_bandwidth(model, expected):
     with opened(model, expert_cache=CACHE, pcie_frac=None, link_limit=0.05) as backend:
         assert decode_logits(backend, model, TOKENS[:20], 2).tobytes() == expected[:20].tobytes()
         measured = backend.describe()["tier"]["governor"]
-        assert 0 < measured["pcie_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first guess
+        assert 0 < measured["pcie_gb_s"] < 0.05 and measured["pcie_share"] < 0.5  # neither is the first estimate
 
 
 def test_foresight_that_has_backed_off_leaves_the_layers_to_native_code(model, expected, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_failed_copy_leaves_nothing_running(model, expected, monkeypatch):
         time.sleep(0.003)
         running.pop()()
 
-    with_window_copies(monkeypatch, failing_once)
+    with_step_fetches(monkeypatch, failing_once)
     with opened(model, verify=True, **BUSY) as backend:
         with pytest.raises(OSError, match="disk is gone"):
             decode_logits(backend, model, TOKENS)
@@ -149,15 +149,15 @@ def test_a_failed_copy_leaves_nothing_running(model, expected, monkeypatch):
         assert decode_logits(backend, model, TOKENS).tobytes() == expected.tobytes()
 
 
-def test_a_stuck_copy_ends_the_window_and_bars_others_until_it_is_over(model, expected, monkeypatch):
+def test_a_stuck_copy_ends_the_step_and_bars_others_until_it_is_over(model, expected, monkeypatch):
     freed = threading.Event()
-    with_window_copies(monkeypatch, lambda copy: (freed.wait(60), copy()))
+    with_step_fetches(monkeypatch, lambda copy: (freed.wait(60), copy()))
     with opened(model, **BUSY) as backend:
         with monkeypatch.context() as impatient:
             impatient.setattr(fetch_thread, "TIMEOUT_S", 0.3)
-            for step in backend.decode, backend.decode, backend.prefill:
+            for run in backend.decode, backend.decode, backend.prefill:
                 with pytest.raises(EngineFault, match="did not finish"):
-                    step(embed(model, TOKENS, 0, 8))
+                    run(embed(model, TOKENS, 0, 8))
         freed.set()
         for _ in range(1000):
             if not backend.describe()["fetches_under_way"]:

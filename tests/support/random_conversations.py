@@ -1,4 +1,4 @@
-"""Random conversations that go on, branch, are cut off and fail, each reply compared with a fresh read's."""
+"""Random conversations that go on, branch, are cut off and fail, each reply compared with a fresh run's."""
 
 from itertools import islice
 from threading import Event
@@ -52,7 +52,7 @@ def converse(rng, engine, fresh, requests, longest, words, break_soon, after_eac
 
 
 def _interrupted(rng, engine, request, preamble, break_soon):
-    how = rng.choice(["not"] * 7 + ["in the read", "in the reply", "closed", "left open"] * 2 + ["fault"])
+    how = rng.choice(["not"] * 7 + ["in the prefill", "in the reply", "closed", "left open"] * 2 + ["fault"])
     cancel, left, said = Event(), rng.randint(0, 5), []
 
     def tick(*_):
@@ -60,7 +60,7 @@ def _interrupted(rng, engine, request, preamble, break_soon):
         if (left := left - 1) < 0:
             cancel.set()
 
-    options = {"progress": tick} if how == "in the read" else {}
+    options = {"progress": tick} if how == "in the prefill" else {}
     tokens = engine.generate(*request, cancel=cancel, preamble=lambda: preamble, **options)
     break_soon(left if how == "fault" else None)
     try:

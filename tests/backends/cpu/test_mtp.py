@@ -1,4 +1,4 @@
-"""The draft layer's guesses, against an independent implementation, and what they must leave alone."""
+"""The MTP layer's draft tokens, against an independent implementation, and what they must leave alone."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def chain(backend, model, tokens, position, count=CHAIN):
 
 
 def chains(backend, model):
-    """By position: after one token, windows, reads, rejected rows and wrong drafts, and past the indexer's budget."""
+    """By position: after one token, steps, prefills, rejected rows and wrong drafts, and past the indexer's budget."""
     decode_logits(backend, model, TOKENS[:1])
     found = {1: chain(backend, model, TOKENS, 1)}
     decode_logits(backend, model, TOKENS[:14])
@@ -95,14 +95,15 @@ def test_drafts_move_no_bit_of_the_model(files, backend_name):
     assert results[0] == results[1]
 
 
-def test_a_guess_is_the_likeliest_token_and_has_no_chance_without_finite_logits(files):
+def test_a_draft_is_the_likeliest_token_and_has_no_chance_without_finite_logits(files):
     model = load(*files)
     with opened(model) as backend:
         decode_logits(backend, model, TOKENS[:5])
         step = embed(model, TOKENS, 5, 6)
-        guess = backend.draft(step)
-        powers = np.exp(guess.logits())
-        assert (guess.token, guess.probability) == (powers.argmax(), pytest.approx(powers.max() / powers.sum(), 1e-4))
+        drafted = backend.draft(step)
+        powers = np.exp(drafted.logits())
+        assert drafted.token == powers.argmax()
+        assert drafted.probability == pytest.approx(powers.max() / powers.sum(), 1e-4)
         step.embeddings[:] = np.nan
         assert backend.draft(step)[:2] == (0, 0)
         for start, stop in (0, 1), (5, 7):
