@@ -18,7 +18,7 @@ from huggingface_hub import constants
 from greenroom.cli.plan import run_plan
 from greenroom.errors import UserError
 from greenroom.generation.loading import open_model
-from greenroom.hub import catalogue, folders, gguf_download, http_download, range_requests, safetensors_download
+from greenroom.hub import catalogue, client, folders, gguf_download, http_download, range_requests, safetensors_download
 from greenroom.hub.discover import find_local_models
 from greenroom.hub.pull import pull_model
 from greenroom.hub.resolve import is_ready, resolve_model
@@ -167,7 +167,7 @@ def test_a_safetensors_model_from_a_mirror_without_hashes_gets_the_catalogues_an
     (weights,) = catalogue.STARTER.files
 
     def expected(size, told):
-        monkeypatch.setattr(safetensors_download.hub, "remote_file", lambda *_: range_requests.Remote("", size, told))
+        monkeypatch.setattr(client, "remote_file", lambda *_: range_requests.Remote("", size, told))
         return safetensors_download._remote(catalogue.STARTER.repository, Path("main", weights.name)).sha256
 
     assert expected(weights.size, None) == weights.sha256

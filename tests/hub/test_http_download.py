@@ -22,14 +22,13 @@ NAME, DATA, RANGE = "file.bin", random.Random(0).randbytes(400_000), 10_000
 KILLED = """
 import os, sys
 from pathlib import Path
-from greenroom.hub import range_requests
-from greenroom.hub import http_download
-transfer.RANGE_BYTES = 10_000, 10_000
+from greenroom.hub import http_download, range_requests
+http_download.RANGE_BYTES = 10_000, 10_000
 url, size, part, last = sys.argv[1:]
 def report(stage, done):
     if Path(part).stat().st_size >= int(last):
         os._exit(9)
-transfer.extend(connections.Remote(url, int(size), None), Path(part), int(size), report)
+http_download.extend(range_requests.Remote(url, int(size), None), Path(part), int(size), report)
 """
 
 
