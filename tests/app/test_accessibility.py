@@ -88,7 +88,7 @@ def test_every_interactive_widget_has_a_name_and_can_be_reached_with_tab(open_wi
         assert [each for each in nameless(wizard) if each.isVisible()] == [], step
 
 
-def test_the_keys_change_the_page_and_hide_the_strip(open_window):
+def test_the_keys_change_the_page_and_hide_the_side_panel(open_window):
     user = open_window("demo")
     window = user.window
     window.activateWindow()

@@ -25,7 +25,7 @@ from tests.support.window_driver import shown
 MACHINES = Path(__file__).parents[1] / "hardware" / "machines"
 
 
-def test_a_pc_with_a_card():
+def test_a_pc_with_a_gpu():
     facts = hardware_facts(json.loads((MACHINES / "5070-12gb.json").read_text()), probing=False)
     assert facts == [
         Fact("GPU", "GeForce RTX 5070", "11.0 GiB free of 12.0 GiB, PCIe at 50 GB/s"),
@@ -40,7 +40,7 @@ def test_the_plan_is_shown_with_its_reasons(verbose_model, machine, device):
     facts = plan_facts(made.to_json())
     assert Fact("Device", device, made.reasons["device"]) in facts
     assert Fact("Swaps in a round", "7", made.reasons["adapt_swaps"]) in facts
-    assert not any(fact.name == "KV type" for fact in facts)
+    assert not any(fact.name == "KV cache type" for fact in facts)
 
 
 def test_a_governed_setting_is_shown_as_automatic(verbose_model):
@@ -48,7 +48,7 @@ def test_a_governed_setting_is_shown_as_automatic(verbose_model):
     made = plan(load_hardware(MACHINES / "5070-12gb.json"), load_model(GgufFile(verbose_model)), overrides)
     values = {fact.name: fact.value for fact in plan_facts(made.to_json())}
     assert values["PCIe share"] == "adaptive"
-    assert (values["Foresight"], values["Link limit"], values["Verify copies"]) == ("1 slot a layer", "20 GB/s", "on")
+    assert (values["Foresight"], values["PCIe limit"], values["Verify copies"]) == ("1 slot a layer", "20 GB/s", "on")
 
 
 def test_the_hit_rate_is_recent_and_outlasts_the_reply():
@@ -84,12 +84,12 @@ def test_the_plotted_rate_is_that_of_the_last_second_of_each_reply():
     assert list(history.rates)[-3:] == pytest.approx([40, 25, 100])
 
 
-def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
+def test_the_page_and_the_side_panel_show_what_the_engine_reports(open_window):
     foresight = "--foresight-slots", "2", "--foresight-budget", "16"
     user = open_window("demo", "--device", "cpu", "--expert-cache", "64", "--pcie-frac", "0.5", *foresight, "--verify")
     user.start().request("Hello")
     user.request("Hello")
-    strip, page = user.window.side_panel, user.window.monitor
+    side_panel, page = user.window.side_panel, user.window.monitor
     stats = user.get("/stats")
     counters, request = stats["counters"], stats["recent_requests"][-1]
     assert stats["decode_tokens"] == request["completion_tokens"] - 1
@@ -99,7 +99,7 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
         "PCIe fetches\n{pcie_fetches:,}\nForesight copies\n{foresight_copies:,}\nForesight hits\n{foresight_hits:,}\n"
         "Verified\n{verified_ok:,} ok, 0 bad"
     ).format(**counters)
-    for name, view in (("Chat", strip), ("Monitor", page)):
+    for name, view in (("Chat", side_panel), ("Monitor", page)):
         user.go(name)
         user.wait(lambda view=view: totals in shown(view))
         assert view.figures.swaps.value.text() == f"{counters['swaps']:,}"
@@ -127,17 +127,17 @@ def test_the_page_and_the_strip_show_what_the_engine_reports(open_window):
     assert "has ended" in shown(page.warnings) and totals in shown(page)
     assert page.requests.rowCount() == 2 and page.plot.series[0] != []
 
-    # What only a card, or an engine that drafts, would report.
-    card = {"vram_used_bytes": 12 * 2**30, "vram_total_bytes": 12 * 2**30, "gpu_load": 0.87, "vram_overfilled": True}
+    # What only a GPU, or speculative decoding, would report.
+    gpu = {"vram_used_bytes": 12 * 2**30, "vram_total_bytes": 12 * 2**30, "gpu_load": 0.87, "vram_overfilled": True}
     drafts = {"drafts_offered": 200, "drafts_accepted": 150}
-    user.launcher.history.add({**stats, "memory": {**stats["memory"], **card}, "counters": {**counters, **drafts}})
-    for name, view in (("Chat", strip), ("Monitor", page)):
+    user.launcher.history.add({**stats, "memory": {**stats["memory"], **gpu}, "counters": {**counters, **drafts}})
+    for name, view in (("Chat", side_panel), ("Monitor", page)):
         user.go(name)
         assert "VRAM is overfilled" in shown(view.warnings)
         assert "VRAM\n12.0 GiB of 12.0 GiB" in shown(view) and "GPU load\n87%" in shown(view)
-        assert "Drafts accepted\n75% of 200" in shown(view)
-        for reading, borrower in ((None, "another program"), ({"done": 1, "total": 2}, "a prompt")):
-            user.launcher.history.add({**user.launcher.history.stats, "cache_slots": 40, "reading": reading})
+        assert "Draft tokens accepted\n75% of 200" in shown(view)
+        for prefill, borrower in ((None, "another program"), ({"done": 1, "total": 2}, "a long prompt")):
+            user.launcher.history.add({**user.launcher.history.stats, "cache_slots": 40, "reading": prefill})
             assert f"shrunk from 64 to 40 of 256 experts: {borrower}" in shown(view)
 
 

@@ -107,11 +107,11 @@ def test_a_stuck_engine_has_its_plan_previewed_and_is_gone_before_the_next(open_
     user.wait_until_ready()
 
 
-def test_a_restart_waits_until_the_card_has_given_the_memory_back(open_window, verbose_model, monkeypatch):
+def test_a_restart_waits_until_the_gpu_has_given_the_memory_back(open_window, verbose_model, monkeypatch):
     user = open_window(verbose_model, "--device", "cpu").start()
     old, history, early = user.engine.process_id, [], []
 
-    def memory(card):  # the driver lists the process for two more readings, and frees a GiB at each of the next three
+    def memory(gpu):  # the driver lists the process for two more polls, and frees a GiB at each of the next three
         history.append(min(max(len(history) - 2, 0), 3) * 2**30)
         early.append(user.engine._process)
         return SimpleNamespace(free=history[-1])

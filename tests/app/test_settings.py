@@ -71,7 +71,7 @@ def test_a_setting_is_explained_checked_previewed_obeyed_and_remembered(open_win
     assert open_window(verbose_model).launcher.flags == ["--expert-cache", "24"]
 
 
-def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window, tmp_path):
+def test_the_mtp_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window, tmp_path):
     user = open_window("demo")
     user.go("Settings")
     row, path = user.settings.engine.rows["draft"], tmp_path / "My MTP file.gguf"
@@ -87,7 +87,7 @@ def test_the_draft_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window,
     assert open_window("demo").launcher.flags == ["--draft", str(path)]
 
 
-def test_a_draft_file_stays_with_the_model_it_was_chosen_for(open_window, verbose_model, tmp_path):
+def test_an_mtp_file_stays_with_the_model_it_was_chosen_for(open_window, verbose_model, tmp_path):
     user = open_window(verbose_model, *CPU)
     user.go("Settings")
     box, path = user.settings.engine.rows["draft"].editor, str(tmp_path / "mtp.gguf")

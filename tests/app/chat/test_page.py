@@ -338,10 +338,10 @@ def test_a_killed_app_loses_no_sent_message(open_page, server, qtbot, tmp_path, 
     assert user.last.regenerate.isVisible()
 
 
-def test_a_long_read_shows_its_progress_until_the_reply_begins(user, server):
+def test_a_long_prefill_shows_its_progress_until_the_reply_begins(user, server):
     def report(done, total, request_id=None):
-        reading = {"request_id": request_id or user.page.session.turn.id, "reading": {"done": done, "total": total}}
-        user.page.session._engine.measured.emit(STATS | reading)
+        prefill = {"request_id": request_id or user.page.session.turn.id, "reading": {"done": done, "total": total}}
+        user.page.session._engine.measured.emit(STATS | prefill)
         user.wait(lambda: not user.page.transcript.drawing)
 
     user.say("Hi")

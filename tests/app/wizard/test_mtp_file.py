@@ -1,4 +1,4 @@
-"""The Models page adds the draft file to a model that is already here, through a real `pull`."""
+"""The Models page adds the MTP file to a model that is already here, through a real `pull`."""
 
 import pickle
 
@@ -18,7 +18,7 @@ cli.main()
 """
 
 
-def test_a_missing_draft_file_is_offered_and_its_failure_is_told(open_app, hub, tiny_qwen, tmp_path, monkeypatch):
+def test_a_missing_mtp_file_is_offered_and_its_failure_is_told(open_app, hub, tiny_qwen, tmp_path, monkeypatch):
     files = files_with_mtp(tiny_qwen, tmp_path)
     entry = entry_with_mtp(tiny_qwen, files)
 

@@ -1,4 +1,4 @@
-"""The step that fetches the card's software, with real commands in an environment like the Windows installer's."""
+"""The step that fetches the GPU's software, with real commands in an environment like the Windows installer's."""
 
 import sys
 

@@ -39,7 +39,7 @@ GAMING = machine("5070-12gb")
 def test_each_value_says_where_it_comes_from():
     hardware = machine("5070-12gb", estimated=["pcie_gb_s"])
     sources = {value.name: value.source for values in groups(hardware).values() for value in values}
-    assert [sources[name] for name in ("RAM speed", "Speed of its link", "Driver")] == [
+    assert [sources[name] for name in ("RAM speed", "PCIe speed", "Driver")] == [
         "measured",
         "estimated",
         "unavailable",
@@ -63,7 +63,7 @@ def test_the_probes_own_notes_become_plain_explanations(monkeypatch):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_pictures_hold_the_whole_plan_and_never_overflow(name):
+def test_the_usage_bars_hold_the_whole_plan_and_never_overflow(name):
     entry = find("flash-next-q2_0")
     planned = plan(load_hardware(MACHINES / f"{name}.json"), entry.outline(), {}).to_json()
     vram, ram, disk = memory_usage(planned, machine(name), entry.download_bytes)

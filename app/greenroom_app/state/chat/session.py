@@ -272,8 +272,8 @@ class ChatSession(QObject):
         exchange.waiting = running not in (None, self.turn.id)
         if running == self.turn.id and exchange.answered and stats["decode_tok_s"]:
             exchange.tok_s = stats["decode_tok_s"]
-        if running == self.turn.id and (reading := stats["reading"]):
-            exchange.prefill = reading["done"], reading["total"]
+        if running == self.turn.id and (prefill := stats["reading"]):
+            exchange.prefill = prefill["done"], prefill["total"]
         self.reply_grew.emit()
 
     def _conclude(self, turn: Turn, outcome: Outcome) -> None:

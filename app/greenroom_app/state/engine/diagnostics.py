@@ -15,7 +15,7 @@ from greenroom_app.background import run_in_background
 from greenroom_app.state.engine.launcher import Launcher
 
 FORMAT = 1
-# Named one by one, since other pages store prompts and drafts beside them.
+# Named one by one, since other pages store system prompts beside them.
 SHARED_KEYS = ("model", "models_folder", "engine", "tuned", "draft_files", "theme", "port", "wizard_done")
 PACKAGES = ("greenroom", "torch", "numpy", "PySide6-Essentials", "cuda-core", "nvidia-ml-py")
 

@@ -24,7 +24,7 @@ from greenroom_app.state.settings.store import SettingsStore
 
 
 class Launcher(QObject):
-    """The session that all pages share: the model, its settings, the PC and the engine."""
+    """What all pages share: the model, its settings, the PC and the engine."""
 
     changed = Signal()  # choice, settings, hardware or plan
     notified = Signal(str)  # a sentence for the user, about what was done unasked
@@ -43,17 +43,13 @@ class Launcher(QObject):
         self.choice = choice
         self.on_disk = False  # whether the model can be planned without a download
         self.tuning_summary = ""
-        self.command_line = to_overrides(
-            flags
-        )  # from the command line: they outrank the stored ones, and are not saved
+        self.command_line = to_overrides(flags)  # these outrank the stored settings, and are not saved
         self.started_with: list[str] | None = None  # the flags of the latest engine
         self.probing = True
         self.hardware: Json | None = None  # as `probe --json`; None once `probing` is over means that it failed
         self.plan: Json | None = None  # as `plan --json`: a preview, until the engine reports its own
         self._refused: dict[tuple[ModelChoice, str], str] = {}  # stored settings that a model refused, with its reasons
-        self._just_set: set[tuple[ModelChoice, str]] = (
-            set()
-        )  # chosen for that very model, so their refusal is an answer
+        self._just_set: set[tuple[ModelChoice, str]] = set()  # chosen for that very model, so a refusal is shown
         self._attempt = 0
         self._probe: Query | None = None
         self._awaiting_probe = False
@@ -97,12 +93,12 @@ class Launcher(QObject):
         return {**self._tuned_for(choice), **self.stored_for(choice), **self.command_line}
 
     def stored_for(self, choice: ModelChoice) -> dict[str, object]:
-        """The user's stored settings: those for every model, and the draft file, which fits only one."""
-        draft = self.store.get("draft_files", {}).get(choice.name)
+        """The user's stored settings: those for every model, and the MTP file, which fits only one."""
+        mtp_file = self.store.get("draft_files", {}).get(choice.name)
         shared = {
             name: value for name, value in self.store.get("engine", {}).items() if not self.refusal_of(choice, name)
         }
-        return {**shared, **({"draft": draft} if draft else {})}
+        return {**shared, **({"draft": mtp_file} if mtp_file else {})}
 
     def refusal_of(self, choice: ModelChoice, name: str) -> str:
         """Why this model does without a stored setting, if it does."""
@@ -146,16 +142,16 @@ class Launcher(QObject):
         self.command_line.pop(name, None)
         self._refused = {key: cause for key, cause in self._refused.items() if key[1] != name}
         self._just_set = {key for key in self._just_set if key[1] != name} | {(self.choice, name)}
-        is_draft_file = name == "draft" and value not in (None, OFF)
+        is_mtp_file = name == "draft" and value not in (None, OFF)
         if name == "draft":
-            self._store_for(self.choice, "draft_files", value if is_draft_file else None)
-        if not is_draft_file:
+            self._store_for(self.choice, "draft_files", value if is_mtp_file else None)
+        if not is_mtp_file:
             overrides = {**self.store.get("engine", {}), name: value}
             self.store.set("engine", {name: value for name, value in overrides.items() if value is not None})
         self.changed.emit()
 
     def clear_overrides(self, choice: ModelChoice) -> None:
-        """Other models keep their tuning and their draft files."""
+        """Other models keep their tuning and their MTP files."""
         self.command_line, self.tuning_summary, self._refused = {}, "", {}
         self.store.set("engine", {})
         self._store_for(choice, "tuned", None)
@@ -213,7 +209,7 @@ class Launcher(QObject):
     def _located(self, attempt: int, on_disk: bool) -> None:
         if attempt != self._attempt:
             return
-        # A model on disk is planned at once, and the probe's own use of VRAM and of the bus would skew that plan.
+        # A model on disk is planned at once, and the probe's own use of VRAM and of PCIe would skew that plan.
         self._awaiting_probe = on_disk and self._probe is not None
         if self._awaiting_probe:
             return

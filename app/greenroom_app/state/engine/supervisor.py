@@ -18,7 +18,7 @@ from greenroom_app.state.engine.vram_release import wait_until_freed
 LISTENING = "Listening on "
 POLL_MS = 200
 # Between being asked to end and being killed. A loading engine has nothing to lose. A ready one takes up to 30 s to
-# finish a batch and save what its cache has learnt.
+# finish a prefill chunk and save what its cache has learnt.
 LOADING_GRACE_MS = 3000
 READY_GRACE_MS = 35_000
 

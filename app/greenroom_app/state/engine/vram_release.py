@@ -9,7 +9,7 @@ NOISE_BYTES = 16 * 2**20
 
 
 def wait_until_freed(process_id: int | None) -> None:
-    """Blocks until no card lists the process and free VRAM has stopped rising. Not for the UI thread.
+    """Blocks until no GPU lists the process and free VRAM has stopped rising. Not for the UI thread.
 
     `process_id` is the engine's own word: on Windows the app's child is only a launcher in front of it.
     """
@@ -22,11 +22,11 @@ def wait_until_freed(process_id: int | None) -> None:
     with suppress(pynvml.NVMLError):  # no driver, or one that will not say
         pynvml.nvmlInit()
         try:
-            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
             before = None
             while time.monotonic() < deadline:
-                free = sum(pynvml.nvmlDeviceGetMemoryInfo(card).free for card in cards)
-                holders = [each.pid for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+                free = sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).free for gpu in gpus)
+                holders = [each.pid for gpu in gpus for each in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
                 if process_id not in holders and before is not None and free - before < NOISE_BYTES:
                     return
                 before = free

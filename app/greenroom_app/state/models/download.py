@@ -167,7 +167,7 @@ class Download(Transfer):
         return ["pull", self.choice.name, *(["--folder", str(self.folder)] if self.from_hub else [])]
 
     def result_error(self) -> str:
-        """A new model is ready without its draft layer, which the Models page then offers."""
+        """A new model is ready without its MTP layer, which the Models page then offers."""
         return (self.result.get("draft_problem") or "") if self.mtp_only else ""
 
     def resume(self, folder: Path | None = None) -> None:

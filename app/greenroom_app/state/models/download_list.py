@@ -54,9 +54,9 @@ class DownloadList(QObject):
         """Forget it, and delete its unfinished files."""
         self.forget(download)
         entry = download.choice.entry
-        # The name of a user's own file does not say which draft file it takes.
-        drafts = [each.mtp for each in ([entry] if entry else ENTRIES * download.mtp_only)]
-        for published in {entry, *drafts}:
+        # The name of a user's own file does not say which MTP file it takes.
+        mtp_files = [each.mtp for each in ([entry] if entry else ENTRIES * download.mtp_only)]
+        for published in {entry, *mtp_files}:
             if published:
                 run_in_background(self, partial(_delete_parts, published, download.folder), lambda _: None)
 

@@ -16,7 +16,7 @@ from greenroom_app.state.settings.store import SettingsStore
 
 
 class ModelLibrary(QObject):
-    changed = Signal()  # the survey
+    changed = Signal()  # `last_scan`
 
     def __init__(self, launcher: Launcher, store: SettingsStore, parent: QObject) -> None:
         super().__init__(parent)
@@ -53,7 +53,7 @@ class ModelLibrary(QObject):
         self.scan()
 
     def scan(self) -> None:
-        """Make a new survey, as soon as the PC has been measured."""
+        """Scan again, as soon as the PC has been measured."""
         self._wanted = True
         if not self._launcher.probing:
             self._scans += 1

@@ -27,7 +27,7 @@ class Listing:
     size_bytes: int = 0  # on disk if it is `ready`, otherwise of the download
     supported: bool = True  # by this version, on any PC
     path: Path | None = None  # of its file
-    mtp_bytes: int = 0  # of its published draft file, if that is not on this PC
+    mtp_bytes: int = 0  # of its published MTP file, if that is not on this PC
     added: ModelChoice | None = None  # the file or folder by which the user added it, and can take it off the list
 
     @property

@@ -88,8 +88,8 @@ def _entry(entry: Entry, path: Path | None, best: bool) -> Listing:
     )
 
 
-def _lacking(draft: Published | None, beside: Path | None) -> int:
-    return draft.download_bytes if draft and not any(copies_of(draft, beside)) else 0
+def _lacking(mtp_file: Published | None, beside: Path | None) -> int:
+    return mtp_file.download_bytes if mtp_file and not any(copies_of(mtp_file, beside)) else 0
 
 
 def _demo() -> Listing:

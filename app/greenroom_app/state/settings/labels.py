@@ -10,27 +10,30 @@ NAMES = {
     "max_context": "Context",
     "pool_workers": "CPU threads",
     "ram_mode": "RAM mode",
+    "lock_limit": "Pinned RAM limit",
     "pcie_frac": "PCIe share",
     "foresight_slots": "Foresight",
     "draft": "Draft layer",
-    "spec": "Window rows",
+    "spec": "Verify step size",
     "prompt_cache": "Prompt cache",
     "foresight_ahead": "Look-ahead",
     "foresight_budget": "Foresight budget",
     "vram_limit": "VRAM limit",
-    "prefill": "Prompt batch",
-    "prefill_span": "Prompt span",
+    "prefill": "Prefill chunk",
+    "prefill_span": "Prefill span",
     "short_read": "Short prompts",
     "adapt_lag": "Swap lag",
     "adapt_swaps": "Swaps in a round",
-    "adapt_every": "Windows between rounds",
+    "adapt_every": "Steps between rounds",
     "adapt_decay": "Decay of use counts",
-    "kv": "KV type",
-    "kv_resident": "Context in VRAM",
+    "kv": "KV cache type",
+    "kv_resident": "KV cache in VRAM",
     "spec_min_p": "Least draft probability",
     "cpu_isa": "Instruction set",
     "backend": "Backend",
-    "link_limit": "Link limit",
+    "cuda_graphs": "CUDA graphs",
+    "cuda_pdl": "Dependent launch",
+    "link_limit": "PCIe limit",
     "verify": "Verify copies",
 }
 ADAPTIVE = ("pcie_frac", "foresight_budget", "spec")  # for these, no value means that the engine adjusts them
@@ -70,7 +73,7 @@ def setting_value(name: str, value: object) -> str:
     if name == "draft":
         return OFF if value == OFF else "on"  # a file's name is too long for the places where values stand
     if name == "spec":
-        return "no drafts" if value == 1 else f"up to {value}"
+        return "no draft tokens" if value == 1 else f"up to {value} tokens"
     if isinstance(value, int) and name in COUNTED:
         return units.count(value, COUNTED[name]) if value else "none"
     return str(value)

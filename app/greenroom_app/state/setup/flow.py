@@ -96,7 +96,7 @@ class SetupFlow(QObject):
         self._enter(Step.RUNTIME if self.runtime.due else Step.MODEL)
 
     def accept_model(self) -> None:
-        self._picked = self.choice  # a later survey may prefer another
+        self._picked = self.choice  # a later scan may prefer another
         if self.listing and self.listing.ready:
             self._make_plan()
         elif self.choice.from_hub and not self.library.downloads.find(self.choice):

@@ -1,4 +1,4 @@
-"""The download of the software that the card needs, through `greenroom runtime`, and the new probe after it."""
+"""The download of the software that the GPU needs, through `greenroom runtime`, and the new probe after it."""
 
 from PySide6.QtCore import QObject
 
@@ -15,7 +15,7 @@ REMINDER = (
 
 
 def lacks_runtime(hardware: Json | None) -> bool:
-    """Whether a download is all that keeps the engine from the card."""
+    """Whether a download is all that keeps the engine from the GPU."""
     return any(note.startswith(NOT_DOWNLOADED) for note in (hardware or {}).get("notes", ()))
 
 
@@ -37,7 +37,7 @@ class RuntimeDownload(Transfer):
 
     @property
     def measuring(self) -> bool:
-        """After the download: the models have not yet been judged with the card."""
+        """After the download: the models have not yet been judged with the GPU."""
         return self._launcher.probing or self._library.last_scan is self._scan_before
 
     def arguments(self) -> list[str]:

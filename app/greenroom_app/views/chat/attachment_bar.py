@@ -35,7 +35,7 @@ class AttachmentBar(QFrame):
         super().__init__()
         self.files: list[TextFile] = []
         self.tokens = 0  # an estimate
-        self.loading = 0  # batches of files
+        self.loading = 0  # calls of `attach` that have not finished
         self.chips: list[QPushButton] = []
         self.refusals = label(role="caption", wrap=True)
         set_tone(self.refusals, "danger")

@@ -1,4 +1,4 @@
-"""The Chat page: it joins the session and the library to the widgets that show them."""
+"""The Chat page: it joins the session and the saved chats to the widgets that show them."""
 
 from collections.abc import Callable
 

@@ -70,7 +70,7 @@ def status(download: Transfer) -> str:
         return "Done"
     if download.state is not DownloadState.RUNNING:
         return DOT.join([STOPPED[download.state], *[amount] * bool(download.size)])
-    *part, step = stage.name.split(": ")  # the draft file's stages have its name in front
+    *part, step = stage.name.split(": ")  # the MTP file's stages have its name in front
     name = DOT.join([*part, STAGES.get(step, step)])
     if not stage.total:
         return f"{name}…"

@@ -77,7 +77,8 @@ class ModelsPage(QWidget):
             add = action_button("Get its draft layer", "quiet")
             add.setAccessibleName(f"Get the draft layer of {listing.choice.title}")
             add.setToolTip(
-                f"A {units.file_size(listing.mtp_bytes)} download. It guesses ahead, which can speed up replies."
+                f"A {units.file_size(listing.mtp_bytes)} download: the model's MTP layer, for speculative decoding. "
+                "It can speed up replies."
             )
             add.clicked.connect(partial(self._download, listing))
             card.parts.addWidget(add)

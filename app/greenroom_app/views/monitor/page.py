@@ -27,11 +27,11 @@ class MonitorPage(QWidget):
         self._launcher = launcher
         self.warnings = Warnings()
         self.figures = HeadlineFigures()
-        self.prompt_rate = Figure("prompt tok/s", "Tokens read each second, over the latest prompt")
+        self.prompt_rate = Figure("prompt tok/s", "Tokens prefilled each second, over the latest prompt")
         self.plot = RatePlot(122)
         self.placement = Placement(100, columns=4)
         self.remark = label(role="caption", wrap=True)
-        self.memory = Memory(without_gpu="no card")
+        self.memory = Memory(without_gpu="no GPU")
         self.counters = FactsCard("Counters")
         self.map = ExpertMap()
         self.map_caption = label(MAP_HINT, "caption", wrap=True)

@@ -1,4 +1,4 @@
-"""The parts that the strip and the page share."""
+"""The parts that the side panel and the page share."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from greenroom_app.views.monitor.stats_text import BLANK, ENDED, warnings
 PLACE_NAMES = ("Cache", "Foresight", "PCIe", "CPU")
 PLACE_MEANINGS = (
     "The expert was in the cache",
-    "Foresight had copied it in just before it was needed",
+    "Foresight had prefetched it just before it was needed",
     "It was fetched over PCIe when it was needed",
     "The CPU computed it from RAM",
 )
@@ -43,7 +43,9 @@ class HeadlineFigures:
 
     def __init__(self) -> None:
         self.rate = Figure("tok/s", "Tokens written each second, over the latest reply")
-        self.hit_rate = Figure("hit rate", "The share of experts that were cached or foreseen, in the last few seconds")
+        self.hit_rate = Figure(
+            "hit rate", "The share of experts that were cached or prefetched, in the last few seconds"
+        )
         self.swaps = Figure("swaps", "Experts taken into the cache since the model was loaded")
 
     def show_history(self, history: StatsHistory) -> None:
@@ -106,12 +108,12 @@ class Meter(QWidget):
 
 class Memory(QWidget):
     def __init__(self, without_gpu: str) -> None:
-        """With no card, VRAM and load read `without_gpu`, or are left out if that is empty."""
+        """With no GPU, VRAM and load read `without_gpu`, or are left out if that is empty."""
         super().__init__()
         self._without_gpu = without_gpu
-        self.vram = Meter("VRAM", "In use on the card, by all programs")
+        self.vram = Meter("VRAM", "In use on the GPU, by all programs")
         self.ram = Meter("RAM", "Held by the engine")
-        self.load = Meter("GPU load", "The share of the time in which the card was busy")
+        self.load = Meter("GPU load", "The share of the time in which the GPU was busy")
         self.setLayout(column(self.vram, self.ram, self.load, spacing=10))
 
     def show_memory(self, memory: Json | None) -> None:

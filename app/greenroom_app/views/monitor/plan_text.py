@@ -68,7 +68,7 @@ def ram_at_start(plan: Json) -> tuple[dict[str, int], int]:
     """The parts of RAM that the model takes, and the bytes that only long chats fill."""
     parts = dict(plan["ram_parts"])
     later = parts.pop("prompt_cache", 0)
-    if plan["settings"]["device"] == "cpu":  # beside a card, keys and values in RAM are page-locked from the start
+    if plan["settings"]["device"] == "cpu":  # with a GPU, an offloaded KV cache is pinned from the start
         later += parts.pop("kv_and_state", 0)
     return parts, later
 

@@ -14,7 +14,7 @@ from greenroom_app.state.engine.stats_history import Shares
 from greenroom_app.views.common.theme import colours
 
 FEWEST_SAMPLES = 30  # the width of a plot, until more have been taken
-PLACE_COLOURS = ("accent", "foresight", "pcie", "cpu")  # fields of Colours, in the order of readings.PLACES
+PLACE_COLOURS = ("accent", "foresight", "pcie", "cpu")  # fields of Colours, in the order of stats_history.PLACES
 GUTTER, MARGIN = 38, 8  # room for the ticks' labels: on the left, and above and below
 
 Ticks = list[tuple[float, str]]  # from 0 to the top

@@ -1,4 +1,4 @@
-"""The strip beside the chat."""
+"""The panel of live figures beside the chat."""
 
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame

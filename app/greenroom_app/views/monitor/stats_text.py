@@ -30,7 +30,7 @@ def about_cache(stats: Json) -> str:
         return "No expert cache, so no hit rate and no swaps: the CPU computes every expert straight from RAM."
     place = "RAM" if stats["settings"]["device"] == "cpu" else "VRAM"
     if (present := stats["cache_slots"]) < slots:
-        borrower = "a prompt that is being read" if stats["reading"] else "another program"
+        borrower = "a long prompt" if stats["reading"] else "another program"
         return f"The cache has shrunk from {slots:,} to {present:,} of {experts:,} experts: {borrower} needs the VRAM."
     if slots >= experts:
         return f"All {experts:,} experts are cached in {place}, so nothing needs swapping."
@@ -44,7 +44,7 @@ def counter_facts(stats: Json) -> list[Fact]:
     accepted = f"{counters['drafts_accepted'] / offered:.0%} of {units.brief(offered)}" if offered else "0"
     verified = "{verified_ok:,} ok, {verified_bad:,} bad".format(**counters)
     return [
-        Fact("Drafts accepted", accepted if settings["spec"] != 1 else "off"),
+        Fact("Draft tokens accepted", accepted if settings["spec"] != 1 else "off"),
         Fact("Prompt tokens reused", f"{counters['prompt_tokens_reused']:,}" if settings["prompt_cache"] else "off"),
         Fact("Swap wait", f"{counters['swap_wait_ms']:,.0f} ms"),
         Fact("PCIe fetches", f"{counters['pcie_fetches']:,}"),

@@ -32,7 +32,7 @@ class Header(QFrame):
         self.power.clicked.connect(lambda: launcher.release() if launcher.running else launcher.restart())
         self.live_figures = button("Live figures", "toggle")
         self.live_figures.setCheckable(True)
-        self.live_figures.setToolTip("Show or hide the strip beside the chat (Ctrl+M)")
+        self.live_figures.setToolTip("Show or hide the live figures beside the chat (Ctrl+M)")
         pills = row(self.status, self.synthetic, margins=(0, 5, 0, 5))
         self.setLayout(
             row(self.model, pills, None, self.live_figures, self.power, spacing=10, margins=(16, 10, 16, 10))

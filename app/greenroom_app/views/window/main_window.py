@@ -1,4 +1,4 @@
-"""The window: the wizard, or the rail and its pages, around one session."""
+"""The window: the wizard, or the navigation bar and its pages."""
 
 from PySide6.QtCore import QByteArray, QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut
@@ -19,7 +19,7 @@ from greenroom_app.views.window.header import Header
 from greenroom_app.views.window.nav_bar import NavBar
 from greenroom_app.views.wizard.wizard import Wizard
 
-ROOM_FOR_SIDE_PANEL = 1150  # the narrowest window in which the strip leaves the chat a useful width
+ROOM_FOR_SIDE_PANEL = 1150  # the narrowest window in which the side panel leaves the chat a useful width
 
 
 class MainWindow(QMainWindow):

@@ -47,7 +47,7 @@ def conclusion(hardware: Json | None) -> tuple[str, str, str]:
         return "This PC could not be measured", "You can still go on. The engine looks again when it starts.", ""
     gpus, notes = hardware["gpus"], " ".join(hardware.get("notes", ()))
     if gpus and gpus[0].get("usable", True):
-        text = "The parts of a model that are most in demand go on the card, and the rest waits in RAM."
+        text = "The parts of a model that are most in demand go on the graphics card, and the rest waits in RAM."
         return f"Greenroom can use your {_short(gpus[0]['name'])}", f"{text} {notes}".strip(), "good"
     tone = "" if gpus else "plain"
     for phrase, headline, remedy in EXPLANATIONS:
@@ -60,13 +60,15 @@ def conclusion(hardware: Json | None) -> tuple[str, str, str]:
 
 
 def groups(hardware: Json) -> dict[str, list[Value]]:
-    """Of several cards, the first is the one that the engine uses."""
+    """Of several GPUs, the first is the one that the engine uses."""
 
     def value(owner: Json, name: str, field: str, show: Callable[[Any], str] = str) -> Value:
         if owner.get(field) is None:
             return Value(name, "", "unavailable")
-        guessed = field in hardware.get("estimated", ()) or (field == "pcie_gb_s" and owner is not hardware["gpus"][0])
-        return Value(name, show(owner[field]), "estimated" if guessed else "measured")
+        estimated = field in hardware.get("estimated", ()) or (
+            field == "pcie_gb_s" and owner is not hardware["gpus"][0]
+        )
+        return Value(name, show(owner[field]), "estimated" if estimated else "measured")
 
     found = {}
     for number, gpu in enumerate(hardware["gpus"], 1):
@@ -76,13 +78,13 @@ def groups(hardware: Json) -> dict[str, list[Value]]:
             value(gpu, "Free VRAM", "vram_free_bytes", units.size),
             *([value(gpu, "Also used by", "holders", _holders)] if gpu.get("holders") else []),
             value(gpu, "Shows the desktop", "drives_display", lambda shows: "Yes" if shows else "No"),
-            value(gpu, "Speed of its link", "pcie_gb_s", _speed),
-            value(gpu, "Link", "pcie_link", "PCIe {}".format),
+            value(gpu, "PCIe speed", "pcie_gb_s", _speed),
+            value(gpu, "Connection", "pcie_link", "PCIe {}".format),
             value(gpu, "Driver", "driver"),
             value(gpu, "Compute capability", "compute_capability"),
         ]
     if not found:
-        missing = "Name", "Memory (VRAM)", "Speed of its link", "Driver"
+        missing = "Name", "Memory (VRAM)", "PCIe speed", "Driver"
         found["Graphics card"] = [Value(name, "", "unavailable") for name in missing]
     found["Memory and disk"] = [
         value(hardware, "RAM", "ram_total_bytes", units.size),

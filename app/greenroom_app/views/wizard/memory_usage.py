@@ -1,4 +1,4 @@
-"""A plan as three tanks to be drawn: VRAM, RAM and disk."""
+"""What a plan takes of VRAM, RAM and disk, by purpose."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The step between the PC and the model, where the card's software has yet to be downloaded."""
+"""The step between the PC and the model, where the GPU's software has yet to be downloaded."""
 
 from greenroom_app.state.models.download import DownloadState
 from greenroom_app.state.setup.flow import SetupFlow
@@ -22,13 +22,13 @@ MEANWHILE = "Greenroom still works on the processor, and you can run this set-up
 
 class RuntimeStep(StepView):
     def __init__(self, setup: SetupFlow) -> None:
-        self.bar = busy_bar("Download of the card's software")
+        self.bar = busy_bar("Download of the graphics card's software")
         self.status = label(role="small", wrap=True)
         self.callout = Callout()
         self._card = card(label("Software for the graphics card", "title"), self.bar, self.status)
         super().__init__(self._card, self.callout)
         self._setup = setup
-        self.head("Get the card ready", LEAD)
+        self.head("Get the graphics card ready", LEAD)
 
     def refresh(self) -> Actions:
         setup, runtime = self._setup, self._setup.runtime

@@ -1,4 +1,4 @@
-"""One tank of the plan, as a stacked bar with its legend."""
+"""What the plan takes of one kind of memory, as a stacked bar with its legend."""
 
 from PySide6.QtCore import QRectF, Qt
 from PySide6.QtGui import QBrush, QColor, QPainter, QPainterPath, QPaintEvent
