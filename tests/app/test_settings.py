@@ -10,7 +10,7 @@ import psutil
 import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
-from PySide6.QtWidgets import QFileDialog
+from PySide6.QtWidgets import QFileDialog, QMessageBox
 
 from greenroom.errors import UserError
 from greenroom.flags import to_flags, to_overrides
@@ -214,6 +214,32 @@ def test_what_tuning_found_is_used_for_that_model_only(open_window, verbose_mode
     assert (user.engine.phase, user.engine.process_id, user.launcher.tuned) == (Phase.OFF, None, {"adapt_swaps": 5})
     user.press("Set everything to Auto")
     assert user.launcher.flags == []
+
+
+def test_damaged_chat_files_of_an_earlier_run_can_be_deleted_and_a_failure_is_told(open_window, tmp_path):
+    home = tmp_path / "home"
+    (stuck := home / "chats.damaged-2026-01-02-2.sqlite3").mkdir(parents=True)  # a folder cannot be unlinked
+    files = [home / f"chats.damaged-2026-01-02-1.sqlite3{suffix}" for suffix in ("", "-journal")]
+    for path in files:
+        path.write_text("Confidential")
+    user = open_window("demo")
+    user.go("Settings", "App")
+
+    def answer(choice):
+        user.wait(lambda: user.buttons("Delete the damaged chat files"))
+        user.press("Delete the damaged chat files")
+        (box,) = filter(QMessageBox.isVisible, user.window.findChildren(QMessageBox))
+        assert str(stuck) in box.text()
+        user.press(choice, box)
+        user.wait(lambda: not user.state.chat.chats.busy)
+
+    answer("Keep")
+    assert all(path.exists() for path in files)
+    answer("Delete")
+    assert list(home.glob("*damaged*")) == [stuck] and f"was not deleted. {stuck}" in shown(user.settings)
+    stuck.rmdir()
+    answer("Delete")
+    assert "Damaged" not in shown(user.settings) and (home / "chats.sqlite3").exists()
 
 
 def test_the_theme_can_be_chosen(open_window, theme):

@@ -287,6 +287,26 @@ def test_a_damaged_database_and_a_failed_export_are_named(open_page, tmp_path):
     user.wait(lambda: "out.md could not be written" in visible_text(user.page.warning))
 
 
+@pytest.mark.parametrize("also", [False, True])
+def test_deleting_a_chat_names_the_damaged_file_that_holds_it_and_deletes_that_if_asked(
+    user, ask, open_page, tmp_path, also
+):
+    ask("Confidential", "A")
+    path = tmp_path / FILE_NAME
+    user.wait(lambda: user.last.exchange.tok_s)
+    user.settle()
+    path.write_bytes(damaged := bytes(100) + path.read_bytes()[100:])
+    later = open_page()
+    (kept,) = tmp_path.glob("*damaged*")
+    later.page.chat_actions.delete(*later.page.chats.entries)
+    assert str(kept) in later.dialog.text() and not later.dialog.checkBox().isChecked()
+    later.dialog.checkBox().setChecked(also)
+    next(button for button in later.dialog.buttons() if button.text() == "Delete").click()
+    later.settle()
+    holders = [each.read_bytes() for each in tmp_path.iterdir() if b"onfidential" in each.read_bytes()]
+    assert later.titles == [] and holders == ([] if also else [damaged])
+
+
 def test_of_a_thousand_chats_only_those_in_view_cost_anything(open_page, tmp_path, monkeypatch):
     Database(tmp_path).entries()
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:

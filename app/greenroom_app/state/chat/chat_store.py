@@ -65,7 +65,8 @@ class Writer:
         try:
             return work(), ""
         except (sqlite3.Error, OSError) as error:
-            return None, f"{self.database.path}: {getattr(error, 'strerror', None) or error}."
+            path = error.filename if isinstance(error, OSError) and error.filename else self.database.path
+            return None, f"{path}: {getattr(error, 'strerror', None) or error}."
 
     def _flush(self) -> None:
         for chat in list(self.unsaved.values()):
@@ -74,7 +75,7 @@ class Writer:
 
 
 class ChatStore(QObject):
-    listed = Signal()  # `entries`
+    listed = Signal()  # `entries` and `damaged_files`
     warned = Signal()  # `failure` or `remarks`
     refused = Signal(str, str)  # what the user asked for and did not get, and why
 
@@ -82,6 +83,7 @@ class ChatStore(QObject):
         super().__init__(parent)
         self.entries: list[ChatEntry] = []
         self.query = ""  # that `entries` answer
+        self.damaged_files: list[Path] = []  # kept for the user, who alone deletes them
         self.failure = ""  # why the latest call failed
         self.remarks: list[str] = []
         self._wanted = ""
@@ -104,17 +106,17 @@ class ChatStore(QObject):
         self.refresh()
 
     def refresh(self) -> None:
-        query = self._wanted
+        query, writer = self._wanted, self._writer
 
-        def take(entries: list[ChatEntry] | None) -> None:
-            if entries is not None and query == self._wanted:
-                self.entries, self.query = entries, query
+        def take(found: tuple[list[ChatEntry], list[Path]] | None) -> None:
+            if found and query == self._wanted:
+                (self.entries, self.damaged_files), self.query = found, query
                 self.listed.emit()
 
-        self._call(partial(self._writer.entries, query), take)
+        self._call(lambda: (writer.entries(query), writer.database.damaged_files()), take)
 
     def load(self, chat_id: str, then: Callable[[Conversation | None], None]) -> None:
-        self._call(partial(self._writer.load, chat_id), then, "opened")
+        self._call(partial(self._writer.load, chat_id), then, "The chat was not opened")
 
     def save(self, chat: Conversation, changed: Iterable[Exchange], then: Callable[[], None] = lambda: None) -> None:
         """Write `chat` as it is now. `then` is called once it is on disk, or has failed to get there."""
@@ -123,7 +125,13 @@ class ChatStore(QObject):
         self._call(lambda: None, lambda _: then())
 
     def delete(self, chat_id: str) -> None:
-        self._call(partial(self._writer.delete, chat_id), task="deleted")
+        self._call(partial(self._writer.delete, chat_id), refusal="The chat was not deleted")
+        self.refresh()
+
+    def delete_damaged(self, paths: Iterable[Path]) -> None:
+        """`paths` are those of `damaged_files` that the user was asked about."""
+        for path in paths:
+            self._call(partial(path.unlink, missing_ok=True), refusal="The damaged file was not deleted")
         self.refresh()
 
     def finish(self) -> tuple[list[str], str]:
@@ -132,22 +140,22 @@ class ChatStore(QObject):
         report = self._worker.submit(writer.run, lambda: [chat.label for chat in writer.unsaved.values()]).result()
         return report.result, report.unsaved
 
-    def _call(self, work: Callable[[], Any], then: Callable[[Any], None] | None = None, task: str = "") -> None:
-        """`task` is for what is not tried again, and says what did not happen to the chat."""
-        self._calls.append((self._worker.submit(self._writer.run, work), then, task))
+    def _call(self, work: Callable[[], Any], then: Callable[[Any], None] | None = None, refusal: str = "") -> None:
+        """`refusal` is for what is not tried again, and tells the user what did not happen."""
+        self._calls.append((self._worker.submit(self._writer.run, work), then, refusal))
         if not self._poller.isActive():
             self._poller.start()
 
     def _deliver(self) -> None:
         while self._calls and self._calls[0][0].done():
-            future, then, task = self._calls.popleft()
+            future, then, refusal = self._calls.popleft()
             report = future.result()
             failure = report.unsaved or report.failure
             if (failure, report.remarks) != (self.failure, self.remarks):
                 self.failure, self.remarks = failure, report.remarks
                 self.warned.emit()
-            if task and report.failure:
-                self.refused.emit(f"The chat was not {task}", f"{report.failure} {ADVICE} Then try again.")
+            if refusal and report.failure:
+                self.refused.emit(refusal, f"{report.failure} {ADVICE} Then try again.")
             if then:
                 then(report.result)
         if not self._calls:

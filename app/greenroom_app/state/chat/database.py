@@ -1,5 +1,7 @@
 """The chats on disk, in SQLite. Every call blocks: `ChatStore` makes them from a thread of its own."""
 
+import glob
+import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,7 @@ from greenroom_app.state.chat.schema import (
 from greenroom_app.state.chat.sqlite_pages import records
 
 FILE_NAME = "chats.sqlite3"
+DAMAGED = ".damaged-"  # in the name of a file that was set aside
 VERSION = 2  # SQLite's user_version
 LOCK_WAIT_S = 2
 DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
@@ -79,6 +82,11 @@ class Database:
         with self._transaction() as db:
             db.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
 
+    def damaged_files(self) -> list[Path]:
+        """The files that were set aside, with their journals. `delete` leaves them, and the chat's text in them."""
+        path = Path(os.path.realpath(self.path))
+        return sorted(path.parent.glob(f"{glob.escape(path.stem)}{DAMAGED}*"))
+
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         if not (self._checked and self.path.exists()):
@@ -111,7 +119,10 @@ class Database:
             with atomic_write(self.path, private=True) as fresh:
                 self._create(fresh, found.chats)
                 aside = self._set_aside()
-            self.remarks.append(f"The file of saved chats was damaged. {found.summary} The file was kept as {aside}.")
+            self.remarks.append(
+                f"The file of saved chats was damaged. {found.summary} The file was kept as {aside}. "
+                "You can delete it in Settings, under App."
+            )
         elif version == 1:
             with _connect(self.path) as db:
                 db.executescript(f"BEGIN; ALTER TABLE chats ADD {DRAFT_COLUMN}; PRAGMA user_version = 2; COMMIT;")
@@ -145,7 +156,7 @@ class Database:
             raise
 
     def _set_aside(self) -> Path:
-        stem = f"{self.path.stem}.damaged-{time.strftime('%Y-%m-%d')}"
+        stem = f"{self.path.stem}{DAMAGED}{time.strftime('%Y-%m-%d')}"
         aside = next(path for number in count(1) if not (path := self.path.with_stem(f"{stem}-{number}")).exists())
         for suffix in ("", "-journal", "-wal", "-shm"):
             if (part := Path(f"{self.path}{suffix}")).exists():

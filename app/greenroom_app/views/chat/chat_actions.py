@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QObject, QPoint, QStandardPaths, Qt
-from PySide6.QtWidgets import QInputDialog, QMenu, QWidget
+from PySide6.QtWidgets import QCheckBox, QInputDialog, QMenu, QWidget
 
 from greenroom_app import units
 from greenroom_app.state.chat.chat_store import ADVICE
 from greenroom_app.state.chat.database import ChatEntry
 from greenroom_app.state.chat.export import file_stem
 from greenroom_app.state.chat.session import ChatSession
-from greenroom_app.views.common.dialogs import ask_where_to_save, confirmation, open_dialog
+from greenroom_app.views.common.dialogs import about_damaged, ask_where_to_save, confirmation, open_dialog
 
 FORMATS = {"Markdown (*.md)": "md", "JSON (*.json)": "json"}
 LONGEST_TITLE = 200
@@ -42,8 +42,20 @@ class ChatActions(QObject):
         open_dialog(dialog)
 
     def delete(self, chat: ChatEntry) -> None:
-        text, delete = f"Delete “{chat.title}”?\n\nThis cannot be undone.", partial(self._session.delete, chat.id)
-        open_dialog(confirmation(self._page, "Delete the chat", text, "Delete", "Keep", delete))
+        damaged = self._session.chats.damaged_files
+
+        def delete() -> None:
+            self._session.delete(chat.id)
+            if damaged and box.checkBox().isChecked():
+                self._session.chats.delete_damaged(damaged)
+
+        text = f"Delete “{chat.title}”?\n\nThis cannot be undone."
+        if damaged:
+            text += f"\n\nIts text may also be in a damaged file that Greenroom kept. {about_damaged(damaged)}"
+        box = confirmation(self._page, "Delete the chat", text, "Delete", "Keep", delete)
+        if damaged:
+            box.setCheckBox(QCheckBox(f"Also delete {units.count(len(damaged), 'damaged file')}", box))
+        open_dialog(box)
 
     def ask_to_lose(self, titles: list[str], reason: str, close: Callable[[], None]) -> None:
         text = (

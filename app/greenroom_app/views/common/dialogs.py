@@ -1,6 +1,6 @@
 """File dialogs and confirmations. None of them blocks: the answer goes to a callback."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from PySide6.QtCore import Qt
@@ -23,6 +23,11 @@ def confirmation(
     box.addButton(accept, QMessageBox.ButtonRole.DestructiveRole).clicked.connect(lambda: then())
     box.setDefaultButton(box.addButton(cancel, QMessageBox.ButtonRole.RejectRole))
     return box
+
+
+def about_damaged(paths: Iterable[Path]) -> str:
+    """What to know before deleting the damaged chat files that were kept."""
+    return "\n".join(["Deleting such a file loses whatever could not be brought back from it.\n", *map(str, paths)])
 
 
 def ask_for_model(parent: QWidget, folder: bool, then: Callable[[ModelChoice], None]) -> None:

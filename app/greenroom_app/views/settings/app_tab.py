@@ -1,13 +1,30 @@
-"""The look of the app, its set-up, and its keys."""
+"""The look of the app, its set-up, its stored files and its keys."""
+
+from functools import partial
 
 from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QWidget
 
+from greenroom_app import units
+from greenroom_app.state.chat.chat_store import ChatStore
 from greenroom_app.state.engine.launcher import Launcher
-from greenroom_app.views.common.widgets import ComboBox, button, card, column, field, label, row, ruled, section
+from greenroom_app.views.common.dialogs import about_damaged, confirmation, open_dialog
+from greenroom_app.views.common.widgets import (
+    ComboBox,
+    button,
+    card,
+    column,
+    field,
+    label,
+    row,
+    ruled,
+    section,
+    set_tone,
+)
 
 THEMES = {"system": "Like the system", "light": "Light", "dark": "Dark"}
+DAMAGED = "Kept in case more can be rescued. They still hold the text of chats that you have deleted since."
 KEYS = {
     "Chat, Models, Monitor, Settings": "Ctrl+1 to Ctrl+4",
     "Show or hide the live figures": "Ctrl+M",
@@ -25,8 +42,9 @@ KEYS = {
 
 
 class AppTab(QWidget):
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, chats: ChatStore) -> None:
         super().__init__()
+        self._chats = chats
         store = launcher.store
         self.theme = ComboBox()
         self.theme.setAccessibleName("Theme")
@@ -47,4 +65,29 @@ class AppTab(QWidget):
             field("Data folder", str(store.path.parent), folder),
         )
         keys = [row(label(action, "small"), None, label(key, "key")) for action, key in KEYS.items()]
-        self.setLayout(column(card(*general), section("Keyboard", card(*keys, spacing=7)), spacing=18))
+        delete = button("Delete…")
+        delete.setAccessibleName("Delete the damaged chat files")
+        delete.clicked.connect(self._confirm_deletion)
+        self._refusal = label(role="reason", wrap=True)
+        set_tone(self._refusal, "danger")
+        self.damaged = card(field("Damaged chat files", DAMAGED, delete), self._refusal)
+        self.setLayout(column(card(*general), self.damaged, section("Keyboard", card(*keys, spacing=7)), spacing=18))
+        self._refusal.hide()
+        chats.listed.connect(self._show_damaged)
+        chats.refused.connect(self._show_refusal)
+        self._show_damaged()
+
+    def _show_damaged(self) -> None:
+        self.damaged.setVisible(bool(self._chats.damaged_files))
+
+    def _show_refusal(self, title: str, reason: str) -> None:
+        if self.isVisible():
+            self._refusal.setText(f"{title}. {reason}")
+            self._refusal.show()
+
+    def _confirm_deletion(self) -> None:
+        self._refusal.hide()
+        paths = self._chats.damaged_files
+        text = f"Delete {units.count(len(paths), 'damaged file')}? Your saved chats stay.\n\n{about_damaged(paths)}"
+        delete = partial(self._chats.delete_damaged, paths)
+        open_dialog(confirmation(self, "Delete damaged chat files", text, "Delete", "Keep", delete))

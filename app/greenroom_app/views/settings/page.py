@@ -3,6 +3,7 @@
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QStackedWidget, QTabBar, QWidget
 
+from greenroom_app.state.chat.chat_store import ChatStore
 from greenroom_app.state.engine.launcher import Launcher
 from greenroom_app.state.engine.pending_settings import PendingSettings
 from greenroom_app.views.common.tab_order import reveal
@@ -24,7 +25,7 @@ from greenroom_app.views.settings.log_tab import LogTab
 
 
 class SettingsPage(QWidget):
-    def __init__(self, launcher: Launcher, pending_settings: PendingSettings) -> None:
+    def __init__(self, launcher: Launcher, pending_settings: PendingSettings, chats: ChatStore) -> None:
         super().__init__()
         self._launcher = launcher
         self._pending_settings = pending_settings
@@ -32,7 +33,7 @@ class SettingsPage(QWidget):
         self.tabs.setAccessibleName("Kinds of settings")
         self.engine = EngineTab(launcher, self._pending_settings)
         self.api = ApiTab(launcher)
-        self.app = AppTab(launcher)
+        self.app = AppTab(launcher, chats)
         self.log = LogTab(launcher)
         stack = QStackedWidget()
         for name, tab in (("Engine", self.engine), ("API", self.api), ("App", self.app), ("Log", self.log)):

@@ -36,7 +36,7 @@ class MainWindow(QMainWindow):
         self.side_panel = SidePanel(launcher)
         self.models = ModelsPage(launcher, state.models)
         self.monitor = MonitorPage(launcher)
-        self.settings = SettingsPage(launcher, state.pending_settings)
+        self.settings = SettingsPage(launcher, state.pending_settings, state.chat.chats)
         self._pages: dict[str, QWidget] = {
             "chat": frame("", row(self.chat, self.side_panel, spacing=0)),
             "models": self.models,
