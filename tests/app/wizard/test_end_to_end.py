@@ -42,7 +42,7 @@ def start_download(user, choice):
 
 def test_enter_alone_leads_to_a_reply_and_moving_swap_counters_even_offline(open_app, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("greenroom_app.views.models.folder_card.free_bytes", lambda folder: 10**12)
+    monkeypatch.setattr("greenroom_app.state.models.library.free_bytes", lambda folder: 10**12)
     user = open_app(None, "--device", "cpu", "--expert-cache", "16")
     user.read("measured")
     for offer in "Continue", "Continue", "Download":

@@ -114,7 +114,7 @@ def test_the_best_is_preselected_and_the_keyboard_reaches_everything(open_app, m
 def test_a_drive_without_room_is_caught_before_the_download(open_app, hub, tmp_path, monkeypatch):
     (roomy := tmp_path / "roomy").mkdir()
     monkeypatch.setattr(
-        "greenroom_app.views.models.folder_card.free_bytes", lambda folder: 10**12 if folder == roomy else 10**9
+        "greenroom_app.state.models.library.free_bytes", lambda folder: 10**12 if folder == roomy else 10**9
     )
     user = open_app(GAMING)
     user.go_to_models()

@@ -2,6 +2,7 @@
 
 import re
 import stat
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import category
@@ -50,6 +51,37 @@ def read_text_file(path: Path) -> TextFile:
     if not text.strip():
         raise UserError(f"{name} is empty.")
     return file
+
+
+def read_text_files(paths: Sequence[Path]) -> list[TextFile | str]:
+    """Each file, or a string that says why it was refused."""
+    results: list[TextFile | str] = []
+    for path in paths[:MOST_FILES]:
+        try:
+            results.append(read_text_file(path))
+        except UserError as error:
+            results.append(str(error))
+    if rest := paths[MOST_FILES:]:
+        more = f" and {len(rest) - 1:,} more were" if rest[1:] else " was"
+        results.append(f"{rest[0].name}{more} left out: a message takes {MOST_FILES} files.")
+    return results
+
+
+def within_limits(attached: Sequence[TextFile], results: Sequence[TextFile | str]) -> tuple[list[TextFile], list[str]]:
+    """`attached` with those of `results` that one message has room for, and why the others were refused."""
+    files, refusals = list(attached), []
+    for result in results:
+        if isinstance(result, str):
+            refusals.append(result)
+        elif any(file.attachment == result.attachment for file in files):
+            continue
+        elif len(files) == MOST_FILES:
+            refusals.append(f"{result.attachment.name} was left out: a message takes {MOST_FILES} files.")
+        elif sum(len(file.data) for file in (*files, result)) > MOST_BYTES:
+            refusals.append(f"{result.attachment.name} was left out: a message takes {MOST_BYTES >> 20} MiB.")
+        else:
+            files.append(result)
+    return files, refusals
 
 
 def _read(path: Path, name: str) -> bytes:

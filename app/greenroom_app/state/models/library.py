@@ -1,11 +1,13 @@
 """The list of models and the downloads, which the wizard and the Models page share."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Signal
 
-from greenroom.paths import default_models_folder
+from greenroom.hub import SPARE_BYTES
+from greenroom.paths import default_models_folder, free_bytes
 from greenroom_app.background import run_in_background
 from greenroom_app.state.engine.api_client import Json
 from greenroom_app.state.engine.launcher import Launcher
@@ -37,6 +39,16 @@ class ModelLibrary(QObject):
     def choose_folder(self, folder: Path) -> None:
         self._store.set("models_folder", str(folder))
         self._rescan()
+
+    def check_room(self, asker: QObject, needed: int, then: Callable[[int | None, int], None]) -> None:
+        """`then` gets the free bytes of the folder's drive, if known, and how many it lacks for `needed` more."""
+        folder = self.folder
+
+        def take(free: int | None) -> None:
+            if folder == self.folder:
+                then(free, max(0, needed + SPARE_BYTES - free) if needed and free is not None else 0)
+
+        run_in_background(asker, partial(free_bytes, folder), take)
 
     @property
     def added(self) -> list[str]:

@@ -7,10 +7,9 @@ from pathlib import Path
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFrame, QGridLayout, QMenu, QPushButton
 
-from greenroom.errors import UserError
 from greenroom.text_encoding import ENCODINGS
 from greenroom_app.background import run_in_background
-from greenroom_app.state.chat.attachments import MOST_BYTES, MOST_FILES, TextFile, read_text_file
+from greenroom_app.state.chat.attachments import TextFile, read_text_files, within_limits
 from greenroom_app.state.chat.conversation import estimate_tokens
 from greenroom_app.views.common.widgets import (
     button,
@@ -50,7 +49,7 @@ class AttachmentBar(QFrame):
     def attach(self, paths: Sequence[Path]) -> None:
         self.loading += 1
         self.changed.emit()
-        run_in_background(self, partial(_read_all, paths), self._take)
+        run_in_background(self, partial(read_text_files, paths), self._take)
 
     def show_files(self, files: Sequence[TextFile], refusals: Sequence[str] = ()) -> None:
         self.files = list(files)
@@ -74,20 +73,7 @@ class AttachmentBar(QFrame):
         self.changed.emit()
 
     def add(self, results: Sequence[TextFile | str]) -> None:
-        """Take the files that there is room for. A string says why a file was refused."""
-        files, refusals = list(self.files), []
-        for result in results:
-            if isinstance(result, str):
-                refusals.append(result)
-            elif any(file.attachment == result.attachment for file in files):
-                continue
-            elif len(files) == MOST_FILES:
-                refusals.append(f"{result.attachment.name} was left out: a message takes {MOST_FILES} files.")
-            elif sum(len(file.data) for file in (*files, result)) > MOST_BYTES:
-                refusals.append(f"{result.attachment.name} was left out: a message takes {MOST_BYTES >> 20} MiB.")
-            else:
-                files.append(result)
-        self.show_files(files, refusals)
+        self.show_files(*within_limits(self.files, results))
 
     def _take(self, results: list[TextFile | str]) -> None:
         self.loading -= 1
@@ -125,16 +111,3 @@ class AttachmentBar(QFrame):
     def _read_as(self, file: TextFile, encoding: str) -> None:
         again = TextFile.decode(file.attachment.name, file.data, encoding)
         self.show_files([again if each is file else each for each in self.files])
-
-
-def _read_all(paths: Sequence[Path]) -> list[TextFile | str]:
-    results: list[TextFile | str] = []
-    for path in paths[:MOST_FILES]:
-        try:
-            results.append(read_text_file(path))
-        except UserError as error:
-            results.append(str(error))
-    if rest := paths[MOST_FILES:]:
-        more = f" and {len(rest) - 1:,} more were" if rest[1:] else " was"
-        results.append(f"{rest[0].name}{more} left out: a message takes {MOST_FILES} files.")
-    return results

@@ -1,15 +1,11 @@
 """The folder that downloads go to, and whether its drive has the room."""
 
-from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from greenroom.hub import SPARE_BYTES
-from greenroom.paths import free_bytes
 from greenroom_app import units
-from greenroom_app.background import run_in_background
 from greenroom_app.state.models.library import ModelLibrary
 from greenroom_app.views.common.dialogs import ask_for_folder
 from greenroom_app.views.common.widgets import action_button, column, label, row, set_tone
@@ -36,18 +32,16 @@ class FolderCard(QFrame):
 
     def check(self, needed: int = 0) -> None:
         """Look at the drive, for a download that takes `needed` bytes."""
-        self._needed, folder = needed, self._library.folder
-        self.path.setText(str(folder))
-        run_in_background(self, partial(free_bytes, folder), partial(self._show, folder))
+        self._needed = needed
+        self.path.setText(str(self._library.folder))
+        self._library.check_room(self, needed, self._show)
 
     def _choose(self, folder: Path) -> None:
         self._library.choose_folder(folder)
         self.check(self._needed)
 
-    def _show(self, folder: Path, free: int | None) -> None:
-        if folder != self._library.folder:
-            return
-        self.missing_bytes = max(0, self._needed + SPARE_BYTES - free) if self._needed and free is not None else 0
+    def _show(self, free: int | None, missing: int) -> None:
+        self.missing_bytes = missing
         text = "The free space there is not known." if free is None else f"This drive has {units.file_size(free)} free."
         if self.missing_bytes:
             text += f" Getting the model takes {units.file_size(self._needed)}, so with some to spare that is"
