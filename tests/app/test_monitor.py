@@ -135,10 +135,10 @@ def test_the_page_and_the_side_panel_show_what_the_engine_reports(open_window):
         user.go(name)
         assert "VRAM is overfilled" in shown(view.warnings)
         assert "VRAM\n12.0 GiB of 12.0 GiB" in shown(view) and "GPU load\n87%" in shown(view)
-        assert "Draft tokens accepted\n75% of 200" in shown(view)
-        for prefill, borrower in ((None, "another program"), ({"done": 1, "total": 2}, "a long prompt")):
+        assert "Drafts accepted\n75% of 200" in shown(view)
+        for prefill, borrower in ((None, "Another program"), ({"done": 1, "total": 2}, "A long prompt")):
             user.launcher.history.add({**user.launcher.history.stats, "cache_slots": 40, "reading": prefill})
-            assert f"shrunk from 64 to 40 of 256 experts: {borrower}" in shown(view)
+            assert f"{borrower} needs the VRAM, so the cache has shrunk from 64 experts to 40." in shown(view)
 
 
 def test_the_shares_are_painted_as_bands_of_their_height(qtbot, theme):

@@ -236,6 +236,7 @@ def test_a_model_larger_than_the_free_disk_is_given_with_both_figures(two_models
         folders.check_room(tmp_path, 83_600_000_000, "A model")
     stopped = SimpleNamespace(state=DownloadState.NO_ROOM, message=str(refusal.value), fetched=0)
     assert descriptions.problem_text(stopped).startswith("It needs another 83.6 GB, and the drive has 74.0 GB free.")
+    assert "--" not in descriptions.details(stopped.message)
     found = scanner.scan_models(GAMING | {"disk_free_bytes": 60 * 10**9}, [], default_models_folder())
     assert "and 60.0 GB are free" in found.find(ModelChoice("flash-next-q2_0")).reason
 

@@ -44,6 +44,7 @@ COUNTED = {"expert_cache": "slot"} | dict.fromkeys(
 UNSET = {
     "cpu_isa": "best available",
     "link_limit": "no limit",
+    "lock_limit": "no limit",
     "vram_limit": "no fixed limit",
     "kv_resident": "no limit",
 }
@@ -66,7 +67,7 @@ def setting_value(name: str, value: object) -> str:
         return f"{units.count(value, 'slot')} a layer" if value else "off"
     if name == "device":
         return "GPU" if value == "cuda" else "CPU"
-    if name == "vram_limit":
+    if name in ("vram_limit", "lock_limit"):
         return f"{value:.1f} GiB"
     if name == "prompt_cache":
         return f"{value:g} GiB" if value else "off"

@@ -10,7 +10,7 @@ DOT = "  ·  "
 STOPPED = {
     DownloadState.PAUSED: "Paused",
     DownloadState.OFFLINE: "No connection",
-    DownloadState.NO_ROOM: "No room",
+    DownloadState.NO_ROOM: "No room on the disk",
     DownloadState.FAILED: "Stopped",
 }
 TOO_BIG = "Too big for this PC"
@@ -54,6 +54,11 @@ def no_room(message: str) -> str:
         return f"It needs another {sizes[1]}, and the drive has {sizes[2]} free."
     cause = re.search(r"cannot be (?:saved in|written).*?: ([^.:]+)\.", message)
     return f"The folder cannot be written{f': {cause[1]}' if cause else ''}."
+
+
+def details(message: str) -> str:
+    """The engine's own words, without the flag that a button stands for."""
+    return f"Details: {message.replace(' (pull --folder)', '')}"
 
 
 def progress(download: Transfer) -> tuple[int, int]:

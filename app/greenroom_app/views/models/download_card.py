@@ -64,7 +64,7 @@ class DownloadCard(QFrame):
         self.bar.setAccessibleDescription(self.status.text())
         self.problem_text.setText(problem_text)
         self.problem_text.setVisible(bool(problem_text))
-        self.details.setText(f"Details: {download.message}")
+        self.details.setText(descriptions.details(download.message))
         self.details.setVisible(bool(problem_text))
         resume = "Resume" if download.state in (DownloadState.PAUSED, DownloadState.NO_ROOM) else "Try again"
         self.toggle.setText("Pause" if running else resume)

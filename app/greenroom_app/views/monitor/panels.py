@@ -31,7 +31,9 @@ class Figure(QWidget):
         self.value = label(BLANK, "figure")
         self.setToolTip(meaning)
         self.setAccessibleDescription(meaning)
-        self.setLayout(column(self.value, label(caption, "caption"), spacing=0))
+        layout = column(self.value, label(caption, "caption"), spacing=0)
+        layout.setAlignment(Qt.AlignmentFlag.AlignTop)  # or a tall neighbour pulls the two apart
+        self.setLayout(layout)
 
     def show_value(self, text: str) -> None:
         self.value.setText(text)

@@ -30,8 +30,8 @@ def about_cache(stats: Json) -> str:
         return "No expert cache, so no hit rate and no swaps: the CPU computes every expert straight from RAM."
     place = "RAM" if stats["settings"]["device"] == "cpu" else "VRAM"
     if (present := stats["cache_slots"]) < slots:
-        borrower = "a long prompt" if stats["reading"] else "another program"
-        return f"The cache has shrunk from {slots:,} to {present:,} of {experts:,} experts: {borrower} needs the VRAM."
+        borrower = "A long prompt" if stats["reading"] else "Another program"
+        return f"{borrower} needs the VRAM, so the cache has shrunk from {slots:,} experts to {present:,}."
     if slots >= experts:
         return f"All {experts:,} experts are cached in {place}, so nothing needs swapping."
     return f"{slots:,} of {experts:,} experts are cached in {place}."
@@ -44,7 +44,7 @@ def counter_facts(stats: Json) -> list[Fact]:
     accepted = f"{counters['drafts_accepted'] / offered:.0%} of {units.brief(offered)}" if offered else "0"
     verified = "{verified_ok:,} ok, {verified_bad:,} bad".format(**counters)
     return [
-        Fact("Draft tokens accepted", accepted if settings["spec"] != 1 else "off"),
+        Fact("Drafts accepted", accepted if settings["spec"] != 1 else "off"),
         Fact("Prompt tokens reused", f"{counters['prompt_tokens_reused']:,}" if settings["prompt_cache"] else "off"),
         Fact("Swap wait", f"{counters['swap_wait_ms']:,.0f} ms"),
         Fact("PCIe fetches", f"{counters['pcie_fetches']:,}"),

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from PySide6.QtCore import QUrl
+from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QGridLayout, QWidget
 
 from greenroom_app import units
 from greenroom_app.state.chat.chat_store import ChatStore
@@ -17,23 +17,25 @@ from greenroom_app.views.common.widgets import (
     column,
     field,
     label,
-    row,
     ruled,
     section,
     set_tone,
 )
 
 THEMES = {"system": "Like the system", "light": "Light", "dark": "Dark"}
-DAMAGED = "Kept in case more can be rescued. They still hold the text of chats that you have deleted since."
+DAMAGED = "Kept in case more can be rescued. They may still hold the text of chats that you have deleted since."
 KEYS = {
     "Chat, Models, Monitor, Settings": "Ctrl+1 to Ctrl+4",
     "Show or hide the live figures": "Ctrl+M",
     "New chat": "Ctrl+N",
     "Search the chats": "Ctrl+F",
     "Show or hide the list of chats": "Ctrl+B",
+    "Rename the chat that is selected in the list": "F2",
+    "Delete the chat that is selected in the list": "Del",
     "Go to the message box": "Ctrl+L",
     "Attach text files": "Ctrl+O",
     "System prompt and sampling": "Ctrl+P",
+    "Edit your last message, when the message box is empty": "Up",
     "Write the last reply again": "Ctrl+R",
     "Stop the reply": "Esc",
     "Break the line in a message": "Shift+Enter",
@@ -64,14 +66,20 @@ class AppTab(QWidget):
             ),
             field("Data folder", str(store.path.parent), folder),
         )
-        keys = [row(label(action, "small"), None, label(key, "key")) for action, key in KEYS.items()]
+        keys = QGridLayout()
+        keys.setHorizontalSpacing(14)
+        keys.setVerticalSpacing(7)
+        keys.setColumnStretch(1, 1)
+        for at, (action, key) in enumerate(KEYS.items()):
+            keys.addWidget(label(key, "key"), at, 0, Qt.AlignmentFlag.AlignRight)
+            keys.addWidget(label(action, "small"), at, 1)
         delete = button("Delete…")
         delete.setAccessibleName("Delete the damaged chat files")
         delete.clicked.connect(self._confirm_deletion)
         self._refusal = label(role="reason", wrap=True)
         set_tone(self._refusal, "danger")
         self.damaged = card(field("Damaged chat files", DAMAGED, delete), self._refusal)
-        self.setLayout(column(card(*general), self.damaged, section("Keyboard", card(*keys, spacing=7)), spacing=18))
+        self.setLayout(column(card(*general), self.damaged, section("Keyboard", card(keys)), spacing=18))
         self._refusal.hide()
         chats.listed.connect(self._show_damaged)
         chats.refused.connect(self._show_refusal)
