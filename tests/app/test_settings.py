@@ -79,8 +79,8 @@ def test_the_mtp_file_keeps_its_case_can_be_chosen_and_can_be_off(open_window, t
     assert user.launcher.flags == ["--draft", "off"]
     user.fill(row.editor, str(path))
     assert user.launcher.flags == ["--draft", str(path)]
-    user.press("Draft layer: back to Auto")
-    user.press("Draft layer: choose a file")
+    user.press("MTP layer: back to Auto")
+    user.press("MTP layer: choose a file")
     row.findChild(QFileDialog).fileSelected.emit(str(path))
     assert row.editor.text() == str(path)
     user.state.close()

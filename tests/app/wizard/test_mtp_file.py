@@ -31,7 +31,7 @@ def test_a_missing_mtp_file_is_offered_and_its_failure_is_told(open_app, hub, ti
     monkeypatch.setattr(download, "Command", command)
     (own := tmp_path / "mine" / MODEL).parent.mkdir()
     own.write_bytes(files[MODEL])
-    user, offer = open_app(machine("no-gpu-16gb")), "Get the draft layer of tiny"
+    user, offer = open_app(machine("no-gpu-16gb")), "Get the MTP layer of tiny"
     user.wizard.setup.finish()
     user.launcher.release()
     user.library.add(ModelChoice(str(own)))
@@ -42,6 +42,6 @@ def test_a_missing_mtp_file_is_offered_and_its_failure_is_told(open_app, hub, ti
 
     hub.files[MTP_FILE] = files[MTP_FILE]
     user.press("Try again")
-    user.read("tiny's draft layer is ready")
+    user.read("tiny's MTP layer is ready")
     user.wait(lambda: not user.buttons(offer))
     assert (user.library.folder / "tiny-draft" / MTP_FILE).read_bytes() == files[MTP_FILE]

@@ -161,7 +161,7 @@ class Download(Transfer):
 
     @property
     def title(self) -> str:
-        return f"{self.choice.title}'s draft layer" if self.mtp_only else self.choice.title
+        return f"{self.choice.title}'s MTP layer" if self.mtp_only else self.choice.title
 
     def arguments(self) -> list[str]:
         return ["pull", self.choice.name, *(["--folder", str(self.folder)] if self.from_hub else [])]

@@ -13,7 +13,7 @@ NAMES = {
     "lock_limit": "Pinned RAM limit",
     "pcie_frac": "PCIe share",
     "foresight_slots": "Foresight",
-    "draft": "Draft layer",
+    "draft": "MTP layer",
     "spec": "Verify step size",
     "prompt_cache": "Prompt cache",
     "foresight_ahead": "Look-ahead",

@@ -58,7 +58,7 @@ def no_room(message: str) -> str:
 
 def details(message: str) -> str:
     """The engine's own words, without the flag that a button stands for."""
-    return f"Details: {message.replace(' (pull --folder)', '')}"
+    return "Details: " + re.sub(r" \(pull --folder[^)]*\)", "", message)
 
 
 def progress(download: Transfer) -> tuple[int, int]:
@@ -98,7 +98,7 @@ def problem_text(download: Download) -> str:
     if "did not arrive intact" in download.message:
         return "A file was damaged on its way, which its checksum showed. It has been deleted: try again."
     if download.mtp_only:
-        return "The draft layer could not be fetched. The model runs without it, so you can try again later."
+        return "The MTP layer could not be fetched. The model runs without it, so you can try again later."
     return (
         "This model could not be fetched. Try again later, or choose another."
         if download.choice.from_hub

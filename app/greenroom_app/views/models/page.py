@@ -74,11 +74,10 @@ class ModelsPage(QWidget):
             remove.clicked.connect(lambda: self.library.forget(added))
             card.parts.addWidget(remove)
         if listing.ready and listing.usable and listing.mtp_bytes:
-            add = action_button("Get its draft layer", "quiet")
-            add.setAccessibleName(f"Get the draft layer of {listing.choice.title}")
+            add = action_button("Get its MTP layer", "quiet")
+            add.setAccessibleName(f"Get the MTP layer of {listing.choice.title}")
             add.setToolTip(
-                f"A {units.file_size(listing.mtp_bytes)} download: the model's MTP layer, for speculative decoding. "
-                "It can speed up replies."
+                f"A {units.file_size(listing.mtp_bytes)} download for speculative decoding, which can speed up replies."
             )
             add.clicked.connect(partial(self._download, listing))
             card.parts.addWidget(add)
