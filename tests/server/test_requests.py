@@ -75,15 +75,15 @@ def offering(parameters, forced=False, **more):
     return {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}} if forced else "auto"}
 
 
-def calling(name, arguments):
-    whole = json.dumps({"name": "f", "arguments": arguments})
+def calling(name, arguments, tool="f"):
+    whole = json.dumps({"name": tool, "arguments": arguments})
     if name == "gpt-oss":
-        return f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{json.dumps(arguments)}"
+        return f"<|channel|>commentary to=functions.{tool} <|constrain|>json<|message|>{json.dumps(arguments)}"
     if name != "qwen3.6":
         return f"<tool_call>\n{whole}\n</tool_call>" if name == "qwen3" else f"<|tool_call|>[{whole}]"
     raw = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
     listed = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in raw.items())
-    return f"{THOUGHT}<tool_call>\n<function=f>\n{listed}</function>\n</tool_call>"
+    return f"{THOUGHT}<tool_call>\n<function={tool}>\n{listed}</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize("route", [CHAT, RESPOND, MESSAGES])
@@ -286,7 +286,7 @@ def test_llama_cpps_fields_in_chat(model):
 def test_a_tool_search_that_the_client_runs(model):
     openai, it = pytest.importorskip("openai"), model("qwen3.6")
     search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": TEXT}}}
-    it.say(calling("qwen3.6", {"query": "rows"}).replace("=f>", "=tool_search>"))
+    it.say(calling("qwen3.6", {"query": "rows"}, "tool_search"))
     client = openai.OpenAI(base_url=f"{it.client.url}/v1", api_key="none", _strict_response_validation=True)
     with closing(client):
         with client.responses.stream(model="any", input="Go", tools=[search, {"type": "web_search"}]) as stream:
@@ -296,3 +296,37 @@ def test_a_tool_search_that_the_client_runs(model):
         output = {"type": "tool_search_output", "call_id": made.call_id, "tools": found}
         client.responses.create(model="any", input=[USER, made, output, made, output], tools=[search])
     assert it.prompt.count('"name": "list_rows"') == 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_tools_name_may_hold_colons_and_slashes(model, name, forced):
+    it, function = model(name), {"name": "mcp:garden/sow", "parameters": {"properties": {"seed": TEXT}}, "strict": True}
+    it.say(calling(name, {"seed": "rye"}, function["name"]))
+    answer = it.ask(tools=[{"function": function}], tool_choice="required" if forced else "auto")
+    made = answer["choices"][0]["message"]["tool_calls"][0]["function"]
+    assert (made["name"], json.loads(made["arguments"])) == (function["name"], {"seed": "rye"})
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_local_shell_call_and_its_output(model, name):
+    openai, it, tools = pytest.importorskip("openai"), model(name), [{"type": "local_shell"}]
+    it.say(calling(name, {"command": ["ls", "beds"], "timeout_ms": 50}, "local_shell"))
+    client = openai.OpenAI(base_url=f"{it.client.url}/v1", api_key="none", _strict_response_validation=True)
+    with closing(client):
+        with client.responses.stream(model="any", input="Go", tools=tools) as stream:
+            made = stream.get_final_response().output[-1]
+        assert (made.type, made.status) == ("local_shell_call", "completed")
+        assert made.action.to_dict() == {"type": "exec", "command": ["ls", "beds"], "env": {}, "timeout_ms": 50}
+        # OpenAI's guide answers in the first form, and Codex in the second.
+        for kind, key in ("local_shell_call_output", "id"), ("function_call_output", "call_id"):
+            output = {"type": kind, key: made.call_id, "output": "rye.txt"}
+            client.responses.create(model="any", input=[USER, made, output], tools=tools, max_output_tokens=1)
+            assert '["ls", "beds"]' in it.prompt and "rye.txt" in it.prompt
+
+
+def test_a_local_shell_call_that_is_cut_short_has_no_command(model):
+    it = model("granite-3.1")
+    it.say(calling("granite-3.1", {"command": ["echo", "x" * 900]}, "local_shell"))
+    made = it.ask(RESPOND, tools=[{"type": "local_shell"}], max_output_tokens=700)["output"][-1]
+    assert (made["status"], made["action"]["command"]) == ("incomplete", [])

@@ -37,10 +37,11 @@ class HarmonyParser(Parser):
                 self._emit("text", _unheaded(header))
 
     def _message(self, header: str) -> Waiting[None]:
-        recipient = re.search(r"\bto=([\w.-]+)", header)
+        recipient = re.search(r"\bto=([\w.:/-]+)", header)
         if recipient and self._tools:
             call = self.call = Call(self._scanner, self._tools, self._emit, recipient[1].startswith("functions."))
-            if call.begin(recipient[1]):
+            name = recipient[1]
+            if call.begin(name if name.removeprefix("functions.") in self._tools else name.rstrip(":/")):
                 return (yield from self._call(call))
         # A message to a built-in tool, which nobody offered, is no answer. Commentary is meant for the user.
         kind: Kind = "reasoning" if recipient or f"{_CHANNEL}analysis" in header else "text"

@@ -69,8 +69,8 @@ def _effort(name: object) -> Effort | None:
 
 
 def _tool_name(name: str) -> str:
-    if not re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII):
-        raise InvalidField("must be 1 to 128 letters, digits, underscores, dots or dashes")
+    if not re.fullmatch(r"[\w.:/-]{1,128}", name, re.ASCII):
+        raise InvalidField("must be 1 to 128 letters, digits, underscores, dots, colons, slashes or dashes")
     return name
 
 

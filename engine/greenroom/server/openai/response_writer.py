@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from greenroom.generation.reply import Delta
 from greenroom.generation.sampling import Sampling
 from greenroom.server.conversations import parse_arguments
 from greenroom.server.errors import ApiError
 from greenroom.server.openai.common import logprob_entries
-from greenroom.server.validation import Json
+from greenroom.server.openai.responses_protocol import ShellAction
+from greenroom.server.validation import Json, validate
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Block, Writer, new_id
 
@@ -20,9 +21,8 @@ class Origin(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
+    type: Literal["function", "custom", "tool_search", "local_shell"] = "function"
     namespace: str | None = None
-    custom: bool = False
-    searches: bool = False  # for more tools, on the client
 
 
 class ResponseWriter(Writer):
@@ -67,7 +67,7 @@ class ResponseWriter(Writer):
             yield self._about(block, "output_text.delta", delta=delta.text, logprobs=logprob_entries(delta.logprobs))
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.delta", delta=delta.text)
-        elif not (self._origin(block).custom or self._origin(block).searches):
+        elif self._origin(block).type == "function":
             yield self._about(block, "function_call_arguments.delta", delta=delta.text)
 
     def block_stop(self, block: Block) -> Iterator[Json]:
@@ -76,10 +76,10 @@ class ResponseWriter(Writer):
             yield self._about(block, "output_text.done", text=block.text, logprobs=logprob_entries(block.logprobs))
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.done", text=block.text)
-        elif self._origin(block).custom:
+        elif self._origin(block).type == "custom":
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
-        elif not self._origin(block).searches:
+        elif self._origin(block).type == "function":
             yield self._about(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
         if block.kind != "call":
             yield self._about(block, "content_part.done", part=_part(block))
@@ -122,12 +122,14 @@ class ResponseWriter(Writer):
             return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
-        name, namespace, custom, searches = self._origin(block)
-        if searches:
-            search = {"type": "tool_search_call", "execution": "client", "arguments": parse_arguments(block.text)}
-            return {**item, **search, "call_id": f"call_{block.key}"}
-        item |= {"call_id": f"call_{block.key}", "name": name} | ({"namespace": namespace} if namespace else {})
-        if custom:
+        name, kind, namespace = self._origin(block)
+        item["call_id"] = f"call_{block.key}"
+        if kind == "tool_search":
+            return {**item, "type": "tool_search_call", "execution": "client", "arguments": parse_arguments(block.text)}
+        if kind == "local_shell":
+            return {**item, "type": "local_shell_call", "action": _shell_action(block.text)}
+        item |= {"name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "custom":
             text = parse_arguments(block.text).get("input")
             return {**item, "type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
         return {**item, "type": "function_call", "arguments": block.text}
@@ -138,6 +140,15 @@ class ResponseWriter(Writer):
     def _about(self, block: Block, kind: str, /, **fields: object) -> Json:
         place: Json = {} if block.kind == "call" else {"content_index": 0}
         return self._event(kind, item_id=_PREFIXES[block.kind] + block.key, output_index=block.index, **place, **fields)
+
+
+def _shell_action(arguments: str) -> Json:
+    """Until the arguments are complete, the command is empty, so that no client runs a part of it."""
+    try:
+        action = validate(ShellAction, parse_arguments(arguments))
+    except ApiError:
+        action = ShellAction(command=())
+    return {"type": "exec", "env": {}, **action.model_dump(mode="json", exclude_none=True)}
 
 
 def _part(block: Block) -> Json:

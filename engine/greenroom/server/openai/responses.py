@@ -15,6 +15,21 @@ from greenroom.server.validation import Json
 from greenroom.server.worker import Job, LoadedModel
 from greenroom.server.writer import Writer
 
+_LOCAL_SHELL = Tool(
+    "local_shell",
+    'Runs a program on the user\'s computer and returns its output. For shell syntax, run ["bash", "-lc", SCRIPT].',
+    {
+        "type": "object",
+        "properties": {
+            "command": {"type": "array", "items": {"type": "string"}, "description": "The program, then its arguments"},
+            "working_directory": {"type": "string"},
+            "timeout_ms": {"type": "integer"},
+        },
+        "required": ["command"],
+    },
+    strict=True,  # a client cannot parse an action of any other shape
+)
+
 
 def prepare(request: ResponsesRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
     if not (messages := _messages(request)):
@@ -51,11 +66,13 @@ def _flattened(tools: protocol.Tools, namespace: str | None = None) -> Iterator[
             case protocol.Namespace():
                 yield from _flattened(tool.tools, qualified(namespace, tool.name))
             case protocol.ClientToolSearch():
-                yield tool.to_tool(tool.parameters), Origin(tool.name, searches=True)
+                yield tool.to_tool(tool.parameters), Origin(tool.name, tool.type)
+            case protocol.LocalShellTool():
+                yield _LOCAL_SHELL, Origin(_LOCAL_SHELL.name, tool.type)
             case protocol.FunctionTool() | protocol.CustomTool():
                 parameters = _text_parameter(tool) if isinstance(tool, protocol.CustomTool) else tool.parameters
                 function = replace(tool.to_tool(parameters), name=qualified(namespace, tool.name))
-                yield function, Origin(tool.name, namespace, tool.type == "custom")
+                yield function, Origin(tool.name, tool.type, namespace)
 
 
 def _text_parameter(tool: protocol.CustomTool) -> Json:
@@ -86,7 +103,9 @@ def _messages(request: ResponsesRequest) -> list[Json]:
                 add_call(item.call_id, item.full_name, {"input": item.input})
             case protocol.ToolSearchCall():
                 add_call(item.call_id, "tool_search", item.arguments)
-            case protocol.CallOutput():
+            case protocol.LocalShellCall():
+                add_call(item.call_id, _LOCAL_SHELL.name, item.action.model_dump(mode="json", exclude_none=True))
+            case protocol.CallOutput() | protocol.LocalShellOutput():
                 messages.append({"role": "tool", "content": joined(item.output, "\n\n"), "tool_call_id": item.call_id})
             case protocol.ToolSearchOutput():
                 names = ", ".join(tool.name for tool, _ in _flattened(item.tools)) or "nothing new"

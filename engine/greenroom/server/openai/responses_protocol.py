@@ -25,7 +25,7 @@ from greenroom.server.protocol import (
     ToolName,
     TopLogprobs,
 )
-from greenroom.server.validation import EMPTY_OBJECT, Array, Json, JsonObject, Lenient, OneOf, unsupported
+from greenroom.server.validation import EMPTY_OBJECT, Array, Int, Json, JsonObject, Lenient, OneOf, aliases, unsupported
 
 _HOSTED = "web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"
 _STORED_STATE = "stored state; send the whole conversation as 'input'"
@@ -72,6 +72,18 @@ class ClientToolSearch(Function):
         return super().normalize(data | {"name": None})
 
 
+class LocalShellTool(JsonObject):
+    """OpenAI defines it, and the client runs it."""
+
+    type: Literal["local_shell"]
+
+
+class ShellAction(JsonObject):
+    command: Array[str]
+    working_directory: str | None = None
+    timeout_ms: Int | None = None
+
+
 class BuiltInTool(JsonObject):
     """Agents offer these unasked. The model does not see them, and uses the others."""
 
@@ -82,7 +94,7 @@ class BuiltInTool(JsonObject):
             raise UnsupportedField(f"tools of type {self.type[:40]!r}, which OpenAI defines")
 
 
-Tools = Array[OneOf[FunctionTool | CustomTool | Namespace | ClientToolSearch | BuiltInTool]]
+Tools = Array[OneOf[FunctionTool | CustomTool | Namespace | ClientToolSearch | LocalShellTool | BuiltInTool]]
 
 
 class NamedTool(ToolReference):
@@ -145,8 +157,20 @@ class ToolSearchCall(CallItem):
     arguments: Lenient[Json] = EMPTY_OBJECT
 
 
+class LocalShellCall(JsonObject):
+    type: Literal["local_shell_call"]
+    call_id: Annotated[str | None, aliases("call_id", "id")] = None
+    action: ShellAction
+
+
 class CallOutput(CallItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
+    output: Content[OneOf[TextPart | RefusalPart | OtherPart]]
+
+
+class LocalShellOutput(JsonObject):
+    type: Literal["local_shell_call_output"]
+    call_id: Annotated[str | None, aliases("call_id", "id")] = None
     output: Content[OneOf[TextPart | RefusalPart | OtherPart]]
 
 
@@ -177,7 +201,9 @@ Item = OneOf[
     | FunctionCall
     | CustomToolCall
     | ToolSearchCall
+    | LocalShellCall
     | CallOutput
+    | LocalShellOutput
     | ToolSearchOutput
     | AdditionalTools
     | BuiltInToolItem
