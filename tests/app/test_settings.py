@@ -20,6 +20,7 @@ from greenroom_app.state.engine import api_access
 from greenroom_app.state.engine.model_choice import ModelChoice
 from greenroom_app.state.engine.supervisor import Phase
 from greenroom_app.views.common.theme import DARK, LIGHT, colours
+from tests.support.commands import Client
 from tests.support.window_driver import call, shown
 
 CPU = ("--device", "cpu")
@@ -125,6 +126,10 @@ def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_wi
         assert "Not saved" in shown(user.settings.api)
         user.fill(user.settings.api.port, str(taken))
         user.press("Make a new key")
+        user.fill(user.settings.api.origins, "chat.invalid")
+        assert "Not saved. 'chat.invalid' is not an origin" in shown(user.settings.api)
+        user.fill(user.settings.api.origins, "https://Chat.invalid/")
+        assert user.settings.api.origins.text() == "https://chat.invalid"
         assert copied(user, "API key") == key  # still the one that works
         user.press("Restart the engine", user.settings)
         user.wait_until_ready()
@@ -132,6 +137,7 @@ def test_the_address_and_the_key_stay_the_same_and_a_taken_port_is_named(open_wi
     for place in (user.window.banner, user.settings.api):
         assert f"Port {taken} is taken, so the API is at {moved}" in shown(place)
     assert new_key != key and call(f"{moved}/v1/models", new_key)["data"]
+    assert Client(moved).ask("/health", headers={"Origin": "https://chat.invalid"})[0] == 200
     assert user.launcher.store.get("port") == taken
     assert not user.settings.apply.isVisible()
 

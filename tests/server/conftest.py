@@ -35,8 +35,8 @@ def start(tiny_qwen, backend):
     """Starts the real server over the scripted backend."""
     with ExitStack() as stack:
 
-        def start(api_key=None):
-            client = stack.enter_context(server_thread(tiny_qwen, api_key))
+        def start(api_key=None, origins=()):
+            client = stack.enter_context(server_thread(tiny_qwen, api_key, origins=origins))
             if backend.running.is_set():
                 wait_until(lambda: client.ask("/health")[0] == 200)
             return client

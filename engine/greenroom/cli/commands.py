@@ -96,6 +96,10 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     api_key: Annotated[str | None, Option(metavar="KEY", help="Clients must send it as a bearer token.")] = None,
     api_key_stdin: Annotated[bool, Option("--api-key-stdin", help="Read the key from standard input.")] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let this site's web pages use the server (CORS). May be repeated."),
+    ] = None,
     exit_with_stdin: ExitWithStdin = False,
     for_chat: Annotated[bool, Option("--for-chat", help="Keep `plan`'s context: make no room for agents.")] = False,
     *,
@@ -104,7 +108,7 @@ def serve(
     """Serve the OpenAI and Anthropic APIs over HTTP."""
     from greenroom.cli.serve import run_serve
 
-    run_serve(model, given.overrides, host, port, api_key, api_key_stdin, exit_with_stdin, for_chat)
+    run_serve(model, given.overrides, host, port, api_key, api_key_stdin, allow_origin or [], exit_with_stdin, for_chat)
 
 
 def probe(as_json: Json = False) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from greenroom.cli.stdin import when_stdin_closes
 from greenroom.cli.terminal import note, progress_bars, show
 from greenroom.errors import UserError
+from greenroom.origins import parse_origins
 from greenroom.server.gpu_lock import lock_gpu
 from greenroom.server.listener import Listener, listen
 
@@ -26,16 +27,18 @@ def run_serve(
     port: int,
     api_key: str | None,
     api_key_stdin: bool,
+    allow_origin: list[str],
     exit_with_stdin: bool,
     for_chat: bool,
 ) -> None:
+    origins = parse_origins(",".join(allow_origin))
     if api_key_stdin:
         if api_key is not None:
             raise UserError("Give either --api-key or --api-key-stdin.")
         api_key = _key_from_stdin()
     with ExitStack() as stack:
         publish = None if overrides.get("device") == "cpu" else stack.enter_context(lock_gpu())
-        listener = listen(host, port, api_key)
+        listener = listen(host, port, api_key, origins)
         if publish:
             publish(listener.url)
         show(f"Listening on {listener.url}")

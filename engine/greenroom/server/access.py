@@ -14,8 +14,10 @@ def check_access(request: web.Request, listener: Listener) -> None:
     host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
     if listener.loopback and not is_loopback(_host_name(f"//{host}")):
         raise ApiError(403, f"The Host header does not name this PC. Connect to {listener.url}.", "forbidden_host")
-    if origin is not None and origin.partition("://")[2] != host and not is_loopback(_host_name(origin)):
-        raise ApiError(403, "Web pages of other sites may not use this server.", "forbidden_origin")
+    foreign = origin is not None and origin.partition("://")[2] != host and not is_loopback(_host_name(origin))
+    if foreign and origin not in listener.origins:
+        refusal = "Web pages of other sites may not use this server, unless --allow-origin or the app names them."
+        raise ApiError(403, refusal, "forbidden_origin")
     if listener.api_key and request.path != "/health":
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")

@@ -15,6 +15,7 @@ from greenroom.server.access import check_access
 from greenroom.server.anthropic import message_writer, messages
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from greenroom.server.connections import Connections
+from greenroom.server.cors import add_cors
 from greenroom.server.errors import ApiError, api_error
 from greenroom.server.listener import Listener
 from greenroom.server.openai import chat, common, completions, responses
@@ -98,6 +99,7 @@ async def serving(worker: Worker, listener: Listener) -> AsyncIterator[None]:
             return _error_response(request, refusal)
 
     app = web.Application(middlewares=[guarded])
+    add_cors(app, listener)
     app.add_routes(_routes(worker, parser_thread))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()

@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from greenroom.errors import UserError
@@ -17,6 +18,7 @@ class Listener:
     url: str
     loopback: bool
     api_key: str | None
+    origins: Collection[str] = ()  # of other sites' web pages that may use the server, as `parse_origin` spells them
 
 
 def is_loopback(host: str | None) -> bool:
@@ -27,7 +29,7 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def listen(host: str, port: int, api_key: str | None) -> Listener:
+def listen(host: str, port: int, api_key: str | None, origins: Collection[str] = ()) -> Listener:
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise UserError("--api-key cannot be empty, and takes only ASCII letters, digits and punctuation.")
     if api_key is None and not is_loopback(host):
@@ -43,4 +45,4 @@ def listen(host: str, port: int, api_key: str | None) -> Listener:
             raise taken from None
         raise UserError(f"Cannot listen on {host} port {port}: {error}. Check --host and --port.") from None
     url = f"http://{f'[{host}]' if six else host}:{bound.getsockname()[1]}"
-    return Listener(bound, url, is_loopback(host), api_key)
+    return Listener(bound, url, is_loopback(host), api_key, origins)

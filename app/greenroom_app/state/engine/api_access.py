@@ -5,6 +5,7 @@ import socket
 
 from PySide6.QtCore import QObject, Signal
 
+from greenroom.origins import parse_origins
 from greenroom.ports import is_taken
 from greenroom_app.state.settings.store import SettingsStore
 
@@ -30,7 +31,7 @@ class ApiAccess(QObject):
         super().__init__(parent)
         self._store = store
         self.remark = ""  # why the latest engine is not on the port that was wanted
-        self._served: tuple[int, str] | None = None  # the port and the key that were stored when it started
+        self._served: tuple[int, str, list[str]] | None = None  # the port, key and origins with which it started
 
     @property
     def port(self) -> int:
@@ -43,8 +44,17 @@ class ApiAccess(QObject):
         return str(self._store.get("api_key"))
 
     @property
+    def origins(self) -> list[str]:
+        """Of the web pages that may use the engine."""
+        return list(self._store.get("origins", []))
+
+    def allow_origins(self, text: str) -> None:
+        """Raises UserError, and keeps the old ones, if `text` is not a list of origins."""
+        self._store.set("origins", parse_origins(text) or None)
+
+    @property
     def changed_since_start(self) -> bool:
-        return self._served not in (None, (self.port, self.key))
+        return self._served not in (None, (self.port, self.key, self.origins))
 
     def renew_key(self) -> None:
         self._store.set("api_key", "gr-" + secrets.token_hex(20))
@@ -53,7 +63,7 @@ class ApiAccess(QObject):
         """0 leaves the choice to the system."""
         return next(filter(is_free, range(self.port, min(self.port + NEIGHBOURS, 65536))), 0)
 
-    def note_listening(self, port: int, key: str) -> None:
+    def note_listening(self, port: int, key: str, origins: list[str]) -> None:
         wanted, known = self.port, self._store.get("port") is not None
         remark = f"Port {wanted} is taken, so the API is at http://{HOST}:{port}" if port != wanted else ""
         if not known:
@@ -63,4 +73,4 @@ class ApiAccess(QObject):
         remark += "." * bool(remark)
         if known and remark and remark != self.remark:
             self.moved.emit(remark)
-        self.remark, self._served = remark, (self.port, key)
+        self.remark, self._served = remark, (self.port, key, origins)

@@ -126,7 +126,7 @@ class Supervisor(QObject):
             launch()
 
     def _serve(self, model: str, flags: Sequence[str]) -> None:
-        port, key = self._access.free_port(), self._access.key
+        port, key, origins = self._access.free_port(), self._access.key, self._access.origins
 
         def ended(failure: Failure | None) -> None:
             if failure and failure.refused and port and self.api is None and not is_free(port):
@@ -135,7 +135,8 @@ class Supervisor(QObject):
                 self._enter(Phase.FAILED, Stage(""), failure or explain_exit(0, False, ""))
 
         arguments = ["serve", model, "--port", str(port), "--api-key-stdin", "--for-chat", *flags]
-        self._launch(arguments, "Starting the engine", partial(self._read_address, key), ended, f"{key}\n")
+        arguments += [f"--allow-origin={origin}" for origin in origins]
+        self._launch(arguments, "Starting the engine", partial(self._read_address, key, origins), ended, f"{key}\n")
 
     def _tune(self, model: str, flags: Sequence[str]) -> None:
         def ended(failure: Failure | None) -> None:
@@ -167,11 +168,11 @@ class Supervisor(QObject):
         while self._process and not self._exit_requested and self._process.canReadLine():
             take(bytes(self._process.readLine().data()).decode(errors="replace").strip())
 
-    def _read_address(self, key: str, line: str) -> None:
+    def _read_address(self, key: str, origins: list[str], line: str) -> None:
         self._log.add(line)
         if line.startswith(LISTENING) and self.api is None:
             self.api = ApiClient(line.removeprefix(LISTENING), self, key)
-            self._access.note_listening(QUrl(self.api.address).port(), key)
+            self._access.note_listening(QUrl(self.api.address).port(), key, origins)
             self.changed.emit()
             self._poll()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from greenroom.errors import UserError
 from greenroom.files import atomic_write
+from greenroom.origins import parse_origins
 from greenroom.settings import SPECS
 
 VERSION = 1
@@ -19,6 +20,13 @@ THEMES = ("system", "light", "dark")
 
 def _are_settings(values: object) -> bool:
     return isinstance(values, dict) and all(_is_setting(name, value) for name, value in values.items())
+
+
+def _are_origins(values: object) -> bool:
+    try:
+        return isinstance(values, list) and parse_origins(",".join(map(str, values))) == values
+    except UserError:
+        return False
 
 
 CHECKS: Mapping[str, Callable[[Any], bool]] = {
@@ -33,6 +41,7 @@ CHECKS: Mapping[str, Callable[[Any], bool]] = {
     "theme": lambda value: value in THEMES,
     "port": lambda value: type(value) is int and 0 < value < 65536,
     "api_key": lambda value: isinstance(value, str) and re.fullmatch("[!-~]{1,256}", value) is not None,
+    "origins": _are_origins,
 }
 
 

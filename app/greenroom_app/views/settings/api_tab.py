@@ -1,7 +1,8 @@
-"""The address and the key, for other programs."""
+"""The address and the key, for other programs, and the websites that may use them."""
 
 from PySide6.QtWidgets import QLineEdit, QPushButton, QWidget
 
+from greenroom.errors import UserError
 from greenroom_app.state.engine.api_access import HOST
 from greenroom_app.state.engine.launcher import Launcher
 from greenroom_app.views.common.widgets import button, card, column, copy_button, field, label, ruled, section, set_tone
@@ -28,6 +29,12 @@ class ApiTab(QWidget):
         self.port.editingFinished.connect(self._take_port)
         self.port_error = label(f"Not saved. Give a port from {LOWEST_PORT} to {HIGHEST_PORT}.", "reason")
         set_tone(self.port_error, "danger")
+        self.origins = QLineEdit(placeholderText="https://chat.example.com")
+        self.origins.setAccessibleName("Allowed websites")
+        self.origins.setFixedWidth(320)
+        self.origins.editingFinished.connect(self._take_origins)
+        self.origins_error = label(role="reason", wrap=True)
+        set_tone(self.origins_error, "danger")
         self.renew = button("Make a new key")
         self.renew.clicked.connect(launcher.access.renew_key)
 
@@ -38,11 +45,20 @@ class ApiTab(QWidget):
         )
         changing = ruled(
             field("Port", "Only programs on this PC can connect.", self.port_error, self.port),
+            column(
+                field(
+                    "Allowed websites",
+                    "Their pages may connect, with the key. Separate them with commas.",
+                    self.origins,
+                ),
+                self.origins_error,
+            ),
             field("New key", "The old key stops working when the engine restarts.", self.renew),
         )
         about = label("Other programs can use the running model. These stay the same across restarts.", "muted", True)
         self.setLayout(column(about, self.remark, card(*connecting), section("Change", card(*changing)), spacing=18))
         self.port_error.hide()
+        self.origins_error.hide()
         launcher.engine.changed.connect(self._show)
         launcher.store.changed.connect(self._show)
         self._show()
@@ -57,6 +73,8 @@ class ApiTab(QWidget):
                 box.setCursorPosition(0)
         if not self.port.isModified():
             self.port.setText(str(access.port))
+        if not self.origins.isModified():
+            self.origins.setText(", ".join(access.origins))
         self.remark.setText(access.remark if api else "The engine is not running, so nothing answers at present.")
         self.remark.setVisible(bool(self.remark.text()))
 
@@ -71,6 +89,18 @@ class ApiTab(QWidget):
         if valid:
             self.port.setModified(False)
             self._launcher.store.set("port", int(text))
+
+    def _take_origins(self) -> None:
+        problem = ""
+        try:
+            self._launcher.access.allow_origins(self.origins.text())
+        except UserError as error:
+            problem = f"Not saved. {error}"
+        self.origins_error.setText(problem)
+        self.origins_error.setVisible(bool(problem))
+        set_tone(self.origins, "danger" if problem else "")
+        self.origins.setModified(bool(problem))
+        self._show()
 
 
 def _copyable(name: str) -> tuple[QLineEdit, QPushButton]:
