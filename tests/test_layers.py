@@ -62,7 +62,7 @@ def test_the_set_up_needs_only_the_standard_library():
     assert named_in("installer", "*.py") - own - {"windows"} <= sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("package", ["greenroom.hub", "greenroom.planner", "greenroom.hardware"])
+@pytest.mark.parametrize("package", ["greenroom", "greenroom.hub", "greenroom.planner", "greenroom.hardware"])
 def test_exports_load_only_when_they_are_used(package):
     assert not {"numpy", "filelock", "psutil"} & loaded_by([package])
     module = import_module(package)

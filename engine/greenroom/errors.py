@@ -5,6 +5,15 @@ class UserError(Exception):
     """Something that the user can put right. The message names the cause and the remedy; commands exit with 2."""
 
 
+class PromptTooLong(UserError):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, message: str, tokens: int, context: int) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # as far as they were counted
+        self.context = context
+
+
 class EngineFault(Exception):
     """A request failed through no mistake of the user's: a stalled pool, a CUDA error, logits that are not finite."""
 

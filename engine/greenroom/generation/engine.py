@@ -4,6 +4,8 @@ from collections import abc
 from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import cached_property
+from os import PathLike, fspath
 from threading import Event
 from time import perf_counter
 from typing import Any, Self
@@ -12,53 +14,30 @@ import numpy as np
 
 from greenroom.backends import open_backend
 from greenroom.backends.base import Backend
+from greenroom.chat.conversation import Effort
+from greenroom.chat.prompt import ChatFormat
+from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.generation.decode import DecodeLoop, Token
 from greenroom.generation.diagnostics import Sections, with_dump
 from greenroom.generation.guided_decoding import Guide
 from greenroom.generation.lazy_constraints import LazyConstraints
+from greenroom.generation.loading import check_prompt, fitting_plan, open_model
 from greenroom.generation.prefill import PrefillLoop
-from greenroom.generation.sampling import Sampler, Sampling
+from greenroom.generation.reply import Reply
+from greenroom.generation.reply_stream import ReplyStream, conversation_of, stop_strings_of
+from greenroom.generation.sampling import Sampler, Sampling, default_sampling
 from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
 from greenroom.hub.checksums import verify
 from greenroom.kvcache.prompt_cache import NoCache, PromptCache
 from greenroom.kvcache.segments import Prompt
 from greenroom.models import load_model
 from greenroom.models.blocks import Model
+from greenroom.planner.overrides import checked_values
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
 from greenroom.weights.gguf import GgufFile
-
-
-class PromptTooLong(UserError):
-    """The prompt leaves no room for a reply."""
-
-    def __init__(self, message: str, tokens: int, context: int) -> None:
-        super().__init__(message)
-        self.tokens = tokens  # as far as they were counted
-        self.context = context
-
-
-def check_prompt(model: Model, prompt_ids: abc.Sequence[int], context: int) -> None:
-    """Refuses a prompt that the model cannot continue within `context` tokens. Needs no weights."""
-    length = len(prompt_ids)
-    if not length:
-        raise UserError("The prompt is empty. Give at least one token.")
-    if length >= context:
-        remedy = (
-            f"Shorten it, or raise --max-context (this model allows {model.context})."
-            if length < model.context
-            else f"Shorten it: this model allows no more than {model.context}."
-        )
-        raise PromptTooLong(
-            f"The prompt has {length} tokens, and the context holds {context}, the reply included. {remedy}",
-            length,
-            context,
-        )
-    for token in (min(prompt_ids), max(prompt_ids)):
-        if not 0 <= token < model.vocab:
-            raise UserError(f"Token id {token} is outside this model's vocabulary. Use ids 0 to {model.vocab - 1}.")
 
 
 def _checked_prompt(model: Model, given: abc.Sequence[int] | Prompt, context: int) -> Prompt:
@@ -73,7 +52,10 @@ def _checked_prompt(model: Model, given: abc.Sequence[int] | Prompt, context: in
 
 
 class Engine:
-    """One thread at a time may generate. Any thread may read the rates, the counters and `report`."""
+    """A loaded model. A script needs only `load`, `stream`, `forget` and `close`, or `with` in place of the last.
+
+    One thread at a time may generate. Any thread may read the rates, the counters and `report`.
+    """
 
     def __init__(self, file: GgufFile, settings: Settings, progress: Progress = silent) -> None:
         draft = GgufFile(settings.draft) if settings.draft else None
@@ -81,6 +63,8 @@ class Engine:
             verify(draft.path, progress)
         self.model = load_model(file, draft)
         self._files = file.mappings + (draft.mappings if draft else [])
+        self._metadata = file.metadata
+        self._closed = False
         self.settings = settings
         self.prompt_tok_s = 0.0  # of the latest prompt: its uncached tokens, over the time to the first token
         self.decode_tok_s = 0.0  # of the latest reply: its tokens after the first, over the time since the first
@@ -103,6 +87,17 @@ class Engine:
         self._counted = Counters()  # what the backend does not see
         self._running: Generator[Token, None, None] | None = None
 
+    @classmethod
+    def load(cls, model: str | PathLike[str], *, progress: Progress = silent, **settings: object) -> Self:
+        """`model` is a name or a path, as on the command line, and is downloaded if need be.
+
+        `settings` are the flags, with underscores: `max_context=8192`. The planner chooses the others.
+        `progress` is called with a stage's name, the amount done and the total.
+        """
+        overrides = checked_values(settings)  # before a download
+        opened = open_model(fspath(model), progress)
+        return cls(opened.file, fitting_plan(opened.model, overrides).settings, progress)
+
     def open_backend(self, progress: Progress) -> Backend[Any]:
         return open_backend(self.model, self.settings, progress)
 
@@ -118,6 +113,9 @@ class Engine:
 
     def close(self) -> None:
         """Also saves what the expert cache has learnt."""
+        if self._closed:
+            return
+        self._closed = True
         self.forget()
         self._sequence.close()
         self._backend.close()
@@ -156,6 +154,33 @@ class Engine:
             "counters": asdict(self.counters),
         }
 
+    def stream(
+        self,
+        prompt: str | abc.Sequence[abc.Mapping[str, str]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | abc.Sequence[str] = (),
+        reasoning_effort: Effort | None = None,
+    ) -> ReplyStream:
+        """Answers a user's message, or a list of messages that each have a `role` and a `content`.
+
+        Sampling that is left out is the model's own. The reply is generated as the stream is read.
+        """
+        if self._closed:
+            raise UserError("This engine has been closed. Get another from Engine.load.")
+        conversation, (tokenizer, chat) = conversation_of(prompt, reasoning_effort), self._text_format
+        rendered = chat.prompt(conversation)
+        sampling = default_sampling(self._metadata, thinking=rendered.opening != "answer")
+        sampling = sampling.changed(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+        reply = Reply(chat.parser(conversation, rendered.opening), tokenizer, chat.stop_tokens, stop_strings_of(stop))
+        tokens = self.generate(rendered.ids, max_tokens, sampling, reply.stop_tokens)
+        return ReplyStream(reply, tokens, self._reply_limit(len(rendered.ids), max_tokens))
+
     def generate(
         self,
         prompt: abc.Sequence[int] | Prompt,
@@ -176,16 +201,24 @@ class Engine:
         An earlier reply that is unfinished ends here.
         """
         prompt = _checked_prompt(self.model, prompt, self.settings.max_context)
-        if max_tokens is not None and max_tokens < 1:
-            raise UserError(f"The reply's length must be at least 1 token, not {max_tokens}.")
-        room = self.settings.max_context - len(prompt.tokens)
-        count = room if max_tokens is None else min(max_tokens, room)
+        count = self._reply_limit(len(prompt.tokens), max_tokens)
         sampler = Sampler(sampling, prompt.tokens, self.model.logit_scale, has_grammar=guide is not None)
         cancel = cancel or Event()
         run = self._run(prompt, count, sampler, guide, constraints, stop_tokens, cancel, progress, preamble)
         self._end_reply()
         self._running = self._guarded(run)
         return self._running
+
+    @cached_property
+    def _text_format(self) -> tuple[Tokenizer, ChatFormat]:
+        tokenizer = Tokenizer(self._metadata)
+        return tokenizer, ChatFormat(self._metadata, tokenizer)
+
+    def _reply_limit(self, prompt_tokens: int, max_tokens: int | None) -> int:
+        if max_tokens is not None and max_tokens < 1:
+            raise UserError(f"The reply's length must be at least 1 token, not {max_tokens}.")
+        room = self.settings.max_context - prompt_tokens
+        return room if max_tokens is None else min(max_tokens, room)
 
     def _end_reply(self) -> None:
         if self._running:

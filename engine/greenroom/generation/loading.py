@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
-from greenroom.errors import UserError
-from greenroom.generation.engine import check_prompt
+from greenroom.errors import PromptTooLong, UserError
 from greenroom.generation.sampling import Sampling, default_sampling
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.probe import probe
@@ -45,6 +44,27 @@ def open_model(name: str, progress: Progress) -> OpenedModel:
     chat = ChatFormat(file.metadata, tokenizer)
     sampling = default_sampling(file.metadata, chat.dialect.thinks or chat.dialect.syntax == "harmony")
     return OpenedModel(file, model, tokenizer, chat, sampling, synthetic="greenroom.synthetic" in file.metadata)
+
+
+def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
+    """Refuses a prompt that the model cannot continue within `context` tokens. Needs no weights."""
+    length = len(prompt_ids)
+    if not length:
+        raise UserError("The prompt is empty. Give at least one token.")
+    if length >= context:
+        remedy = (
+            f"Shorten it, or raise --max-context (this model allows {model.context})."
+            if length < model.context
+            else f"Shorten it: this model allows no more than {model.context}."
+        )
+        raise PromptTooLong(
+            f"The prompt has {length} tokens, and the context holds {context}, the reply included. {remedy}",
+            length,
+            context,
+        )
+    for token in (min(prompt_ids), max(prompt_ids)):
+        if not 0 <= token < model.vocab:
+            raise UserError(f"Token id {token} is outside this model's vocabulary. Use ids 0 to {model.vocab - 1}.")
 
 
 def fitting_plan(model: Model, overrides: Overrides) -> Plan:

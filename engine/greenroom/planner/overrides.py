@@ -18,13 +18,18 @@ from greenroom.weights.gguf import GgufFile
 _NEED_A_CACHE = "expert_cache", "ram_mode", "pcie_frac", "foresight_slots", "foresight_budget", "verify", "link_limit"
 
 
-def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, object]) -> dict[str, object]:
-    """The settings that were given, without those left to the planner (None or `auto`)."""
+def checked_values(overrides: Mapping[str, object]) -> dict[str, object]:
+    """The settings that were given, without those left to the planner (None or `auto`). Needs no model."""
     specs = {spec.name: spec for spec in SPECS}
     for name in overrides.keys() - specs.keys():
         raise UserError(f"There is no setting called {name!r}. The settings are {', '.join(specs)}.")
     checked = {name: specs[name].check(value) for name, value in overrides.items() if value is not None}
-    given = {name: value for name, value in checked.items() if value != AUTO}
+    return {name: value for name, value in checked.items() if value != AUTO}
+
+
+def checked_overrides(hardware: Hardware, model: Model, overrides: Mapping[str, object]) -> dict[str, object]:
+    """Like `checked_values`, and they must suit this PC, this model and one another."""
+    given = checked_values(overrides)
     if "draft" in given:
         given["draft"] = None if given["draft"] == OFF else _mtp_path(str(given["draft"]))
     settings = Settings(**given)  # type: ignore[arg-type]

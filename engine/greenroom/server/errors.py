@@ -4,8 +4,7 @@ import logging
 
 from aiohttp import web
 
-from greenroom.errors import EngineFault, UserError
-from greenroom.generation.engine import PromptTooLong
+from greenroom.errors import EngineFault, PromptTooLong, UserError
 
 
 class ApiError(Exception):

@@ -11,10 +11,10 @@ from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.chat.dialect import Opening
 from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_patterns
 from greenroom.chat.prompt import ChatFormat, Prompt
-from greenroom.errors import UserError
-from greenroom.generation.engine import PromptTooLong, check_prompt
+from greenroom.errors import PromptTooLong, UserError
 from greenroom.generation.guided_decoding import Guide
 from greenroom.generation.lazy_constraints import LazyConstraints, ReasoningBudget
+from greenroom.generation.loading import check_prompt
 from greenroom.generation.reply import Reply
 from greenroom.generation.sampling import Sampling, default_sampling
 from greenroom.kvcache.prompt_cache import common_length
