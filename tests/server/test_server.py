@@ -12,8 +12,8 @@ import pytest
 
 from greenroom.errors import EngineFault, LastingFault
 from greenroom.generation.engine import Engine
+from greenroom.server.limits import QUEUE_LIMIT
 from greenroom.server.request_body import BODY_LIMIT
-from greenroom.server.worker import QUEUE_LIMIT
 from tests.support.commands import wait_until
 
 CHAT, COMPLETE, RESPOND, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

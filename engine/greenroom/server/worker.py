@@ -27,9 +27,8 @@ from greenroom.planner.search import Plan
 from greenroom.progress import Progress
 from greenroom.server.errors import ApiError
 from greenroom.server.history import History, Record
-
-QUEUE_LIMIT = 32
-"""Requests that may wait while one runs."""
+from greenroom.server.limits import check_queue
+from greenroom.server.request_log import log_entry
 
 _COLLECT_SECONDS = 0.025  # between two collections of a reply's tokens; its first and its end are not kept waiting
 _WAITING_SECONDS = 0.5  # between two empty collections before that, which let a stream send keep-alives
@@ -191,8 +190,7 @@ class Worker:
     @contextmanager
     def queued(self) -> Iterator[None]:
         """Counts a request against the queue's limit, for as long as it is open."""
-        if self.open_requests > QUEUE_LIMIT:
-            raise ApiError(429, f"{QUEUE_LIMIT} requests are already waiting. Try again later.", "queue_full")
+        check_queue(self.open_requests)
         self.open_requests += 1
         try:
             yield
@@ -224,7 +222,9 @@ class Worker:
             outcome = reply.finish
         finally:
             counts = prompt_tokens, run.cached_tokens, len(reply.token_ids)
-            self.history.add(Record(time.time(), route, *counts, *run.rates, outcome))
+            self.history.add(record := Record(time.time(), route, *counts, *run.rates, outcome))
+            if entry := log_entry.get(None):
+                entry.replies.append(record)
         full = prompt_tokens + len(reply.token_ids) >= engine.settings.max_context
         yield [*deltas, Finished(reply.finish, reply.stop_string, full, *counts, reply.reasoning_tokens)]
 

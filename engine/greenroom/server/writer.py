@@ -14,12 +14,11 @@ from aiohttp import web
 
 from greenroom.generation.reply import Delta, Logprob
 from greenroom.server.errors import ApiError, api_error
+from greenroom.server.limits import STALLED_SECONDS
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 
 KEEP_ALIVE_SECONDS = 5.0
-STALLED_SECONDS = 60.0
-"""A client that takes no bytes for this long loses its connection, and so its place."""
 
 Updates = AsyncIterator[Sequence[Delta | Finished]]
 

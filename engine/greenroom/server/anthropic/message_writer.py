@@ -1,34 +1,20 @@
-"""Replies and errors in Anthropic's shapes."""
+"""Replies in Anthropic's shapes."""
 
 import json
 from collections.abc import Iterable, Iterator
 
 from greenroom.generation.reply import Delta
-from greenroom.server.errors import ApiError, ContextExceeded
+from greenroom.server.error_bodies import anthropic_error
+from greenroom.server.errors import ApiError
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Block, Writer, new_id
 
-_ERRORS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-def error_body(error: ApiError) -> Json:
-    kind = _ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = str(error)
-    if isinstance(error, ContextExceeded):  # agents look for these words, and shorten the conversation
-        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum. {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessageWriter(Writer):
@@ -71,7 +57,7 @@ class MessageWriter(Writer):
         yield {"type": "message_stop"}
 
     def failed(self, error: ApiError) -> Iterator[Json]:
-        yield error_body(error)
+        yield anthropic_error(error)
 
     def response(self, finished: Finished) -> Json:
         usage = _usage(finished.prompt_tokens, finished.cached_tokens, finished.reply_tokens)

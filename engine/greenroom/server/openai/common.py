@@ -1,4 +1,4 @@
-"""What OpenAI's APIs share: error bodies, output formats, tool choice, log probabilities and choices."""
+"""What OpenAI's APIs share: output formats, tool choice, log probabilities and choices."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import ClassVar
 from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.generation.reply import Logprob
 from greenroom.server.conversations import with_tools
+from greenroom.server.error_bodies import openai_error
 from greenroom.server.errors import ApiError
 from greenroom.server.openai.protocol import (
     ChatCompletionRequest,
@@ -21,12 +22,6 @@ from greenroom.server.protocol import ApiRequest
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 from greenroom.server.writer import Writer, new_id
-
-
-def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(error.status, kind)
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def output_schema(request: ApiRequest, format: Format | NestedFormat) -> Schema | None:
@@ -90,7 +85,7 @@ class ChoiceWriter(Writer):
             yield {**self._head, "choices": [], "usage": _usage(finished)}
 
     def failed(self, error: ApiError) -> Iterator[Json]:
-        yield error_body(error)
+        yield openai_error(error)
 
 
 def _usage(finished: Finished) -> Json:
