@@ -146,3 +146,11 @@ def test_odds_are_the_log_softmax():
     found = odds(logits, 7, 3)
     assert found.logprob == pytest.approx(expected[7], abs=1e-5)
     assert found.top == [(token, pytest.approx(expected[token], abs=1e-5)) for token in np.argsort(-logits)[:3]]
+
+
+def test_a_bias_shifts_the_odds_before_the_temperature_and_a_ban_yields_only_to_a_grammar():
+    logits = np.array([0, 0, 50], np.float32)
+    sampler = Sampler(Sampling(temperature=2, seed=0, logit_bias={1: 2 * np.log(3), 2: -np.inf}), [])
+    counts = np.bincount([sampler.sample(logits) for _ in range(2000)], minlength=3)
+    assert counts[2] == 0 and counts[1] / 2000 == pytest.approx(0.75, abs=0.03)
+    assert sampler.sample(logits, np.array([2])) == 2 and logits.tolist() == [0, 0, 50]

@@ -25,6 +25,7 @@ SAMPLINGS = (
     Sampling(temperature=0, frequency_penalty=0.1),
     Sampling(top_k=5, repetition_penalty=1.1, presence_penalty=0.3, seed=4),
 )
+BIASED = Sampling(top_k=5, logit_bias={0: -np.inf, 1: 0.5}, seed=5)
 DRAFTING = [{"spec": 8}, {"spec": None}, {"layer": True, "spec": 3}, {"layer": True, "spec": None, "spec_min_p": 0.5}]
 
 
@@ -60,7 +61,7 @@ def start(monkeypatch, tiny_granite):
 @pytest.mark.parametrize("options", DRAFTING)
 def test_a_reply_is_the_same_with_drafts_and_whoever_samples(start, options):
     (plain, _), (engine, _) = start(), start(samples=True, **options)
-    for sampling in SAMPLINGS:
+    for sampling in (*SAMPLINGS, BIASED):
         whole = reply(plain, PROMPT, None, sampling)
         assert len(whole) == 100 and reply(engine, PROMPT, None, sampling) == whole
         grammar = Grammar()

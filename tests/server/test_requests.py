@@ -330,3 +330,37 @@ def test_a_local_shell_call_that_is_cut_short_has_no_command(model):
     it.say(calling("granite-3.1", {"command": ["echo", "x" * 900]}, "local_shell"))
     made = it.ask(RESPOND, tools=[{"type": "local_shell"}], max_output_tokens=700)["output"][-1]
     assert (made["status"], made["action"]["command"]) == ("incomplete", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"), [("qwen3.6", THOUGHT), ("gpt-oss", f"{ANALYSIS}Hm.{NEXT}"), ("granite-3.1", "")]
+)
+def test_gbnf_binds_each_choices_answer_and_leaves_the_reasoning_free(model, name, thought):
+    it = model(name)
+    it.say(thought + "Yes")
+    for choice in it.ask(grammar='root ::= "tab" "b"{1} [y]', n=2, temperature=0)["choices"]:
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("tabby", "stop")
+        assert choice["message"].get("reasoning_content", "").strip() == "Hm." * bool(thought)
+
+
+@pytest.mark.parametrize("route", [COMPLETE, RESPOND, MESSAGES])
+def test_gbnf_on_the_other_routes(model, route):
+    asked = {"prompt": "Go" if route == COMPLETE else None, "grammar": 'root ::= "tab" "b"{1} [y]'}
+    assert "tabby" in json.dumps(model("granite-3.1").ask(route, **asked))
+
+
+def test_gbnf_that_would_overflow_the_stack_or_has_no_sentence_is_refused(model):
+    it = model("granite-3.1")
+    chain = "root ::= r0\n" + "".join(f'r{at} ::= "a" r{at + 1}?\n' for at in range(9000)) + 'r9000 ::= "a"'
+    for grammar in (chain, "root ::= root"):
+        status, answer = it.client.ask(COMPLETE, {"prompt": "Go", "grammar": grammar})
+        assert status == 400 and "The grammar cannot be enforced" in answer["error"]["message"]
+    assert it.reply()[0] == "Yes"
+
+
+def test_logit_bias_in_the_forms_of_openai_and_llama_cpp(model):
+    it = model("granite-3.1")
+    y, n, o = it.speaker.tokenizer.encode("YNo")
+    assert it.reply(logit_bias=[[y, False], ["N", 100]])[0] == "Nes"
+    assert it.reply(logit_bias={str(y): -100, "No": 0.5})[0] == "Yes"  # the script's logit is far higher
+    assert it.sampling.logit_bias == {y: -100, n: 0.5, o: 0.5}

@@ -47,7 +47,8 @@ def test_an_invalid_field_is_named_by_its_path(fields, param, problem):
 @pytest.mark.parametrize(
     ("schema", "fields", "param", "feature"),
     [
-        (CompletionRequest, {"prompt": "Hi", "n_cmpl": 2}, "n", "more than one choice"),
+        (CompletionRequest, {"prompt": "Hi", "best_of": 2}, "best_of", "picking the best of several replies"),
+        (ResponsesRequest, {"input": "Hi", "n_cmpl": 2}, "n", "more than one choice on this route"),
         (ChatCompletionRequest, {"tools": [{"type": "custom"}]}, "tools[0]", "tools other than functions"),
         (ResponsesRequest, {"input": [USER, {"type": "other"}]}, "input[1]", "items of type 'other'"),
         (MessagesRequest, {"container": "a"}, "container", "containers"),

@@ -27,6 +27,7 @@ class Conversation:
     forced: Sequence[Tool] = ()  # the reply must call one of these
     single_call: bool = False
     schema: Schema | None = None  # the answer must be JSON of this form
+    grammar: str | None = None  # or else it must follow this GBNF
     effort: Effort | None = None  # None: the template's own default
     answer_prefix: str = ""  # the start of the answer, which the model continues
     reasoning_prefix: str = ""  # what comes before that. Without a `answer_prefix`, the model continues this

@@ -1,4 +1,4 @@
-"""The replies that a schema or a forced call allows, in llguidance's Lark syntax. Reasoning may come first."""
+"""The replies that a schema, GBNF or a forced call allows, in llguidance's Lark syntax. Reasoning may come first."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.chat.dialect import CALL, CALL_LIST, END_CALL, END_THINK, THINK, Opening, Syntax
+from greenroom.chat.gbnf import lark_rules
 from greenroom.chat.schemas import branches, properties, referred, required, variants
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import UserError
@@ -34,12 +35,16 @@ def reply_grammar(
     conversation: Conversation, syntax: Syntax | None, opening: Opening, tokenizer: Tokenizer
 ) -> str | None:
     """None if any reply will do."""
-    if not conversation.forced and conversation.schema is None:
+    if not conversation.forced and conversation.schema is None and conversation.grammar is None:
         return None
+    if conversation.schema is not None and conversation.grammar is not None:
+        raise UserError("A reply cannot be held to both a schema and a grammar. Leave one out.")
     if conversation.answer_prefix or conversation.reasoning_prefix:
-        raise UserError("A reply that is already begun cannot be held to a schema or a call. End with a user's turn.")
+        raise UserError(
+            "A reply that is already begun cannot be held to a schema, a grammar or a call. End with a user's turn."
+        )
     grammar = _Grammar(syntax, tokenizer)
-    endings = [] if conversation.forced or conversation.schema is None else [grammar.answer(conversation.schema)]
+    endings = [] if conversation.forced else [grammar.answer(conversation)]
     if tools := conversation.forced or conversation.tools:
         endings.append(grammar.calls([grammar.call(tool) for tool in tools], conversation.single_call))
     return grammar.whole(f"{grammar.reasoning(opening)} ({' | '.join(endings)})")
@@ -125,9 +130,13 @@ class _Grammar:
         thought = self._rule(_ANY_TEXT, until=END_THINK) + r' "\n\n"'
         return thought if opening == "thinking" else f"({_text(THINK)} {thought})?"
 
-    def answer(self, schema: Schema) -> str:
-        _check_size(schema)
-        value = self._json(schema, strict=True)
+    def answer(self, conversation: Conversation) -> str:
+        if conversation.schema is None:
+            value, rules = lark_rules(conversation.grammar or "")
+            self._rules += rules
+        else:
+            _check_size(conversation.schema)
+            value = self._json(conversation.schema, strict=True)
         return f"{self._header('final')} {value}" if self._syntax == "harmony" else value
 
     def calls(self, options: list[str], single: bool) -> str:

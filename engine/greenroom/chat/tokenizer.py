@@ -85,7 +85,7 @@ class Tokenizer:
 
     @property
     def stop_tokens(self) -> frozenset[int]:
-        named = [self._named(role) for role in ("eos", "eot", "eom")]
+        named = [self.named(role) for role in ("eos", "eot", "eom")]
         known = [self._specials.get(text) for text in self._rules.turn_ends] if self._rules else []
         return frozenset(token for token in (*named, *known) if token is not None)
 
@@ -99,7 +99,7 @@ class Tokenizer:
 
     def named_text(self, role: str) -> str:
         """The text of the header's "bos" or "eos" token, for templates."""
-        token = self._named(role)
+        token = self.named(role)
         return "" if token is None else self._tokens[token]
 
     def encode(self, text: str, shield: str = "") -> list[int]:
@@ -116,6 +116,15 @@ class Tokenizer:
             ids.extend(encoding.ids)
         return ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Special-token text stays text. `text` must be valid Unicode."""
+        return list(self._bpe.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def with_ends(self, ids: Sequence[int], roles: Collection[str] = ("bos", "eos")) -> list[int]:
+        """Between those of the first and last tokens that the header wants around any text."""
+        wanted = {role: self.named(role) for role in roles if self._metadata.get(f"tokenizer.ggml.add_{role}_token")}
+        return [token for token in (wanted.get("bos"), *ids, wanted.get("eos")) if token is not None]
+
     def shielded(self, text: str, shield: str) -> str:
         """`text` with `shield` put inside all special-token text, so that neither a template nor `encode` sees it."""
         if not self._special.search(text):  # several times faster
@@ -131,7 +140,13 @@ class Tokenizer:
             return text.encode(errors="replace")
         return text.translate(self._alphabet).encode("latin-1")
 
-    def _named(self, role: str) -> int | None:
+    def piece(self, token: int) -> bytes:
+        """Like `token_bytes`, with a control token spelt out."""
+        is_control = token < len(self._tokens) and self._types[token] == _CONTROL
+        return self._tokens[token].encode(errors="replace") if is_control else self.token_bytes(token)
+
+    def named(self, role: str) -> int | None:
+        """The token that the header gives this role, such as "eos"."""
         token = self._metadata.get(f"tokenizer.ggml.{role}_token_id")
         return int(token) if isinstance(token, int | np.integer) and 0 <= token < len(self._tokens) else None
 

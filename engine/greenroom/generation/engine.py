@@ -202,6 +202,7 @@ class Engine:
         """
         prompt = _checked_prompt(self.model, prompt, self.settings.max_context)
         count = self._reply_limit(len(prompt.tokens), max_tokens)
+        sampling.check_tokens(self.model.vocab)
         sampler = Sampler(sampling, prompt.tokens, self.model.logit_scale, has_grammar=guide is not None)
         cancel = cancel or Event()
         run = self._run(prompt, count, sampler, guide, constraints, stop_tokens, cancel, progress, preamble)

@@ -24,7 +24,8 @@ class GrammarChecker:
     def __init__(self) -> None:
         self._passed: dict[bytes, bool] = {}
 
-    def check(self, grammars: Sequence[str]) -> None:
+    def check(self, grammars: Sequence[str], source: str = "schema") -> None:
+        """`source` is what the user wrote, for the error."""
         data = json.dumps(grammars).encode()
         if (key := hashlib.sha256(data).digest()) not in self._passed:
             if len(self._passed) >= _REMEMBERED:
@@ -39,7 +40,7 @@ class GrammarChecker:
                 raise RuntimeError(child.stderr.decode(errors="replace"))
             self._passed[key] = child.returncode == 0
         if not self._passed[key]:
-            raise UserError("The schema cannot be enforced (it is too deep or too complex). Simplify it.")
+            raise UserError(f"The {source} cannot be enforced (it is too deep or too complex). Simplify it.")
 
 
 def _main() -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -15,19 +15,25 @@ from greenroom.generation.sampling import Ids
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+Source = Literal["schema", "grammar"]
+"""What the user wrote: a JSON schema, or GBNF."""
+
+_GBNF_ITEMS = 1_000_000  # Earley items for one mask. GBNF is parsed a character at a time, so it needs more than JSON
+
 
 class Guide:
     """The state of one reply in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", stop_tokens: Collection[int]) -> None:
-        self._matcher, self._stop_tokens = matcher, stop_tokens
+    def __init__(self, matcher: "LLMatcher", stop_tokens: Collection[int], source: Source) -> None:
+        self._matcher, self._stop_tokens, self._source = matcher, stop_tokens, source
         self.allowed()  # some faults of a schema show only now
 
     def allowed(self) -> Ids:
         """The tokens that may come next."""
         bias = self._matcher.compute_logit_bias()
         if self._matcher.is_error():
-            raise UserError(f"The schema cannot be enforced ({_cause(self._matcher.get_error())}). Simplify it.")
+            cause = _cause(self._matcher.get_error())
+            raise UserError(f"The {self._source} cannot be enforced ({cause}). Simplify it.")
         return np.flatnonzero(np.frombuffer(bias, np.uint8) != 0)
 
     def fill_masks(self, drafts: Sequence[int], masks: Bitmasks) -> int:
@@ -57,7 +63,10 @@ class Guide:
     def after(self, tokens: Sequence[int]) -> "Guide | None":
         """A copy that has taken in these tokens, if they are allowed."""
         matcher = self._matcher.deep_copy()
-        return Guide(matcher, self._stop_tokens) if matcher.consume_tokens(list(tokens)) else None
+        return Guide(matcher, self._stop_tokens, self._source) if matcher.consume_tokens(list(tokens)) else None
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._stop_tokens, self._source)
 
 
 def _cause(error: str) -> str:
@@ -80,17 +89,18 @@ class GuideFactory:
         self._lock = Lock()
         self._index: LLTokenizer | None = None
 
-    def guide(self, grammar: str) -> Guide:
+    def guide(self, grammar: str, source: Source = "schema") -> Guide:
         """A stranger's grammar must pass `GrammarChecker` first."""
         import llguidance
 
         if not self._stop_tokens:
-            raise UserError("This model has no token that ends a reply, so none can be held to a schema.")
+            raise UserError(f"This model has no token that ends a reply, so none can be held to a {source}.")
         with self._lock:
             if self._index is None:
                 words = _Vocabulary(self._tokenizer, self._vocab, self._stop_tokens, self._tags)
                 self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=self._stop_tokens)
-        return Guide(llguidance.LLMatcher(self._index, grammar, log_level=0), self._stop_tokens)
+        limits = llguidance.LLParserLimits(step_max_items=_GBNF_ITEMS) if source == "grammar" else None
+        return Guide(llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits), self._stop_tokens, source)
 
 
 class _Vocabulary:

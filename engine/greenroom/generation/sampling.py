@@ -31,13 +31,15 @@ _FILE_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
+MAX_BIAS = 100
+_BANNED = -1e9  # stands for a bias of -inf, so that a grammar which allows only banned tokens still gets one
 _COLDEST = 1e-6  # a lower temperature is greedy: dividing by it could overflow
 _BLOCK = 1024  # logits that are reduced to one maximum or one sum
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: penalties, temperature, top-k, top-p, min-p. Every default changes nothing."""
+    """Applied in this order: biases, penalties, temperature, top-k, top-p, min-p. Every default changes nothing."""
 
     temperature: float = 1.0  # 0: greedy
     top_k: int = 0  # 0: off
@@ -48,11 +50,20 @@ class Sampling:
     frequency_penalty: float = 0.0  # subtracted for each time that they are in the reply
     seed: int | None = None
     repeat_last_n: int | None = None  # the prompt's last tokens that the repetition penalty counts. None: all
+    logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             if not low <= getattr(self, name) <= high:
                 raise UserError(f"{name} must be between {low} and {high}, not {getattr(self, name)}.")
+        for token, bias in (self.logit_bias or {}).items():
+            if not (abs(bias) <= MAX_BIAS or bias == -math.inf):
+                raise UserError(f"logit_bias must be between -{MAX_BIAS} and {MAX_BIAS}, not {bias} for token {token}.")
+
+    def check_tokens(self, vocab: int) -> None:
+        for token in self.logit_bias or ():
+            if not 0 <= token < vocab:
+                raise UserError(f"logit_bias names token {token}, which this model lacks. Use ids 0 to {vocab - 1}.")
 
     def changed(self, **given: float | None) -> "Sampling":
         """With those of `given` that are not None. Greedy means the likeliest token, so it drops a presence penalty."""
@@ -113,17 +124,29 @@ class Sampler:
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             subtracted = sampling.presence_penalty / logit_scale, sampling.frequency_penalty / logit_scale
             self._penalties = Penalties(sampling.repetition_penalty, *subtracted, self._seen, self._reply)
+        biases = sampling.logit_bias or {}
+        self._biased: Ids = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32).clip(min=_BANNED)
         self._uniforms: list[float] = []  # those of the next tokens
         temperature = 0.0 if sampling.temperature < _COLDEST else sampling.temperature / logit_scale
         self._parameters = temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._penalties
 
-    def metadata(self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None) -> SamplingMetadata:
-        """What lets a backend sample the next token itself, and the one after each of these drafts."""
+    def metadata(
+        self, drafts: Sequence[int], fill_masks: Callable[[Bitmasks], int] | None = None
+    ) -> SamplingMetadata | None:
+        """What lets a backend sample the next token itself, and the one after each of these drafts.
+
+        No backend adds biases, so with any of those there is none, and every token is sampled here.
+        """
+        if len(self._biased):
+            return None
         return SamplingMetadata(self._upcoming()[: len(drafts) + 1], *self._parameters, drafts, fill_masks)
 
     def first_token_metadata(self, rows: int) -> SamplingMetadata | None:
         """For a prompt's last step, whose last row gives the first token. Under a grammar that one is sampled here."""
-        return None if self._has_grammar else SamplingMetadata(self._upcoming()[:1] * rows, *self._parameters)
+        if self._has_grammar or len(self._biased):
+            return None
+        return SamplingMetadata(self._upcoming()[:1] * rows, *self._parameters)
 
     def accept(self, token: int) -> None:
         """The backend has sampled the next token."""
@@ -147,6 +170,10 @@ class Sampler:
                 "The model produced logits that are not finite, so the reply was stopped. "
                 "The file may be damaged: download it again, or compare with --backend reference."
             )
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._biases
+            token = int(logits.argmax())
         if self._penalties:
             logits = self.penalised(logits)
             token = int(logits.argmax())
@@ -184,7 +211,7 @@ class Sampler:
 
 
 class Odds(NamedTuple):
-    """Natural logarithms of the model's own probabilities, before penalties, temperature and any grammar."""
+    """Natural logarithms of the model's own probabilities, before biases, penalties, temperature and any grammar."""
 
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens, best first

@@ -1,6 +1,6 @@
 """Builds the job for a request: its prompt, sampling, grammar and stop conditions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -12,7 +12,7 @@ from greenroom.chat.dialect import Opening
 from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_patterns
 from greenroom.chat.prompt import ChatFormat, Prompt
 from greenroom.errors import PromptTooLong, UserError
-from greenroom.generation.guided_decoding import Guide
+from greenroom.generation.guided_decoding import Guide, Source
 from greenroom.generation.lazy_constraints import LazyConstraints, ReasoningBudget
 from greenroom.generation.loading import check_prompt
 from greenroom.generation.reply import Reply
@@ -32,40 +32,77 @@ class Limits:
     max_tokens: int | None
     stop_strings: Sequence[str] = ()
     top_logprobs: int | None = None  # None: no log probabilities at all
+    choices: int = 1
 
 
-def chat_job(request: ConversationRequest, loaded: LoadedModel, conversation: Conversation, limits: Limits) -> Job:
+def chat_job(
+    request: ConversationRequest,
+    loaded: LoadedModel,
+    conversation: Conversation,
+    limits: Limits,
+    earlier: Sequence[int] = (),
+) -> Job:
+    """`earlier` are tokens that come before the conversation's."""
+    conversation = replace(conversation, grammar=request.grammar)
     opened, context = loaded.opened, loaded.engine.settings.max_context
     chat, tokenizer, budget = opened.chat, opened.tokenizer, _budget(request)
     prompt = bounded_prompt(loaded, conversation, context)
-    check_prompt(loaded.engine.model, prompt.ids, context)
+    ids = [*earlier, *prompt.ids]
+    check_prompt(loaded.engine.model, ids, context)
     reasons = prompt.opening != "answer"
-    sampling = _sampling(request, default_sampling(opened.file.metadata, reasons))
+    sampling = _sampling(request, loaded, default_sampling(opened.file.metadata, reasons))
     guide = _guide(loaded, conversation, prompt.opening)
     lazy = {} if guide else _lazy_guides(loaded, conversation.tools)
-    constraints = None
-    if reasons or lazy:
-        constraints = LazyConstraints(chat, tokenizer, opened.model.vocab, conversation, prompt.opening, budget, lazy)
-    parser = chat.parser(conversation, prompt.opening)
     stop_tokens = () if request.ignore_eos and not guide else chat.stop_tokens
-    reply = Reply(parser, tokenizer, stop_tokens, limits.stop_strings, conversation.single_call)
-    preamble = partial(_preamble, chat, conversation, prompt.ids)
-    return Job(prompt.ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, constraints)
+    preamble, opening = partial(_preamble, chat, conversation, ids), prompt.opening
+
+    def job(sampling: Sampling, guide: Guide | None) -> Job:
+        constraints = None
+        if reasons or lazy:
+            constraints = LazyConstraints(chat, tokenizer, opened.model.vocab, conversation, opening, budget, lazy)
+        parser = chat.parser(conversation, opening)
+        reply = Reply(parser, tokenizer, stop_tokens, limits.stop_strings, conversation.single_call)
+        return Job(ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, constraints)
+
+    return _with_choices(job, sampling, guide, limits.choices)
 
 
 def raw_job(
-    request: GenerationRequest, loaded: LoadedModel, prompt: str | list[int], limits: Limits, schema: Schema | None
+    request: GenerationRequest,
+    loaded: LoadedModel,
+    prompt: str | list[int],
+    limits: Limits,
+    schema: Schema | None,
+    new_reply: Callable[[], Reply] | None = None,
 ) -> Job:
-    tokenizer, sampling = loaded.opened.tokenizer, _sampling(request, loaded.opened.sampling)
+    """Without `new_reply`, a reply ends at the model's stop tokens and the stop strings."""
+    tokenizer, sampling = loaded.opened.tokenizer, _sampling(request, loaded, loaded.opened.sampling)
     context = loaded.engine.settings.max_context
     if isinstance(prompt, str):
         _refuse_far_too_long(loaded, context, prompt)
         prompt = tokenizer.encode(prompt)
     check_prompt(loaded.engine.model, prompt, context)
-    grammar = reply_grammar(Conversation((), schema=schema), None, "answer", tokenizer)
-    guide = _compiled(loaded, [grammar])[0] if grammar else None
-    reply = Reply.unparsed(tokenizer, limits.stop_strings, request.ignore_eos and not guide)
-    return Job(prompt, limits.max_tokens, sampling, reply, guide, limits.top_logprobs)
+    conversation = Conversation((), schema=schema, grammar=request.grammar)
+    grammar = reply_grammar(conversation, None, "answer", tokenizer)
+    guide = _compiled(loaded, [grammar], _source(conversation))[0] if grammar else None
+    new_reply = new_reply or partial(Reply.unparsed, tokenizer, limits.stop_strings, request.ignore_eos and not guide)
+
+    def job(sampling: Sampling, guide: Guide | None) -> Job:
+        return Job(prompt, limits.max_tokens, sampling, new_reply(), guide, limits.top_logprobs)
+
+    return _with_choices(job, sampling, guide, limits.choices)
+
+
+def _with_choices(
+    job: Callable[[Sampling, Guide | None], Job], sampling: Sampling, guide: Guide | None, count: int
+) -> Job:
+    """Each choice takes the next seed, so the first is the reply that a request for one would get."""
+
+    def choice(index: int) -> Job:
+        seeded = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index)
+        return job(seeded, guide.copy() if guide and count > 1 else guide)
+
+    return replace(choice(0), later_choices=[partial(choice, index) for index in range(1, count)])
 
 
 def bounded_prompt(loaded: LoadedModel, conversation: Conversation, context: int) -> Prompt:
@@ -92,14 +129,18 @@ def _guide(loaded: LoadedModel, conversation: Conversation, opening: Opening) ->
     if not (grammar := reply_grammar(conversation, syntax, opening, tokenizer)):
         return None
     try:
-        return _compiled(loaded, [grammar])[0]
+        return _compiled(loaded, [grammar], _source(conversation))[0]
     except UserError:
         tools, forced = ([*map(without_patterns, each)] for each in (conversation.tools, conversation.forced))
         if (
             plainer := reply_grammar(replace(conversation, tools=tools, forced=forced), syntax, opening, tokenizer)
         ) == grammar:
             raise
-        return _compiled(loaded, [plainer or ""])[0]
+        return _compiled(loaded, [plainer or ""], _source(conversation))[0]
+
+
+def _source(conversation: Conversation) -> Source:
+    return "schema" if conversation.grammar is None or conversation.forced else "grammar"
 
 
 def _lazy_guides(loaded: LoadedModel, tools: Sequence[Tool]) -> dict[str, Guide]:
@@ -108,9 +149,9 @@ def _lazy_guides(loaded: LoadedModel, tools: Sequence[Tool]) -> dict[str, Guide]
     return dict(zip(grammars, _compiled(loaded, list(grammars.values())), strict=True)) if grammars else {}
 
 
-def _compiled(loaded: LoadedModel, grammars: Sequence[str]) -> list[Guide]:
-    loaded.grammar_checker.check(grammars)
-    return [loaded.guides.guide(grammar) for grammar in grammars]
+def _compiled(loaded: LoadedModel, grammars: Sequence[str], source: Source = "schema") -> list[Guide]:
+    loaded.grammar_checker.check(grammars, source)
+    return [loaded.guides.guide(grammar, source) for grammar in grammars]
 
 
 def _budget(request: ConversationRequest) -> ReasoningBudget:
@@ -120,11 +161,16 @@ def _budget(request: ConversationRequest) -> ReasoningBudget:
     )
 
 
-def _sampling(request: SamplingFields, default: Sampling) -> Sampling:
+def _sampling(request: GenerationRequest, loaded: LoadedModel, default: Sampling) -> Sampling:
     given = {name: getattr(request, name) for name in SamplingFields.model_fields}
     if request.repeat_last_n == 0:
         given["repetition_penalty"] = 1
-    return default.changed(**given)
+    biases: dict[int, float] = {}
+    for key, bias in request.logit_bias:
+        biases |= dict.fromkeys(loaded.opened.tokenizer.encode_plain(key) if isinstance(key, str) else [key], bias)
+    sampling = replace(default.changed(**given), logit_bias=biases or None)
+    sampling.check_tokens(loaded.opened.model.vocab)
+    return sampling
 
 
 def _refuse_far_too_long(loaded: LoadedModel, context: int, text: str) -> None:

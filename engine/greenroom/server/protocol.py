@@ -1,5 +1,6 @@
 """The request fields that all APIs share, with the names that llama.cpp, vLLM and Ollama have for them."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from greenroom.chat.conversation import Effort, Tool
+from greenroom.generation.sampling import MAX_BIAS
 from greenroom.server.errors import InvalidField, UnsupportedField
 from greenroom.server.validation import (
     EMPTY_OBJECT,
@@ -26,6 +28,8 @@ T = TypeVar("T")
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 256
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
+MAX_BIASED_TEXT = 2**14  # characters
 MAX_BUDGET_MESSAGE = 2**16  # characters
 MAX_TOKENS_NAMES = "max_tokens", "n_predict", "num_predict", "max_new_tokens"
 
@@ -44,6 +48,8 @@ _UNSET: dict[str, tuple[object, ...]] = {
     "response_format": ("",),
     "json_schema": ("",),
     "guided_json": ("", {}),
+    "grammar": ("",),
+    "guided_grammar": ("",),
 }
 _UNLIMITED_TOKENS = 2**31
 _EFFORTS: dict[str, Effort] = {
@@ -57,7 +63,7 @@ _EFFORTS: dict[str, Effort] = {
 }
 _MEDIA = "image", "audio", "video", "file", "document"
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*")
-_GRAMMAR = "grammars other than a JSON schema"
+_GRAMMAR = "constraints other than a JSON schema or GBNF"
 
 
 def _effort(name: object) -> Effort | None:
@@ -91,6 +97,25 @@ def _budget_message(text: str) -> str:
     return text
 
 
+def _biases(given: object) -> list[tuple[int | str, float]]:
+    """OpenAI's object, or llama.cpp's pairs. In both a text stands for all its tokens, and false bans."""
+    pairs = [[key, bias] for key, bias in given.items()] if isinstance(given, dict) else given
+    if not isinstance(pairs, list) or not all(map(_is_bias, pairs)):
+        raise InvalidField(f"must give each token id or text a number from -{MAX_BIAS} to {MAX_BIAS}, or false")
+    if isinstance(given, dict):
+        pairs = [[int(key) if re.fullmatch("-?[0-9]{1,18}", key) else key, bias] for key, bias in pairs]
+    if sum(len(key) + 1 for key, _ in pairs if isinstance(key, str)) > MAX_BIASED_TEXT:
+        raise InvalidField(f"must have at most {MAX_BIASED_TEXT:,} characters of text")
+    return [(key, -math.inf if bias is False else bias) for key, bias in pairs]
+
+
+def _is_bias(pair: object) -> bool:
+    if not isinstance(pair, list) or len(pair) != 2 or type(pair[0]) not in (int, str):
+        return False
+    return pair[1] is False or (type(pair[1]) in (int, float) and abs(pair[1]) <= MAX_BIAS)
+
+
+Choices = Annotated[Int, in_range(1, MAX_CHOICES), aliases("n", "n_cmpl")]
 MaxTokens = Annotated[Int, in_range(1)]
 TopLogprobs = Annotated[Int, in_range(0, MAX_TOP_LOGPROBS)]
 ReasoningEffort = Annotated[Effort | None, PlainValidator(_effort)]
@@ -158,7 +183,7 @@ class ApiRequest(JsonObject):
         # SillyTavern sends every server's names at once. Its range of 0 is the whole prompt, its empty schema is none.
         if values.get("repeat_last_n") == 0 and data.get("repetition_penalty"):
             del values["repeat_last_n"]
-        if values.get("json_schema") == {} and values.keys() & {"grammar", "grammar_string"}:
+        if values.get("json_schema") == {} and data.keys() & {"grammar", "grammar_string"}:
             del values["json_schema"]
         return super().normalize(values)
 
@@ -189,12 +214,12 @@ class GenerationRequest(SamplingFields, ApiRequest):
     stream: bool = False
     max_tokens: Annotated[MaxTokens | None, aliases(*MAX_TOKENS_NAMES)] = None
     ignore_eos: bool = False
+    logit_bias: Annotated[Sequence[tuple[int | str, float]], PlainValidator(_biases)] = ()
+    grammar: Annotated[str | None, aliases("grammar", "guided_grammar")] = None
 
-    n: Annotated[object, aliases("n", "n_cmpl"), unsupported("more than one choice", 1)] = None
-    best_of: Annotated[object, unsupported("more than one choice", 1)] = None
-    logit_bias: Annotated[object, unsupported("logit biases", {}, [])] = None
-    grammar: Annotated[object, unsupported(_GRAMMAR, "")] = None
-    guided_grammar: Annotated[object, unsupported(_GRAMMAR, "")] = None
+    n: Annotated[object, aliases("n", "n_cmpl"), unsupported("more than one choice on this route", 1)] = None
+    best_of: Annotated[object, unsupported("picking the best of several replies", 1)] = None
+    grammar_lazy: Annotated[object, unsupported("grammars that wait for a trigger", False)] = None
     guided_regex: Annotated[object, unsupported(_GRAMMAR, "")] = None
     guided_choice: Annotated[object, unsupported(_GRAMMAR, [])] = None
     structured_outputs: Annotated[object, unsupported("this spelling; use 'response_format'", {})] = None

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
@@ -57,6 +57,7 @@ class Job:
     top_logprobs: int | None
     preamble: Callable[[], int] | None = None  # counts the prompt's tokens that come before the conversation itself
     constraints: LazyConstraints | None = None
+    later_choices: Sequence[Callable[[], "Job"]] = ()  # each is made in its turn, since a guide may be large
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,18 @@ class Finished:
     cached_tokens: int
     reply_tokens: int  # those of the reasoning included
     reasoning_tokens: int
+    prompt_tok_s: float
+    decode_tok_s: float
+
+    @property
+    def prefill_seconds(self) -> float:
+        return (self.prompt_tokens - self.cached_tokens) / self.prompt_tok_s if self.prompt_tok_s else 0.0
+
+    @property
+    def decode_seconds(self) -> float:
+        """For clients that divide the reply's tokens by it. A reply of one token has only its prompt's rate."""
+        rate = self.decode_tok_s or self.prompt_tok_s
+        return self.reply_tokens / rate if rate else 0.0
 
 
 class _Abandoned(BaseException):
@@ -200,7 +213,17 @@ class Worker:
     async def reply(
         self, job: Job, route: str, request_id: str = ""
     ) -> AsyncGenerator[Sequence[Delta | Finished], None]:
-        """Yields what has come since the last time, which may be nothing, and `Finished` last. Closing it cancels."""
+        """Yields what has come since the last time, which may be nothing, and `Finished` at the end of each choice.
+
+        Closing it cancels. Each choice joins the queue anew, so that many do not hold up other requests.
+        """
+        for make in (None, *job.later_choices):
+            choice = await asyncio.to_thread(make) if make else job
+            async with aclosing(self._choice(choice, route, request_id)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def _choice(self, job: Job, route: str, request_id: str) -> AsyncGenerator[Sequence[Delta | Finished], None]:
         engine, reply = self.ready().engine, job.reply
         run, prompt_tokens, outcome = _Run(job, engine), len(job.prompt_ids), "cancelled"
         try:
@@ -226,7 +249,7 @@ class Worker:
             if entry := log_entry.get(None):
                 entry.replies.append(record)
         full = prompt_tokens + len(reply.token_ids) >= engine.settings.max_context
-        yield [*deltas, Finished(reply.finish, reply.stop_string, full, *counts, reply.reasoning_tokens)]
+        yield [*deltas, Finished(reply.finish, reply.stop_string, full, *counts, reply.reasoning_tokens, *run.rates)]
 
     async def close(self) -> None:
         """Call it once no request is left."""

@@ -165,3 +165,9 @@ def test_a_reply_with_drafts_is_what_the_host_samples_from_its_logits(new_gpu, t
             assert token.id == sample(host, token.logits, grammar.allowed())
             grammar.accept(token.id)
         assert (grammar.length, len(on_host)) == (8, 1) and engine.counters.drafts_offered > 0
+
+        biases, offered = np.zeros(engine.model.vocab, np.float32), engine.counters.drafts_offered
+        biases[[8, 9]] = 60, 60.5
+        for token in engine.generate(prompt, 4, Sampling(temperature=0, logit_bias={8: 60, 9: 60.5})):
+            assert token.id == (token.logits + biases).argmax() != token.logits.argmax()
+        assert engine.counters.drafts_offered > offered

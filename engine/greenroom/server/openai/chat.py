@@ -34,7 +34,7 @@ def prepare(request: ChatCompletionRequest, loaded: LoadedModel) -> tuple[Job, W
     if top and not with_logprobs:
         raise InvalidField("needs 'logprobs' to be true", "top_logprobs")
     max_tokens = request.max_completion_tokens or request.max_tokens
-    limits = jobs.Limits(max_tokens, request.stop, top if with_logprobs else None)
+    limits = jobs.Limits(max_tokens, request.stop, top if with_logprobs else None, request.n)
     writer = _ChatWriter(loaded.opened.model.name, request, with_logprobs)
     return jobs.chat_job(request, loaded, conversation, limits), writer
 
@@ -107,7 +107,8 @@ class _ChatWriter(ChoiceWriter):
         else:
             yield self.chunk({"delta": {"content": delta.text}, "logprobs": self._logprobs(delta.logprobs)})
 
-    def response(self, finished: Finished) -> Json:
+    def close_choice(self) -> Json:
+        self._last_call, self._thinking = -1, False
         content = "".join(block.text for block in self.blocks if block.kind == "text")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reasoning := "".join(block.text for block in self.blocks if block.kind == "reasoning"):
@@ -115,7 +116,7 @@ class _ChatWriter(ChoiceWriter):
         if calls := [_tool_call(block) for block in self.blocks if block.kind == "call"]:
             message |= {"content": content or None, "tool_calls": calls}
         logprobs = self._logprobs(token for block in self.blocks for token in block.logprobs)
-        return self.response_with({"message": message, "logprobs": logprobs}, finished)
+        return {"message": message, "logprobs": logprobs}
 
     def _logprobs(self, tokens: Iterable[Logprob]) -> Json | None:
         return {"content": logprob_entries(tokens), "refusal": None} if self.with_logprobs else None

@@ -1,5 +1,6 @@
 """What OpenAI's APIs share: output formats, tool choice, log probabilities and choices."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -58,7 +59,7 @@ def logprob_entries(tokens: Iterable[Logprob]) -> list[Json]:
 
 
 class ChoiceWriter(Writer):
-    """The frame that completions and chat completions share: one choice, and the usage."""
+    """The frame that completions and chat completions share: the choices, one after another, and the usage."""
 
     terminator = b"data: [DONE]\n\n"
     prefix: ClassVar[str]
@@ -69,30 +70,46 @@ class ChoiceWriter(Writer):
         super().__init__(model)
         self.with_logprobs = with_logprobs
         self._with_usage = request.stream_options.include_usage
+        self._count = request.n
+        self._choices: list[Json] = []
+        self._finished: list[Finished] = []
         self._head = {"id": new_id(self.prefix), "object": self.kinds[1], "created": self.created, "model": model}
 
     def chunk(self, fields: Json) -> Json:
-        chunk = {**self._head, "choices": [{"index": 0, "logprobs": None, "finish_reason": None, **fields}]}
+        chunk = {**self._head, "choices": [self._choice(fields)]}
         return {**chunk, "usage": None} if self._with_usage else chunk
 
-    def response_with(self, fields: Json, finished: Finished) -> Json:
-        chunk = self.chunk({**fields, "finish_reason": finished.reason})
-        return {**chunk, "object": self.kinds[0], "usage": _usage(finished)}
+    @abstractmethod
+    def close_choice(self) -> Json:
+        """The unstreamed fields of the choice that `blocks` holds. What comes next belongs to another."""
+
+    def response(self, finished: Finished) -> Json:
+        return {**self._head, "object": self.kinds[0], "choices": self._choices, "usage": _usage(self._finished)}
 
     def end(self, finished: Finished) -> Iterator[Json]:
         yield self.chunk({**self.last_chunk, "finish_reason": finished.reason})
-        if self._with_usage:
-            yield {**self._head, "choices": [], "usage": _usage(finished)}
+        self._choices.append(self._choice({**self.close_choice(), "finish_reason": finished.reason}))
+        self._finished.append(finished)
+        self.blocks = []
+        if len(self._choices) < self._count:
+            yield from self.begin()
+        elif self._with_usage:
+            yield {**self._head, "choices": [], "usage": _usage(self._finished)}
 
     def failed(self, error: ApiError) -> Iterator[Json]:
         yield openai_error(error)
 
+    def _choice(self, fields: Json) -> Json:
+        return {"index": len(self._choices), "logprobs": None, "finish_reason": None, **fields}
 
-def _usage(finished: Finished) -> Json:
+
+def _usage(choices: Sequence[Finished]) -> Json:
+    """The prompt counts once."""
+    first, reply_tokens = choices[0], sum(choice.reply_tokens for choice in choices)
     return {
-        "prompt_tokens": finished.prompt_tokens,
-        "completion_tokens": finished.reply_tokens,
-        "total_tokens": finished.prompt_tokens + finished.reply_tokens,
-        "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+        "prompt_tokens": first.prompt_tokens,
+        "completion_tokens": reply_tokens,
+        "total_tokens": first.prompt_tokens + reply_tokens,
+        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
     }

@@ -9,14 +9,15 @@ from greenroom.server.jobs import Limits, raw_job
 from greenroom.server.openai.common import ChoiceWriter, output_schema, token_text
 from greenroom.server.openai.protocol import CompletionRequest
 from greenroom.server.validation import Json
-from greenroom.server.worker import Finished, Job, LoadedModel
+from greenroom.server.worker import Job, LoadedModel
 from greenroom.server.writer import Block, Writer
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 def prepare(request: CompletionRequest, loaded: LoadedModel) -> tuple[Job, Writer]:
-    limits = Limits(request.max_tokens or _DEFAULT_MAX_TOKENS, request.stop, request.n_probs or request.logprobs)
+    max_tokens = request.max_tokens or _DEFAULT_MAX_TOKENS
+    limits = Limits(max_tokens, request.stop, request.n_probs or request.logprobs, request.n)
     job = raw_job(request, loaded, request.prompt, limits, output_schema(request, request.response_format))
     return job, _CompletionWriter(loaded.opened.model.name, request, limits.top_logprobs is not None)
 
@@ -31,9 +32,10 @@ class _CompletionWriter(ChoiceWriter):
         yield self.chunk({"text": delta.text, "logprobs": self._logprobs(delta.logprobs, self._sent)})
         self._sent += len(delta.text)
 
-    def response(self, finished: Finished) -> Json:
+    def close_choice(self) -> Json:
+        self._sent = 0
         block = self.blocks[0] if self.blocks else Block("text", 0)
-        return self.response_with({"text": block.text, "logprobs": self._logprobs(block.logprobs, 0)}, finished)
+        return {"text": block.text, "logprobs": self._logprobs(block.logprobs, 0)}
 
     def _logprobs(self, tokens: Sequence[Logprob], offset: int) -> Json | None:
         if not self.with_logprobs:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from greenroom.server.errors import InvalidField, UnsupportedField
 from greenroom.server.protocol import (
     MAX_TOKENS_NAMES,
+    Choices,
     Content,
     ConversationRequest,
     GenerationRequest,
@@ -188,8 +189,9 @@ class ChoiceRequest(GenerationRequest):
     """What chat completions and completions have in common."""
 
     echo: Annotated[object, unsupported("echoing the prompt", False)] = None
-    suffix: Annotated[object, unsupported("filling in the middle", "")] = None
+    suffix: Annotated[object, unsupported("filling in the middle on this route; use /infill", "")] = None
 
+    n: Choices = 1
     response_format: ResponseFormat = EMPTY_OBJECT
     stop: StopStrings = ()
     n_probs: TopLogprobs = 0
@@ -225,7 +227,7 @@ class ChatCompletionRequest(ChoiceRequest, ConversationRequest):
 
 def _prompt(prompt: object) -> str | list[int]:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]  # a update of one
+        prompt = prompt[0]  # a batch of one
     if not isinstance(prompt, str) and (not isinstance(prompt, list) or any(type(id) is not int for id in prompt)):
         raise InvalidField("must be one string or one list of token ids")
     return prompt
