@@ -1,7 +1,7 @@
 // Kernels that only take time: what a gaming PC would need beyond the host.
 #pragma once
-#include "../../../native/cuda/fetch.cuh"
-#include "../../../native/cuda/routing.cuh"
+#include "../../native/cuda/fetch.cuh"
+#include "../../native/cuda/routing.cuh"
 
 constexpr int64_t LAUNCH_NS = 1000;  // that such a kernel takes anyway
 

@@ -1,12 +1,10 @@
 """Part of the GPU's multiprocessors, and only the PC's share of its VRAM."""
 
-import time
-
 import torch
 from cuda.bindings import driver
 
 from benchmarks.vram_meter import Vram
-from greenroom.backends.cuda.driver import Context, CudaGpu
+from greenroom.backends.cuda.driver import Context, CudaGpu, primary_context
 from greenroom.backends.cuda.status import checked
 
 from .pcs import GIB
@@ -17,14 +15,13 @@ class Partition:
 
     def __init__(self, pc):
         self.pc, self.vram = pc, Vram()
+        handle, stream, count, _ = primary_context()
         torch.zeros(1, device="cuda")
-        device = checked(driver.cuDeviceGet(0))
-        handle, stream = checked(driver.cuDevicePrimaryCtxRetain(device)), torch.cuda.default_stream()
-        count = torch.cuda.get_device_properties(0).multi_processor_count
         if pc.multiprocessors:
-            handle, stream, count = _green_context(device, pc.multiprocessors)
+            handle, stream, count = _green_context(checked(driver.cuDeviceGet(0)), pc.multiprocessors)
         self.context = Context(handle, stream, count, float(pc.capability) >= 9)
         self.read_gb_s = _read_gb_s()
+        torch.cuda.empty_cache()
 
 
 class ActedGpu(CudaGpu):
@@ -53,18 +50,11 @@ def _green_context(device, count):
 
 
 def _read_gb_s():
-    """Timed inside a CUDA graph, which also shows that one keeps to the green context."""
-    values, graph = torch.randn(2**28, device="cuda"), torch.cuda.CUDAGraph()
+    values, (began, ended) = torch.randn(2**28, device="cuda"), (torch.cuda.Event(enable_timing=True) for _ in range(2))
     values.sum()
-    with torch.cuda.graph(graph):
-        values.sum()
-    graph.replay()
-    torch.cuda.synchronize()
-    began = time.perf_counter()
+    began.record()
     for _ in range(20):
-        graph.replay()
-    torch.cuda.synchronize()
-    rate = 20 * values.nbytes / (time.perf_counter() - began) / 1e9
-    del values, graph
-    torch.cuda.empty_cache()
-    return rate
+        values.sum()
+    ended.record()
+    ended.synchronize()
+    return 20 * values.nbytes / began.elapsed_time(ended) / 1e6

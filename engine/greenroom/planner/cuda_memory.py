@@ -9,7 +9,7 @@ from greenroom.models.blocks import GROUP, Attention, DeltaNet, FeedForward, Lay
 from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
 from greenroom.weights.types import TYPES
 
-RUNTIME_BYTES = 1184 * 2**20
+RUNTIME_BYTES = 640 * 2**20
 """The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. On an H200 this
 leaves 0.3 GiB to spare."""
 

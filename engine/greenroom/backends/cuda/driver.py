@@ -46,6 +46,16 @@ class Context(NamedTuple):
     starts_early: bool  # programmatic dependent launch: see await_inputs in intrinsics.cuh
 
 
+def primary_context() -> Context:
+    """Makes it current."""
+    gpu = torch.cuda.get_device_properties(0)
+    handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))
+    checked(driver.cuCtxSetCurrent(handle))
+    # The driver keeps 1 KiB of stack in VRAM for every thread that the GPU can hold, but grows a smaller one on demand.
+    checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 0))
+    return Context(handle, torch.cuda.default_stream(0), gpu.multi_processor_count, gpu.major >= 9)
+
+
 class CudaGpu:
     reaches_pageable_ram = False
 
@@ -61,14 +71,15 @@ class CudaGpu:
         self._architecture = f"sm_{properties.major}{properties.minor}"
         self._context, self._main, self.multiprocessors, has_pdl = self.open_context()
         self._uses_graphs, self._starts_early = graphs, pdl and has_pdl
+        checked(driver.cuCtxSetCurrent(self._context))
         # Copies have priority only for the sake of the kernel that paces them.
-        streams: list[Any] = [torch.cuda.Stream(self.device, p) for p in (-1, -1, 0)]  # type: ignore[no-untyped-call]
-        self._copies, self._copies_back, self._branch = streams
+        self._copies, self._copies_back, self._branch, self._captured = map(_new_stream, (-1, -1, 0, 0))
         self._budget = open_vram_budget(self._uuid, _luid() if sys.platform == "win32" else None)
         self._elastic: dict[int, ElasticMemory] = {}
         self._copier = CopyThread("prefill-copies", TIMEOUT_S)
         self._event_query = int(checked(driver.cuGetProcAddress(b"cuEventQuery", 12000, 0)[:2]))
         self._functions: dict[Kernel, Any] = {}
+        self._graphs: list[Any] = []
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
         with self.working():
@@ -81,11 +92,7 @@ class CudaGpu:
                 self.synchronize()  # the clocks are used on other streams
 
     def open_context(self) -> Context:
-        properties = torch.cuda.get_device_properties(self.device)
-        primary = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))
-        return Context(
-            primary, torch.cuda.default_stream(self.device), properties.multi_processor_count, properties.major >= 9
-        )
+        return primary_context()
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -160,12 +167,19 @@ class CudaGpu:
         self.load((launch.kernel for launch in launches), silent)
         if not self._uses_graphs:
             return partial(self._launch_all, self._main, launches)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self._launch_all(torch.cuda.current_stream(), launches)
+        stream, mode = self._captured.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        checked(driver.cuStreamBeginCapture(stream, mode))
+        try:
+            self._launch_all(self._captured, launches)
+        finally:
+            ended = driver.cuStreamEndCapture(stream)
+        graph = checked(ended)
+        self._graphs.append(executable := checked(driver.cuGraphInstantiate(graph, 0)))
+        checked(driver.cuGraphDestroy(graph))
+        main = driver.CUstream(self._main.cuda_stream)
 
         def start() -> None:
-            graph.replay()
+            checked(driver.cuGraphLaunch(executable, main))
             self._main.query()  # Windows' driver may hold work back until it is asked about it
 
         return start
@@ -232,6 +246,8 @@ class CudaGpu:
         with suppress(EngineFault), self.working():  # after a CUDA error only the process's end frees anything
             for stream in self._main, self._copies, self._copies_back:
                 self.synchronize(stream.record_event())
+            while self._graphs:
+                driver.cuGraphExecDestroy(self._graphs.pop())
             for store in self._locked:
                 driver.cuMemHostUnregister(store.ctypes.data)
             for memory in self._elastic.values():
@@ -283,6 +299,14 @@ class CudaGpu:
             checked(copy(target, source, size, handle))
         if link[1] and listed:
             self._launch_on(stream, Launch(_PACE, (1,), 32, link, 0, 1))
+
+
+def _new_stream(priority: int) -> Any:
+    """torch's own come from a pool of over a hundred, which takes 70 MiB of VRAM."""
+    handle = checked(driver.cuStreamCreateWithPriority(driver.CUstream_flags.CU_STREAM_NON_BLOCKING, priority))
+    stream = torch.cuda.ExternalStream(int(handle))  # type: ignore[no-untyped-call]
+    weakref.finalize(stream, driver.cuStreamDestroy, handle).atexit = False
+    return stream
 
 
 def _luid() -> bytes:
