@@ -39,7 +39,7 @@ def test_the_mtp_file_comes_with_the_model_once_and_serves_other_files_of_it(hub
     stages = set()
     pulled = pull_model("tiny", lambda stage, done, total: stages.add(stage), tmp_path / "D")
     assert (pulled.path, pulled.mtp) == (tmp_path / "D" / "tiny" / MODEL, tmp_path / "D" / "tiny-draft" / MTP_FILE)
-    assert {"Downloading", "MTP layer: Downloading"} <= stages
+    assert {"Downloading", "Draft layer: Downloading"} <= stages
     assert offered(pulled.path) == offered(tiny_qwen) == pulled.mtp
     assert pull_model("tiny", silent) == pulled
     assert hub.sent == {name: len(data) for name, data in files.items()}

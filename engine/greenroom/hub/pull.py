@@ -13,7 +13,7 @@ from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 from greenroom.weights.gguf import GgufFile
 
-MTP_STAGE = "MTP layer"
+MTP_STAGE = "Draft layer"  # programs read it in `pull --json`
 """Stands before the name of each stage of an MTP file's download."""
 
 _PAGE = 4096
