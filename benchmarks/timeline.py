@@ -5,6 +5,8 @@ from collections import Counter
 
 import torch
 
+COPIES = "Mem", "pace_link"  # on streams of their own: a wait for them counts as idle
+
 
 def time_by_kernel(run, count, shown=22):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
@@ -12,7 +14,7 @@ def time_by_kernel(run, count, shown=22):
             run()
         torch.cuda.synchronize()
     events = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in events if not e.name.startswith("Mem"))
+    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in events if not e.name.startswith(COPIES))
     total, calls, last = Counter(), Counter(), kernels[0][1]
     for end, start, name in kernels:
         name = re.sub(r"^void |\(.*|Heads<.*|Part| ", "", name)[:72]

@@ -112,18 +112,20 @@ class ActedPrefillOps(Owing, PrefillOps):
 
 
 class ActedCpuShare(CpuShare):
-    """PCIe is busy all the while, so the CPU has only what that leaves of the RAM's bandwidth."""
+    """PCIe is busy all the while, so the CPU has only what that leaves of the RAM's bandwidth. Staging a pageable
+    expert reads it and writes it once more."""
 
     def __init__(self, model, settings, pool, gpu):
         super().__init__(model, settings, pool, gpu)
-        self.gb_s = gpu.pace.pc.ram_gb_s - gpu.pace.pc.link_gb_s
+        self.gpu, self.gb_s = gpu, gpu.pace.pc.ram_gb_s - gpu.pace.pc.link_gb_s
         self.sizes = [ExpertLayout.of(layer.moe.experts).nbytes for layer in model.layers]
 
     def compute(self, layer, pairs, experts):
-        end = time.perf_counter() + (1 + np.count_nonzero(np.diff(experts))) * self.sizes[layer] / (self.gb_s * 1e9)
+        began, staged = time.perf_counter(), self.gpu.staging.staged_bytes
+        size = (1 + np.count_nonzero(np.diff(experts))) * self.sizes[layer]
         super().compute(layer, pairs, experts)
-        while time.perf_counter() < end:
-            pass
+        while time.perf_counter() < began + (size + 2 * (self.gpu.staging.staged_bytes - staged)) / (self.gb_s * 1e9):
+            time.sleep(0)  # which lets the copy thread have the GIL, as the pool's own work does
 
 
 class ActedBackend(CudaBackend):

@@ -13,6 +13,9 @@ RUNTIME_BYTES = 640 * 2**20
 """The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. On an H200 this
 leaves 0.3 GiB to spare."""
 
+PINNED_STAGING_BYTES = 128 * 2**20
+"""The pinned RAM through which experts in pageable RAM reach the GPU."""
+
 STAGING_EXPERTS = 16
 """The fewest slots that a prefill streams uncached experts through."""
 
@@ -77,7 +80,8 @@ def prefill_memory(model: Model, settings: Settings, tokens: int, room: int) -> 
     chunk, layer = min(settings.prefill, settings.max_context, tokens), model.experts_per_layer
     size, used = max(layout.nbytes for layout in layouts(model)), _chunk_bytes(model, settings, chunk)
     if is_short(model, settings, tokens) or room - used < layer * size:
-        slots = max(STAGING_EXPERTS, min((room - used) // size, layer // 2))
+        wanted = layer // 2 if is_short(model, settings, 2 * chunk) else layer  # half is filled while the mixers run
+        slots = max(STAGING_EXPERTS, min((room - used) // size, wanted))
         return PrefillMemory(chunk, slots, used + slots * size)
     waiting = chunk * _waiting_bytes_per_token(model)  # for each chunk of the span but the running one
     more = min(-(-tokens // chunk), max(settings.prefill_span // chunk, 1)) - 1

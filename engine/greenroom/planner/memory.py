@@ -5,6 +5,7 @@ from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES, large_reserve
 from greenroom.models.blocks import Attention, DeltaNet, Model
 from greenroom.planner.cuda_memory import (
+    PINNED_STAGING_BYTES,
     checkpoint_bytes,
     fixed_vram_bytes,
     mtp_experts,
@@ -17,8 +18,8 @@ from greenroom.settings import Settings
 MIB = 1 << 20
 GIB = 1 << 30
 
-PREFILL_PINNED_BYTES = 45_000_000
-"""The pinned buffers through which a prefill's rows pass between the GPU and the CPU."""
+PREFILL_PINNED_BYTES = 45_000_000 + PINNED_STAGING_BYTES
+"""The pinned buffers through which a prefill's rows and pageable experts pass between the GPU and the CPU."""
 
 
 def amount(size: float) -> str:

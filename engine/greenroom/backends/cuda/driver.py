@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,12 +20,14 @@ from numpy.typing import DTypeLike, NDArray
 from greenroom.backends.cuda.compiler import cached_kernel
 from greenroom.backends.cuda.gpu import QUAD, paced_link
 from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
+from greenroom.backends.cuda.pinned_staging import PinnedStaging, Wait
 from greenroom.backends.cuda.status import OUT_OF_VRAM, checked
 from greenroom.backends.cuda.virtual_memory import ElasticMemory
 from greenroom.errors import EngineFault, LastingFault, UserError
 from greenroom.experts.copy_thread import CopyThread
 from greenroom.hardware.vram_budget import open_vram_budget
 from greenroom.native.library import library
+from greenroom.planner.cuda_memory import PINNED_STAGING_BYTES
 from greenroom.progress import Progress, silent
 from greenroom.timeouts import has_ended, wait_awake
 
@@ -82,10 +84,12 @@ class CudaGpu:
         self._graphs: list[Any] = []
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
+        self._shared: list[NDArray[np.uint8]] = []  # launches hold only addresses
+        self._pinned_edges = np.empty(0, np.int64)  # where each of both lists starts and ends, in order
         with self.working():
             # A step cannot do without shared RAM, so it is pinned before the host copies use up the system's limit.
-            self._spare = _pinned(_SHARED_BYTES)
-            self._shared = [self._spare]  # launches hold only addresses
+            self._spare = self._allocate_pinned(_SHARED_BYTES)
+            self.staging = PinnedStaging(self._allocate_pinned(PINNED_STAGING_BYTES), TIMEOUT_S)
             self.link, self.link_back = (paced_link(link_limit, self.device) for _ in range(2))
             if link_limit:
                 self.load([_PACE], silent)
@@ -138,8 +142,7 @@ class CudaGpu:
         size = prod(shape) * np.dtype(dtype).itemsize
         taken = ceil_div(size + QUAD, _PAGE) * _PAGE
         if taken > len(self._spare):
-            self._shared.append(own := _pinned(taken))
-            return own[:size].view(dtype).reshape(shape)
+            return self._allocate_pinned(taken)[:size].view(dtype).reshape(shape)
         part, self._spare = self._spare[:size], self._spare[taken:]
         return part.view(dtype).reshape(shape)
 
@@ -149,6 +152,7 @@ class CudaGpu:
         if driver.cuMemHostRegister(store.ctypes.data, store.nbytes, flags)[0]:
             return None
         self._locked.append(store)
+        self._note_pinned(store)
         return int(checked(driver.cuMemHostGetDevicePointer(store.ctypes.data, 0)))
 
     def load(self, kernels: Iterable[Kernel], progress: Progress) -> None:
@@ -191,13 +195,13 @@ class CudaGpu:
         return self._main.record_event()
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> Future[Any]:
-        """A thread queues them, since the driver keeps its caller while it copies RAM that is not pinned."""
+        """A thread queues them, since pageable RAM must first be copied to pinned RAM."""
 
         def queue() -> Any:
             with self.working():
                 if after is not None:
                     self._copies.wait_event(after)
-                self._queue_copies(pieces, paced_together=16)
+                self._queue_to_gpu(pieces, is_prefill=True)
                 return self._copies.record_event()
 
         return self._copier.submit(queue)
@@ -211,13 +215,13 @@ class CudaGpu:
 
     def copy(self, pieces: NDArray[np.int64]) -> None:
         with self.working():
-            self._queue_copies(pieces, paced_together=2)
-            _sleep_until_done(self._copies)
+            self._queue_to_gpu(pieces, is_prefill=False)
+            _wait_for_end_of(self._copies)()
 
     def copy_back(self, pieces: NDArray[np.int64]) -> None:
         with self.working():
             self._queue_copies(pieces, paced_together=2, back=True)
-            _sleep_until_done(self._copies_back)
+            _wait_for_end_of(self._copies_back)()
 
     def synchronize(self, mark: Any = None) -> None:
         """The driver's own wait has no limit, and polling in Python would keep the copy threads from running."""
@@ -243,6 +247,7 @@ class CudaGpu:
 
     def close(self) -> None:
         self._copier.shutdown(wait=self not in _STUCK, cancel_futures=True)
+        self.staging.close()
         with suppress(EngineFault), self.working():  # after a CUDA error only the process's end frees anything
             for stream in self._main, self._copies, self._copies_back:
                 self.synchronize(stream.record_event())
@@ -257,6 +262,14 @@ class CudaGpu:
             self._held.clear()
             self._shared.clear()
             torch.cuda.empty_cache()
+
+    def _allocate_pinned(self, size: int) -> NDArray[np.uint8]:
+        self._shared.append(store := _pinned(size))
+        self._note_pinned(store)
+        return store
+
+    def _note_pinned(self, store: NDArray[np.uint8]) -> None:
+        self._pinned_edges = np.sort([*self._pinned_edges, store.ctypes.data, store.ctypes.data + store.nbytes])
 
     def _wait(self, wait: Callable[[float], bool]) -> None:
         self._refuse_if_stuck()
@@ -288,17 +301,35 @@ class CudaGpu:
             shape = (*launch.grid, launch.threads, 1, 1)
             checked(driver.cuLaunchKernel(function, *shape, 0, handle, launch.parameters, 0))
 
+    def _queue_to_gpu(self, pieces: NDArray[np.int64], is_prefill: bool) -> None:
+        """Pinned sources go first, and the others are staged meanwhile. In decoding, the other cores are busy."""
+
+        def queue(pinned: NDArray[np.int64]) -> Wait:
+            self._queue_copies(pinned, paced_together=16 if is_prefill else 2)
+            return _wait_for_end_of(self._copies)
+
+        is_pinned = np.searchsorted(self._pinned_edges, pieces[:, 1], "right") % 2 == 1
+        self._queue_copies(pieces[is_pinned], paced_together=16 if is_prefill else 2)
+        if not is_pinned.all():
+            self.staging.copy(pieces[~is_pinned], queue, parallel=is_prefill)
+
     def _queue_copies(self, pieces: NDArray[np.int64], paced_together: int, back: bool = False) -> None:
         stream, link = (self._copies_back, self.link_back) if back else (self._copies, self.link)
         copy = driver.cuMemcpyDtoHAsync if back else driver.cuMemcpyHtoDAsync
+        clock = 0 if link[0] is None else link[0].data_ptr()
         handle, listed = driver.CUstream(stream.cuda_stream), pieces.tolist()
         for number, (target, source, size) in enumerate(listed):
             if link[1] and number % paced_together == 0:
                 group = sum(piece[2] for piece in listed[number : number + paced_together])
-                self._launch_on(stream, Launch(_PACE, (1,), 32, link, group, number))
+                self._launch_on(stream, _pace(clock, link[1], group, number > 0))
             checked(copy(target, source, size, handle))
         if link[1] and listed:
-            self._launch_on(stream, Launch(_PACE, (1,), 32, link, 0, 1))
+            self._launch_on(stream, _pace(clock, link[1], 0, True))
+
+
+@lru_cache(256)
+def _pace(clock: int, picoseconds_a_byte: int, size: int, follows: bool) -> Launch:
+    return Launch(_PACE, (1,), 32, (clock, picoseconds_a_byte), size, follows)
 
 
 def _new_stream(priority: int) -> Any:
@@ -341,6 +372,7 @@ def _pinned(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(memoryview(pages), np.uint8)
 
 
-def _sleep_until_done(stream: Any) -> None:
-    """Waiting for the stream itself would spin, on a core that the CPU thread pool could use."""
-    stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]
+def _wait_for_end_of(stream: Any) -> Wait:
+    """Of what it holds now. Waiting for the stream itself would spin, on a core that the CPU's experts could use."""
+    wait: Wait = stream.record_event(torch.cuda.Event(blocking=True)).synchronize  # type: ignore[no-untyped-call]
+    return wait

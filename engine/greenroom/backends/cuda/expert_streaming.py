@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,7 @@ class ExpertStream:
         self._rows = self._rows_routed = self._pairs = self._listed = 0
         self._reports: list[NDArray[np.int32]] = []
         self._is_routed: Any = None
+        self._prefetched_per_row = 1 / 64
         self._is_short = self._copies_ahead = self._warms_cache = False
 
     def begin(self, ring: Integers, rows: int, is_short: bool, share: CpuShare | None, warms_cache: bool) -> None:
@@ -128,23 +130,27 @@ class ExpertStream:
             self._copy_ahead()
 
     def _on_demand(self, layer: int) -> Iterator[Wave]:
-        """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end."""
+        """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end. That has
+        the pageable ones, which cost PCIe a copy in RAM."""
         tier, share, half = self._tier, self.cpu_share, len(self._ring) // 2
         self._gpu.synchronize(self._is_routed)
         routing = self._reports[-1].ravel()
         counts, addresses = np.bincount(routing, minlength=self._per_layer), tier.table[layer].copy()
+        prefetched = [load for _, load in self._loads]
+        for load in prefetched:
+            addresses[load.experts] = load.addresses
+            self._prefetched_per_row = (len(load.experts) + 1) / self._rows
+            self._prefetched_per_row *= 1.25 if self._gpu.has_landed(load.landed) else 0.7
         missing = np.flatnonzero((counts > 0) & (addresses == 0))
-        missing = missing[np.argsort(-counts[missing], kind="stable")]
-        heavy = int(np.count_nonzero(counts[missing] > EXACT_ROWS))
+        is_light = counts[missing] <= EXACT_ROWS
+        missing = missing[np.lexsort((-counts[missing], is_light & (tier.dispatch.sources[layer, missing] == 0)))]
+        heavy = int(np.count_nonzero(~is_light))
 
-        def wave(experts: Integers) -> Wave:
-            jobs = self._list(layer, experts, addresses[experts])
-            return Wave(jobs, len(experts), int(counts[experts] @ (counts[experts] > EXACT_ROWS)))
-
-        def run(loads: list[_Load]) -> Iterator[Wave]:
+        def run(experts: Integers, loads: list[_Load]) -> Iterator[Wave]:
             self._await(layer, loads)
-            yield wave(np.concatenate([load.experts for load in loads]))
-            self._release(layer, loads)
+            if len(experts := experts[counts[experts] > 0]):
+                jobs = self._list(layer, experts, addresses[experts])
+                yield Wave(jobs, len(experts), int(counts[experts] @ (counts[experts] > EXACT_ROWS)))
 
         first, end = min(max(heavy, _MOST_IN_A_LOAD), half, len(missing)), len(missing)
         waiting: list[_Load] = []  # for a wave
@@ -152,9 +158,9 @@ class ExpertStream:
         if first:
             waiting.append(self._load(layer, missing[:first]))
             in_flight.append(self._landed)
-        if len(cached := np.flatnonzero((counts > 0) & (addresses != 0))):
-            yield wave(cached)
+        yield from run(np.flatnonzero(addresses), prefetched)
         self._record_routing(layer)
+        self._release(layer, prefetched)
         place = np.full(self._per_layer, len(missing))
         place[missing] = np.arange(len(missing))
         pairs, starts = np.argsort(place[routing], kind="stable"), np.append(0, np.cumsum(counts[missing])).tolist()
@@ -163,7 +169,8 @@ class ExpertStream:
             if held >= half or (waiting and first == end):
                 for load in waiting:
                     addresses[load.experts] = load.addresses
-                yield from run(waiting)
+                yield from run(np.concatenate([load.experts for load in waiting]), waiting)
+                self._release(layer, waiting)
                 waiting = []
                 continue
             while in_flight and self._gpu.has_landed(in_flight[0]):
@@ -181,6 +188,17 @@ class ExpertStream:
                 waiting.append(self._load(layer, missing[first : first + count]))
                 in_flight.append(self._landed)
                 first += count
+        if layer + 1 < len(tier.table):
+            self._prefetch(layer + 1)
+
+    def _prefetch(self, layer: int) -> None:
+        """PCIe would be idle until this layer's routing is known. So it takes the likeliest pinned experts: more than
+        last time if those arrived before the routing did, and otherwise fewer."""
+        tier, first = self._tier, layer * self._per_layer
+        absent = np.flatnonzero((tier.table[layer] == 0) & (tier.dispatch.sources[layer] != 0))
+        count = min(ceil(self._prefetched_per_row * self._rows), len(self._ring) // 2, len(absent))
+        if count:
+            self._load(layer, absent[tier.usage.hottest(first + absent, count)])
 
     def _copy_ahead(self) -> None:
         starting, self._unstarted = np.split(self._unstarted, [len(self._free)])
