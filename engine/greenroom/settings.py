@@ -173,7 +173,7 @@ class Settings:
             "Foresight",
             "Slots in each layer for prefetched experts, taken from the cache. With 0 Foresight is off.",
             limits=(0, 64),
-            planned="2 with a large cache, pinned experts and fast PCIe, otherwise 0",
+            planned="as many as PCIe has idle time for, up to 8; 0 without pinned experts",
         ),
     ] = 0
     foresight_ahead: Annotated[

@@ -109,7 +109,8 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
 
     if (dispatch.sources) {
         int64_t host = pair >= 0 ? dispatch.sources[number] : 0;
-        Standing standing = stand_in_line(pair, rows * USED, misses ? choice.expert : -1, host != 0);
+        int turn = predicts && pair >= 0 ? lane * rows + row : pair;  // a row's best choices are the likeliest to hold
+        Standing standing = stand_in_line(turn, rows * USED, misses ? choice.expert : -1, host != 0);
         float due = rule.balanced != 0.0f ? rule.share * (float)(standing.distinct + 1)
                                            : rule.share * (float)standing.distinct + rule.carry;
         int room = predicts || rule.reuse != 0.0f ? range.count : max(range.count - staged, 0);

@@ -153,7 +153,7 @@ def test_an_mtp_layer_never_sends_the_weights_to_disk():
         ("2060s-8gb-pcie3x8", {}, "may give"),
         ("4090-48gb", {"expert_cache": 4900}, "may give"),
         ("2060s-8gb-pcie3x8", {"vram_limit": 5}, "not fit"),
-        ("4090-48gb", {"vram_limit": 9, "pool_workers": 2, "ram_mode": "mmap"}, "do more for the weights"),
+        ("4090-48gb", {"vram_limit": 7.5, "pool_workers": 2, "ram_mode": "mmap"}, "do more for the weights"),
     ],
 )
 def test_an_mtp_layer_takes_its_vram_from_the_cache_only_where_it_pays(name, overrides, reason):

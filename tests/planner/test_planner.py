@@ -167,10 +167,12 @@ def test_resident_host_copies_take_the_ram_of_the_uncached_and_the_lent_experts_
         (A_FIFTH | {"ram_mode": "resident"}, None, 2),
         (A_FIFTH | {"ram_mode": "mmap"}, 0, 0),
         (A_FIFTH | {"link_limit": 8}, 0, 0),
-        (A_FIFTH | {"link_limit": 8.5}, None, 2),
+        (A_FIFTH | {"link_limit": 8.5}, None, 0),
+        (A_FIFTH | {"link_limit": 25}, None, 1),
         (A_FIFTH | {"device": "cpu", "ram_mode": "pinned"}, 0, 0),
-        ({"expert_cache": 1920}, None, 2),
-        ({"expert_cache": 1919}, None, 0),
+        ({"expert_cache": 960}, None, 2),
+        ({"expert_cache": 959}, None, 1),
+        ({"expert_cache": 479}, None, 0),
         ({"expert_cache": 0}, 0, 0),
         ({}, 0, 0),
     ],
@@ -524,7 +526,9 @@ def test_no_plan_exceeds_free_memory_and_a_gpu_with_room_is_filled(hardware):
     pinned = host_bytes(LARGE, chosen) if chosen.lock_limit is None else chosen.lock_limit * GIB
     assert hardware.os == "linux" or pinned <= hardware.ram_total_bytes * 0.4
     if chosen.device == "cuda" and (gpu.pcie_gb_s <= 8 or chosen.expert_cache == LARGE.expert_count):
-        assert (chosen.foresight_slots, chosen.pcie_frac) == (0, 0) and chosen.adapt_lag >= 2
+        assert chosen.pcie_frac == 0 and chosen.adapt_lag >= 2
+    if chosen.ram_mode == "mmap":
+        assert chosen.foresight_slots == 0
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -555,8 +559,10 @@ def test_a_pcie_share_that_cannot_be_fetched_is_refused():
         plan(hardware, LARGE, overrides | {"pcie_frac": 0.5})
 
 
-def test_governed_foresight_takes_no_swaps_from_slow_pcie():
-    hardware, slots = machine("2060s-8gb-pcie3x8"), {"expert_cache": 300}
-    overrides = [{}, {"foresight_slots": 1}, {"foresight_slots": 1, "foresight_budget": 8}]
-    without, governed, forced = (plan(hardware, LARGE, slots | each).settings.adapt_swaps for each in overrides)
-    assert without == governed > forced
+def test_foresight_fills_the_time_that_a_slower_step_leaves_pcie_idle():
+    def slots(pcie_gb_s, **changes):
+        hardware = with_gpu(machine("5070-12gb"), pcie_gb_s=pcie_gb_s, **changes)
+        return plan(hardware, LARGE, {"expert_cache": 3000}).settings.foresight_slots
+
+    assert slots(14, vram_gb_s=150) > slots(14, vram_gb_s=300) > slots(14) > 0
+    assert slots(28) > slots(6) > slots(1) == 0

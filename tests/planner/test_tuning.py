@@ -34,11 +34,11 @@ def test_only_settings_that_matter_and_were_not_given_are_tried():
     def names(*arguments):
         return {name for option in options(*arguments) for name in option}
 
-    assert names("5070-12gb", {}) == {"pool_workers", "pcie_frac", "foresight_slots", "adapt_lag", "adapt_swaps"}
+    for name in "5070-12gb", "2060s-8gb-pcie3x8":
+        assert names(name, {}) == {"pool_workers", "pcie_frac", "foresight_slots", "adapt_lag", "adapt_swaps"}
     assert names("5070-12gb", {"pool_workers": 4, "ram_mode": "mmap"}) == {"adapt_lag", "adapt_swaps"}
     assert names("no-gpu-16gb", {}) == {"pool_workers"}
     assert names("4090-48gb", {}) == set()
-    assert "foresight_slots" not in names("2060s-8gb-pcie3x8", {})
     assert options("5070-12gb", {}, physical_cores=14)[0] == {"pool_workers": 13}
 
 

@@ -52,7 +52,7 @@ class Dispatch:
     of them that have a source are fetched to staging slots, as many as the fetch rule and the slots allow; the CPU
     computes the others. Then, if the next layer has prefetch slots, that layer's router is run on this layer's input.
     The distinct experts that it names, which the table lacks and which have a source, are copied to those slots in
-    the same order and entered in its table. Those copies must complete before that layer's experts run.
+    (choice, row) order and entered in its table. Those copies must complete before that layer's experts run.
 
     Nothing that a step started may still be running when it ends, even by an error.
     """

@@ -100,6 +100,11 @@ def can_fetch(model: Model, cache: int) -> bool:
     return all(staging_slots(model, cache).values())
 
 
+def ahead_slots(foresight_slots: int) -> int:
+    """The look-ahead predicts better than recent misses do, so it has two thirds of a layer's Foresight slots."""
+    return foresight_slots - foresight_slots // 3
+
+
 def most_foresight_slots(model: Model, cache: int) -> int:
     """The most for each layer that a cache of this size holds beside its staging slots."""
     slots, staging = slots_by_size(model, cache), staging_slots(model, cache)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.experts.dispatch import Timestamp
-from greenroom.experts.layout import layer_sizes, staging_slots
+from greenroom.experts.layout import ahead_slots, layer_sizes, staging_slots
 from greenroom.models.blocks import Model
 from greenroom.settings import Settings
 
@@ -63,8 +63,7 @@ class PcieGovernor:
         slots = 0 if is_full else settings.foresight_slots
         fetches = can_copy and settings.pcie_frac != 0
         self.max_staging = {size: n * fetches for size, n in staging_slots(model, settings.expert_cache).items()}
-        # Look-ahead predicts better than recent misses do, so it has two thirds of the slots, from layer 1 on.
-        ahead = slots - slots // 3 if can_copy and settings.foresight_ahead == "on" else 0
+        ahead = ahead_slots(slots) if can_copy and settings.foresight_ahead == "on" else 0
         self.max_ahead = np.where(self._layers > 0, ahead, 0)
         self.max_recent = np.full_like(self.max_ahead, slots - ahead)
         self.budget = slots * len(model.layers) if settings.foresight_budget is None else settings.foresight_budget
@@ -78,6 +77,11 @@ class PcieGovernor:
         self.staging = dict(self.max_staging)
         self.ahead, self.recent = self.max_ahead, self.max_recent
         """Each layer's slots. The cache has the use of what these leave of `max_ahead` and `max_recent`."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a step's own copies leave PCIe little time for swaps."""
+        return (self.share >= 0.5 and any(self.staging.values())) or bool(self.ahead.any())
 
     def ahead_slots_for(self, step: int) -> Integers:
         """How many experts the look-ahead may prefetch for each layer of this step. The budget rotates over layers."""

@@ -290,7 +290,7 @@ class ExpertTier:
         if self.adapts:
             self.usage.note(experts)
             if (self.cache.steps - 1) % self.settings.adapt_every == 0:
-                is_pcie_busy = self.fetches and self._governor.share >= 0.5 and self.settings.adapt_every == 1
+                is_pcie_busy = self._governor.is_busy and self.settings.adapt_every == 1
                 self.cache.swap(experts[~allocator.is_cached[experts]] if is_pcie_busy else None)
         if len(copied):
             allocator.evict(allocator.slot_of[copied[~allocator.is_cached[copied]]])

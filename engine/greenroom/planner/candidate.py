@@ -9,7 +9,7 @@ from greenroom.hardware.description import Hardware
 from greenroom.models.blocks import Model
 from greenroom.planner import memory, swap_rate
 from greenroom.planner.context_length import Lengths
-from greenroom.planner.cost_model import expected_decode_tok_s, expected_prompt_tok_s, fast_step_s
+from greenroom.planner.cost_model import expected_decode_tok_s, expected_prompt_tok_s, fast_step_s, idle_pcie_experts
 from greenroom.planner.cuda_memory import lent_bytes
 from greenroom.planner.kv_cache import follow_up_bytes, prompt_cache_gib
 from greenroom.planner.memory import amount
@@ -17,9 +17,8 @@ from greenroom.planner.overrides import check_cache_holds
 from greenroom.planner.shortfall import device_shortfall, ram_shortfall
 from greenroom.settings import SPECS, Settings
 
-FORESIGHT_SLOTS = 2
-FORESIGHT_SHARE = 0.05
-"""The most of the cache's slots that Foresight gets by default."""
+MOST_AHEAD, AHEAD_SHARE = 6, 0.1
+"""The most experts that Foresight's look-ahead prefetches by default: for a layer, and as a share of the cache."""
 
 PROMPT_TOKENS = 4096
 """The length of the prompt whose prefill speed a plan gives."""
@@ -202,19 +201,22 @@ class Candidate:
                 self.choose(name, off, "The GPU can only fetch experts from pinned memory.")
             return
         if swap_rate.is_slow(self.hardware, self.settings):
-            self.choose("pcie_frac", 0.0, f"At {self._pcie_speed()}, fetches would only hold up the swaps.")
+            self.choose("pcie_frac", 0.0, f"At {self._pcie_speed()}, PCIe gains more from swaps and prefetches.")
         elif can_fetch(self.model, slots):
             self.choose("pcie_frac", None, "Follows the measured rates, so that PCIe and the CPU finish together.")
         else:
             self.choose("pcie_frac", 0.0, "The cache is too small to spare staging slots.")
-        most = min(most_foresight_slots(self.model, slots), FORESIGHT_SHARE * slots / layers)
-        if swap_rate.is_slow(self.hardware, self.settings):
-            self.choose("foresight_slots", 0, f"At {self._pcie_speed()}, PCIe has no time for prefetching.")
-        elif most < FORESIGHT_SLOTS:
-            self.choose("foresight_slots", 0, "Its slots would take too much of this small cache.")
+        fitting = int(idle_pcie_experts(self.hardware, self.model, self.settings))
+        ahead = min(fitting, MOST_AHEAD, int(AHEAD_SHARE * slots / layers))
+        # The fewest slots of which the look-ahead has that many.
+        chosen = min(ahead + max(ahead - 1, 0) // 2, most_foresight_slots(self.model, slots))
+        if chosen:
+            reason = f"PCIe has idle time for {fitting} experts in each layer. Slots that do not pay go to the cache."
+        elif fitting:
+            reason = "Its slots would take too much of this small cache."
         else:
-            share = FORESIGHT_SLOTS * layers / slots
-            self.choose("foresight_slots", FORESIGHT_SLOTS, f"They take {share:.1%} of the cache.")
+            reason = f"At {self._pcie_speed()}, PCIe has no time for prefetching."
+        self.choose("foresight_slots", chosen, reason)
 
     def choose_swaps(self) -> None:
         """No more swaps than PCIe carries in the fastest decode steps, so that hardly any step waits for them."""

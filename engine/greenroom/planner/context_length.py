@@ -17,7 +17,8 @@ MODEST_COST = 0.15
 """The most of the best decode speed that it may cost on the CPU, where it can send weights to disk."""
 
 CONTEXT_COST = 0.04
-"""The most of the best decode speed that a longer context may cost."""
+"""The most of the best decode speed that a longer context may cost. One beyond `AMPLE_CONTEXT` may cost half."""
+AMPLE_CONTEXT = 32768
 CHUNK_COST = 0.01
 """The same for the chunk. A sliding window's KV cache grows with it, as do buffers that the cache cannot lend."""
 PROMPT_COST = 0.03
@@ -58,7 +59,8 @@ def _choose_context(device: str, outcomes: dict[int, Outcome]) -> int:
     floor = (1 - MODEST_COST) * fastest if device == "cpu" else 0
     kept = [context for context, outcome in outcomes.items() if outcome.tok_s >= floor]
     least = next((context for context in kept if context <= MODEST_CONTEXT), kept[-1])
-    cheap = (context for context in kept if outcomes[context].tok_s >= (1 - CONTEXT_COST) * fastest)
+    costs = {context: 1 - outcomes[context].tok_s / fastest for context in kept}
+    cheap = (context for context, cost in costs.items() if cost <= CONTEXT_COST / (1 + (context > AMPLE_CONTEXT)))
     return max([least, *(context for context in cheap if _is_placed_as_well(outcomes[context], outcomes[least]))])
 
 

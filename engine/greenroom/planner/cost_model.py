@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from greenroom.experts.layout import cache_bytes
+from greenroom.experts.layout import ahead_slots, cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.models.blocks import Model
 from greenroom.planner import cuda_memory
 from greenroom.planner.memory import GIB, attended_bytes, dense_bytes, expert_bytes
-from greenroom.planner.swap_rate import copy_gb_s, is_slow, pcie_gb_s, swap_seconds
+from greenroom.planner.swap_rate import pcie_gb_s, pinned_share, swap_seconds
 from greenroom.settings import MAX_STEP_ROWS, Settings
 
 # The share of experts cached and the hit rate, as published for Qwen3.8-Flash-Next. The adaptive ones below an eighth
@@ -29,13 +29,16 @@ ROW_LAYER_SECONDS = 10e-6  # what each further row adds to it
 GPU_STEP_SECONDS = 0.15e-3  # the host's work between two CUDA graphs
 TIER_SECONDS = 0.6e-3  # and the expert tier's, if every layer has misses
 MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
-FORESIGHT_SPARED = 0.2  # the share of one row's misses that Foresight prefetches while PCIe is idle
+STALE_MISSES = 0.08  # what each of up to 3 draft tokens adds to the misses, as the cache lags by more tokens
+PREFETCH_USED, PREFETCH_FORESEEN = 0.83, 0.5  # the share of the prefetches that are used, and of the misses at most
+PREFETCH_LAYER_SECONDS = 8e-6  # the next layer's router, and the CUDA graph's second branch
 WORKER_GB_S = 6.7  # packed weights that one thread multiplies
 
 # A prefill.
 TENSOR_EFFICIENCY = 0.8  # of the tensor cores' rated peak
 OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for a token, a layer and a hidden value
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
+STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 WORKER_GFLOPS = 75  # of one thread, on the CPU backend
 
@@ -47,8 +50,8 @@ DISK_GB_S = 1.0  # an SSD, read through page faults
 
 # As published for Qwen3.8-Flash-Next: with three draft tokens a verify step yields 2.4 to 3.2 tokens, and steps of 1 to
 # 4 rows need these multiples of one row's experts and of its misses. Longer steps are extrapolated.
-ACCEPTANCE = 0.75
-MAX_DRAFT_TOKENS = 3
+ACCEPTANCE = 0.8  # of the draft tokens that get a row, which are the likelier ones
+MAX_DRAFT_TOKENS, TYPICAL_DRAFT_TOKENS = 4, 2
 EXPERTS_BY_ROWS = 1, 1.75, 2.4, 3.05, 3.6, 4.1, 4.5, 4.9
 
 
@@ -63,7 +66,8 @@ def expected_hit_rate(model: Model, settings: Settings, rows: int = 1) -> float:
         return hits
     lookups = _lookups(model) * EXPERTS_BY_ROWS[rows - 1]
     kept = float(np.interp(settings.adapt_swaps / settings.adapt_every / lookups, *FEW_SWAPS))
-    return max(hits * kept, hit_rate(model, settings.expert_cache, adaptive=False))
+    stale = (1 - hits * kept) * (1 + STALE_MISSES * min(rows - 1, 3))
+    return max(1 - stale, hit_rate(model, settings.expert_cache, adaptive=False))
 
 
 def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int) -> float:
@@ -71,11 +75,10 @@ def expected_decode_tok_s(hardware: Hardware, model: Model, settings: Settings, 
 
     `disk_bytes` of the weights that the CPU computes with have no room in RAM.
     """
-    most = min(MAX_DRAFT_TOKENS, (settings.spec or MAX_STEP_ROWS) - 1) if model.mtp else 0
     return max(
         sum(ACCEPTANCE**row for row in range(1 + drafts))
         / _step_s(hardware, model, settings, disk_bytes, 1 + drafts, drafts)
-        for drafts in range(1 + most)
+        for drafts in range(1 + _drafts(model, settings, MAX_DRAFT_TOKENS))
     )
 
 
@@ -94,8 +97,14 @@ def expected_prompt_tok_s(hardware: Hardware, model: Model, settings: Settings, 
 
 def fast_step_s(hardware: Hardware, model: Model, settings: Settings) -> float:
     """An optimistic time for a decode step: half the expected misses, and nothing from disk."""
-    hits = (1 + hit_rate(model, settings.expert_cache)) / 2
-    return _compute_s(hardware, model, replace(settings, foresight_slots=0), hits)
+    return _typical_step_s(hardware, model, settings, (1 + hit_rate(model, settings.expert_cache)) / 2)
+
+
+def idle_pcie_experts(hardware: Hardware, model: Model, settings: Settings) -> float:
+    """How many experts PCIe could copy in a layer of a decode step, while it has nothing to fetch."""
+    hits = hit_rate(model, settings.expert_cache) if settings.pcie_frac == 0 else 1
+    idle_bytes = _typical_step_s(hardware, model, settings, hits) * pcie_gb_s(hardware, settings) * 1e9
+    return idle_bytes * model.experts_per_layer / expert_bytes(model)
 
 
 def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
@@ -108,6 +117,15 @@ def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: flo
         experts = max(routed * hits / rate, routed * (1 - hits) / ram_rate)  # in parallel
     dense = dense_bytes(model) - model.expert_bias_bytes
     return {"dense": dense / rate, "context": attended_bytes(model, settings, tokens) / rate, "experts": experts}
+
+
+def _drafts(model: Model, settings: Settings, most: int) -> int:
+    return min(most, (settings.spec or MAX_STEP_ROWS) - 1) if model.mtp else 0
+
+
+def _typical_step_s(hardware: Hardware, model: Model, settings: Settings, hits: float) -> float:
+    drafts = _drafts(model, settings, TYPICAL_DRAFT_TOKENS)
+    return _compute_s(hardware, model, replace(settings, foresight_slots=0), hits, 1 + drafts, drafts)
 
 
 def _vram_gb_s(gpu: Gpu) -> float:
@@ -178,10 +196,13 @@ def _compute_s(
 
     gpu_rate = VRAM_EFFICIENCY * _vram_gb_s(hardware.gpus[0]) * 1e9
     layers_with_misses = layers * (1 - hits**lookups)
-    prefetches = settings.foresight_slots and settings.foresight_ahead == "on" and not is_slow(hardware, settings)
-    spared = FORESIGHT_SPARED * _routed_bytes(model) if prefetches else 0
-    missed_s = (routed - spared) * (1 - hits) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9)
-    experts = max(routed * hits / gpu_rate, missed_s + layers_with_misses * MISS_SECONDS)  # in parallel
+    missed, hit_s = routed * (1 - hits), routed * hits / gpu_rate
+    foreseen = missed * PREFETCH_FORESEEN * pinned_share(model, settings)
+    spared = min(_prefetched_bytes(hardware, model, settings), foreseen)
+    missed_s = (missed - spared) / (_miss_gb_s(hardware, settings, pool_gb_s) * 1e9) + layers_with_misses * MISS_SECONDS
+    # The CPU works beside the GPU's experts, but those wait for the fetches.
+    experts = max(hit_s, missed_s) if settings.pcie_frac == 0 else hit_s + missed_s
+    experts += layers * PREFETCH_LAYER_SECONDS if spared else 0
     host_s = GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if hardware.os == "windows" else 0)
     tier_s = TIER_SECONDS * layers_with_misses / layers
     generation = (hardware.gpus[0].compute_capability or "").partition(".")[0]
@@ -190,11 +211,21 @@ def _compute_s(
     return dense / gpu_rate + experts + kernels_s + (1 + drafts) * host_s + tier_s
 
 
+def _prefetched_bytes(hardware: Hardware, model: Model, settings: Settings) -> float:
+    """The most that a step can use of what the look-ahead copies."""
+    if not settings.foresight_slots or settings.foresight_ahead == "off":
+        return 0
+    each_layer = min(ahead_slots(settings.foresight_slots), int(idle_pcie_experts(hardware, model, settings)))
+    return PREFETCH_USED * each_layer * expert_bytes(model) / model.experts_per_layer
+
+
 def _miss_gb_s(hardware: Hardware, settings: Settings, pool_gb_s: float) -> float:
     """PCIe and the CPU threads serve their shares of the misses in parallel, and both read the same RAM."""
     if settings.ram_mode == "mmap":
         return pool_gb_s
     pcie = pcie_gb_s(hardware, settings)
+    if settings.pcie_frac == 0:  # swaps and prefetches keep it busy
+        return min(pool_gb_s, max(hardware.ram_gb_s - pcie, hardware.ram_gb_s / 2))
     share = pcie / (pcie + pool_gb_s) if settings.pcie_frac is None else settings.pcie_frac
     return min(hardware.ram_gb_s, 1 / max(share / pcie, (1 - share) / pool_gb_s))
 
@@ -228,14 +259,17 @@ def _gpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_by
     room = 0 if cached == experts else cached
     taken = cuda_memory.prefill_memory(model, settings, tokens, room)
     uncached = experts - cached + min(room, taken.nbytes)
-    pcie, disk_s = min(copy_gb_s(hardware, model, settings), hardware.ram_gb_s), disk_bytes / (DISK_GB_S * 1e9)
+    staged, disk_s = 1 - pinned_share(model, settings), disk_bytes / (DISK_GB_S * 1e9)
+    pcie = 1 / max(1 / pcie_gb_s(hardware, settings), staged / STAGING_GB_S, (1 + 2 * staged) / hardware.ram_gb_s)
     if cuda_memory.is_short(model, settings, tokens):
-        # The CPU takes experts with few rows, so that it finishes with the copies. Both wait for each layer's routing.
+        # The CPU takes experts with few rows, so that it finishes with the copies. It waits for each layer's routing.
         mixers_s, experts_s = _kernels_s(hardware.gpus[0], model, settings, tokens)
         asked, many = _share_over(model, tokens, 0), _share_over(model, tokens, cuda_memory.EXACT_ROWS)
         rows = sum(_share_over(model, tokens, few) - many for few in range(cuda_memory.EXACT_ROWS)) / (asked - many)
-        both = min(hardware.ram_gb_s, pcie + _pool_gb_s(hardware, model, settings, rows))
-        return mixers_s + max(experts_s, uncached * max(asked / both, many / pcie) / 1e9) + asked * disk_s
+        both = min(hardware.ram_gb_s / (1 + 2 * staged), pcie + _pool_gb_s(hardware, model, settings, rows))
+        ring = taken.expert_slots * experts / model.experts_per_layer
+        left = uncached - min(mixers_s * pcie * 1e9, ring / 2, uncached * (1 - staged))  # the rest is prefetched
+        return mixers_s + max(experts_s, left * max(asked / both, many / pcie) / 1e9) + asked * disk_s
 
     copies_s, seconds = uncached / (pcie * 1e9) + disk_s, 0.0
     layers_held = taken.expert_slots / max(1, model.experts_per_layer * uncached / experts)

@@ -11,7 +11,7 @@ from greenroom.settings import Settings
 
 SLOW_GB_S = 8
 SLOW_LAG = 3
-PAGEABLE_GB_S = 12  # the driver copies pageable memory through a staging buffer
+PAGEABLE_GB_S = 12  # one thread first copies a pageable expert to pinned RAM
 COPY_SHARE = 0.5
 """The most of PCIe's time that swaps take beside a step's fetches and prefetches, or from a mapped file."""
 SOLE_COPY_SHARE = 0.8
@@ -53,8 +53,7 @@ def swap_seconds(hardware: Hardware, model: Model, settings: Settings) -> float:
 
 def swaps_per_step(hardware: Hardware, model: Model, settings: Settings, step_s: float) -> float:
     """How many PCIe keeps up with, if a decode step takes `step_s`."""
-    backs_off = settings.foresight_budget is None and is_slow(hardware, settings)  # its governor finds no gain there
-    alone = settings.ram_mode != "mmap" and settings.pcie_frac == 0 and (backs_off or not settings.foresight_slots)
+    alone = settings.ram_mode != "mmap" and settings.pcie_frac == 0 and not settings.foresight_slots
     each_s = swap_seconds(hardware, model, settings)
     return (SOLE_COPY_SHARE if alone else COPY_SHARE) * step_s / each_s if each_s else inf
 

@@ -8,13 +8,11 @@ from math import ceil
 from greenroom.errors import UserError
 from greenroom.hardware.description import Hardware
 from greenroom.models.blocks import Model
-from greenroom.planner import swap_rate
-from greenroom.planner.candidate import FORESIGHT_SLOTS
 from greenroom.planner.search import plan
 from greenroom.progress import Progress
 
 LEAST_GAIN = 0.03
-TRIAL_PCIE_FRAC = 0.2
+TRIAL_PCIE_FRAC, TRIAL_FORESIGHT_SLOTS = 0.2, 2
 
 Changes = Mapping[str, object]
 
@@ -39,11 +37,10 @@ def alternatives(hardware: Hardware, model: Model, overrides: Mapping[str, objec
     on_gpu, misses = planned.device == "cuda", planned.expert_cache < model.expert_count
     fetches = on_gpu and misses and planned.ram_mode != "mmap"
     swaps = misses and planned.expert_cache > 0 and planned.adapt_swaps > 0
-    slow = swap_rate.is_slow(hardware, planned)
     candidates: list[tuple[bool, str, object]] = [
         (misses or not on_gpu, "pool_workers", max(planned.pool_workers + on_gpu, hardware.physical_cores - on_gpu)),
         (fetches, "pcie_frac", TRIAL_PCIE_FRAC if planned.pcie_frac == 0 else 0.0),
-        (fetches and not slow, "foresight_slots", 0 if planned.foresight_slots else FORESIGHT_SLOTS),
+        (fetches, "foresight_slots", 0 if planned.foresight_slots else TRIAL_FORESIGHT_SLOTS),
         (swaps, "adapt_lag", "nowait"),
         (swaps, "adapt_swaps", max(1, planned.adapt_swaps // 2)),
         (misses or not on_gpu, "pool_workers", max(1, planned.pool_workers * 2 // 3)),

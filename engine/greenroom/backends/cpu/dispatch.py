@@ -66,7 +66,7 @@ def _fetch(dispatch: Dispatch, layer: int, misses: list[int]) -> dict[int, int]:
 
 def _prefetch(dispatch: Dispatch, layer: int, predicted: Choices) -> dict[int, int]:
     start, count = dispatch.slot_ranges[layer, [SlotRange.PREFETCH_START, SlotRange.PREFETCH_COUNT]].tolist()
-    wanted = _with_source(dispatch, layer, _missing(dispatch, layer, predicted))[:count]
+    wanted = _with_source(dispatch, layer, _missing(dispatch, layer, predicted.T))[:count]
     copies = {expert: _fill(dispatch, index, layer, expert) for index, expert in enumerate(wanted, start)}
     dispatch.table[layer, wanted] = list(copies.values())
     return copies
