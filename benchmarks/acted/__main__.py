@@ -8,17 +8,20 @@ Prints a JSON line for each figure. Each PC runs in a process of its own.
 import argparse
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from benchmarks.timeline import time_by_kernel
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
 from greenroom.models import load_model
+from greenroom.paths import data_home
 from greenroom.planner.cost_model import expected_prompt_tok_s
 from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
@@ -143,8 +146,12 @@ def main():
         json.dumps({"multiprocessors": partition.context.multiprocessors, "read_gb_s": round(partition.read_gb_s)}),
         flush=True,
     )
+    (kernels := data_home() / "kernels").mkdir(parents=True, exist_ok=True)
     for changes in args.changes:
-        time_plan(partition, file, changes, args)
+        with TemporaryDirectory() as home:  # or a saved expert profile would know the prompts from an earlier run
+            (Path(home) / "kernels").symlink_to(kernels)
+            os.environ["GREENROOM_HOME"] = home
+            time_plan(partition, file, changes, args)
 
 
 if __name__ == "__main__":
