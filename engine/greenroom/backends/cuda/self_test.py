@@ -28,8 +28,8 @@ def _try_card() -> str:
 
     from greenroom.hardware.cuda_probe import measure
 
-    torch.ones(8, device="cuda").sum().item()  # runs a kernel, so torch must know the card
-    return f"{measure()['pcie_gb_s']:.0f} GB/s to the card"
+    torch.ones(8, device="cuda").sum().item()  # runs a kernel, so torch must know the GPU
+    return f"{measure()['pcie_gb_s']:.0f} GB/s to the GPU"
 
 
 def _try_kernels(on_card: bool) -> str:
@@ -43,9 +43,9 @@ def _try_kernels(on_card: bool) -> str:
         return f"NVRTC compiles one for {_OLDEST_GPU}"
     with closing(CudaGpu()) as gpu, gpu.working():
         architecture = gpu.describe()["architecture"]
-        compile_kernel(kernel, architecture)  # the card's own copy may come from the cache
+        compile_kernel(kernel, architecture)  # the GPU's own copy may come from the cache
         gpu.load([kernel], silent)
-    return f"NVRTC compiles one for {architecture}, and the card loads it"
+    return f"NVRTC compiles one for {architecture}, and the GPU loads it"
 
 
 def main(folder: str, *steps: str) -> None:
