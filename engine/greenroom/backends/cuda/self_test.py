@@ -23,7 +23,7 @@ def _try_torch() -> str:
     return str(torch.__version__)
 
 
-def _try_card() -> str:
+def _try_gpu() -> str:
     import torch
 
     from greenroom.hardware.cuda_probe import measure
@@ -32,13 +32,13 @@ def _try_card() -> str:
     return f"{measure()['pcie_gb_s']:.0f} GB/s to the GPU"
 
 
-def _try_kernels(on_card: bool) -> str:
+def _try_kernels(on_gpu: bool) -> str:
     from greenroom.backends.cuda.compiler import compile_kernel
     from greenroom.backends.cuda.driver import CudaGpu
     from greenroom.backends.cuda.launch import Kernel
 
     kernel = Kernel("fetch", "pace_link")
-    if not on_card:
+    if not on_gpu:
         compile_kernel(kernel, _OLDEST_GPU)
         return f"NVRTC compiles one for {_OLDEST_GPU}"
     with closing(CudaGpu()) as gpu, gpu.working():
@@ -52,7 +52,7 @@ def main(folder: str, *steps: str) -> None:
     if folder:
         sys.path.insert(0, folder)
     kernels = partial(_try_kernels, "card" in steps)
-    actions: dict[str, Callable[[], str]] = {"torch": _try_torch, "card": _try_card, "kernels": kernels}
+    actions: dict[str, Callable[[], str]] = {"torch": _try_torch, "card": _try_gpu, "kernels": kernels}
     try:
         for step in steps:
             print("\n" + json.dumps({"step": step, "found": actions[step]()}), flush=True)
