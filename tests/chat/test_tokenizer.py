@@ -69,7 +69,7 @@ def test_granite_does_not_isolate_digits(granite_tokenizer):
 
 def test_text_comes_back_in_whole_characters(granite_tokenizer):
     for text in texts():
-        deltas = Reply.unparsed(granite_tokenizer, ignore_eos=True).stream(granite_tokenizer.encode(text))
+        deltas = Reply.unparsed(granite_tokenizer, stop_tokens=()).stream(granite_tokenizer.encode(text))
         assert "".join(delta.text for delta in deltas) == text
 
 

@@ -87,3 +87,16 @@ def test_anthropic(granite_server):
         del asked["tools"]
         with pytest.raises(anthropic.BadRequestError, match="no images"):
             client.messages.create(**asked, messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}])
+
+
+def test_ollama_and_an_editor(granite_server):
+    """This model has FIM tokens but fills in poorly, so it is compared with StarCoder's format, spelt by hand."""
+    before, after = "def add(a, b):\n    return", "\n\nprint(add(1, 2))\n"
+    options, spelt = {"temperature": 0, "num_predict": 5}, f"<fim_prefix>{before}<fim_suffix>{after}<fim_middle>"
+    expected = granite_server.ask("/v1/completions", {"prompt": spelt, **options})[1]
+    text, length = expected["choices"][0]["text"], expected["usage"]["prompt_tokens"]
+    filled = granite_server.ask("/infill", {"input_prefix": before, "input_suffix": after, **options})[1]
+    assert text and (filled["content"], filled["tokens_evaluated"]) == (text, length)
+    with pytest.importorskip("ollama").Client(granite_server.url) as client:
+        assert client.generate("any", before, suffix=after, options=options).response == text
+        assert "Paris" in client.generate("any", FRANCE[0]["content"], system=BRIEF, options=options).response

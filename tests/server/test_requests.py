@@ -124,7 +124,7 @@ def test_a_turn_that_ends_in_the_reasoning_goes_on_to_an_answer(model, name, sta
     assert it.reply() == ("No", [], "stop")
     assert it.reply(max_tokens=5) == ("", [], "length")
     it.say(f"{start}7 times 13.{end * 60}")
-    assert it.reply()[0]
+    assert it.reply(seed=1)[0]  # all other tokens are equally likely, and a few of them have no text
 
 
 def test_a_call_in_unclosed_reasoning_ends_the_turn(model):

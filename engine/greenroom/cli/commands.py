@@ -105,7 +105,7 @@ def serve(
     *,
     given: SettingFlags,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs over HTTP."""
+    """Serve the OpenAI, Anthropic and Ollama APIs over HTTP."""
     from greenroom.cli.serve import run_serve
 
     run_serve(model, given.overrides, host, port, api_key, api_key_stdin, allow_origin or [], exit_with_stdin, for_chat)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, Self
 
+from greenroom.chat.line_limits import LineLimits
 from greenroom.chat.parser import Parser, Piece, TagParser
 from greenroom.chat.stop_strings import StopStringFilter
 from greenroom.chat.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class Reply:
         stop_tokens: Collection[int],
         stop_strings: Sequence[str] = (),
         single_call: bool = False,
+        line_limits: LineLimits | None = None,
     ) -> None:
         self.stop_tokens = stop_tokens
         self.finish: Finish | None = None  # once it is set, no more tokens are wanted
@@ -43,14 +45,22 @@ class Reply:
         self._tokenizer = tokenizer
         self._marks = {tokenizer.special(text): mark for text, mark in parser.marks.items()}
         self._stop_filter = StopStringFilter(stop_strings)
+        self._line_limits = line_limits or LineLimits()
         self._single_call = single_call
         self._called = False
         self._logprobs: list[Logprob] = []  # of tokens whose text is still held back
 
     @classmethod
-    def unparsed(cls, tokenizer: Tokenizer, stop_strings: Sequence[str] = (), ignore_eos: bool = False) -> Self:
-        """All of it is text, with any tags of reasoning or calls left in."""
-        return cls(TagParser(), tokenizer, () if ignore_eos else tokenizer.stop_tokens, stop_strings)
+    def unparsed(
+        cls,
+        tokenizer: Tokenizer,
+        stop_strings: Sequence[str] = (),
+        stop_tokens: Collection[int] | None = None,
+        line_limits: LineLimits | None = None,
+    ) -> Self:
+        """All of it is text, with any tags of reasoning or calls left in. `stop_tokens` replace the model's."""
+        stop_tokens = tokenizer.stop_tokens if stop_tokens is None else stop_tokens
+        return cls(TagParser(), tokenizer, stop_tokens, stop_strings, line_limits=line_limits)
 
     @property
     def stop_string(self) -> str | None:
@@ -105,8 +115,10 @@ class Reply:
         return deltas
 
     def _text(self, text: str, final: bool = False) -> list[Delta]:
-        text = self._stop_filter.feed(text, final)
-        if self.stop_string:
+        text = self._line_limits.feed(self._stop_filter.feed(text, final))
+        if self._line_limits.reached:
+            self.finish = "length"
+        elif self.stop_string:
             self.finish = "stop"
         if not text and not (final and self._logprobs):
             return []

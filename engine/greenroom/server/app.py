@@ -1,10 +1,10 @@
 """The server of one model: its routes, and the way from each to the worker."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
-from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -13,19 +13,22 @@ from greenroom.server.anthropic import messages
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from greenroom.server.http_server import http_server
 from greenroom.server.listener import Listener
+from greenroom.server.llama_cpp import infill, tokens
+from greenroom.server.ollama import routes as ollama
+from greenroom.server.ollama.protocol import ChatRequest, GenerateRequest
 from greenroom.server.openai import chat, completions, responses
 from greenroom.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from greenroom.server.openai.responses_protocol import ResponsesRequest
-from greenroom.server.protocol import ApiRequest, GenerationRequest
+from greenroom.server.protocol import GenerationRequest
 from greenroom.server.request_body import parse_object, read_body
 from greenroom.server.request_log import RequestLog
 from greenroom.server.status import StatusRoutes
-from greenroom.server.validation import validate
+from greenroom.server.validation import Json, JsonObject, validate
 from greenroom.server.worker import Job, LoadedModel, Worker
 from greenroom.server.writer import Writer
 
 T = TypeVar("T")
-Body = TypeVar("Body", bound=ApiRequest)
+Body = TypeVar("Body", bound=JsonObject)
 Generation = TypeVar("Generation", bound=GenerationRequest)
 
 
@@ -36,21 +39,30 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
         return await asyncio.wrap_future(parser_thread.submit(lambda: convert(validate(schema, parse_object(data)))))
 
     def generating(
-        route: str, schema: type[Generation], prepare: Callable[[Generation, LoadedModel], tuple[Job, Writer]]
+        route: str, schema: type[Generation], prepare: Callable[[Generation, LoadedModel], tuple[Job, Writer] | Json]
     ) -> web.RouteDef:
+        """`prepare` gives the response itself if there is nothing to generate."""
+
         async def handle(request: web.Request) -> web.StreamResponse:
             loaded = worker.ready()
             with worker.queued():
-                stream, job, writer = await parse(request, schema, lambda body: (body.stream, *prepare(body, loaded)))
+                stream, prepared = await parse(request, schema, lambda body: (body.stream, prepare(body, loaded)))
+                if isinstance(prepared, dict):
+                    return web.json_response(prepared)
+                job, writer = prepared
                 async with aclosing(worker.reply(job, route, request.headers.get("X-Request-Id", ""))) as updates:
                     return await (writer.send_stream(request, updates) if stream else writer.send_response(updates))
 
         return web.post(route, handle)
 
-    async def count_tokens(request: web.Request) -> web.Response:
-        count = partial(messages.count_tokens, loaded=worker.ready())
-        with worker.queued():
-            return web.json_response(await parse(request, CountTokensRequest, count))
+    def tokenizing(route: str, schema: type[Body], answer: Callable[[Body, LoadedModel], Json]) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.Response:
+            loaded = worker.ready()
+            with worker.queued():
+                text = await parse(request, schema, lambda body: json.dumps(answer(body, loaded)))
+                return web.json_response(text=text)
+
+        return web.post(route, handle)
 
     status = StatusRoutes(worker)
     return [
@@ -64,7 +76,12 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
         generating("/v1/completions", CompletionRequest, completions.prepare),
         generating("/v1/responses", ResponsesRequest, responses.prepare),
         generating("/v1/messages", MessagesRequest, messages.prepare),
-        web.post("/v1/messages/count_tokens", count_tokens),
+        generating("/api/chat", ChatRequest, ollama.chat),
+        generating("/api/generate", GenerateRequest, ollama.generate),
+        generating("/infill", infill.InfillRequest, infill.prepare),
+        tokenizing("/v1/messages/count_tokens", CountTokensRequest, messages.count_tokens),
+        tokenizing("/tokenize", tokens.TokenizeRequest, tokens.tokenize),
+        tokenizing("/detokenize", tokens.DetokenizeRequest, tokens.detokenize),
     ]
 
 

@@ -1,6 +1,6 @@
 """Builds the job for a request: its prompt, sampling, grammar and stop conditions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -10,6 +10,7 @@ import numpy as np
 from greenroom.chat.conversation import Conversation, Schema, Tool
 from greenroom.chat.dialect import Opening
 from greenroom.chat.grammar import lazy_grammars, reply_grammar, without_patterns
+from greenroom.chat.line_limits import LineLimits
 from greenroom.chat.prompt import ChatFormat, Prompt
 from greenroom.errors import PromptTooLong, UserError
 from greenroom.generation.guided_decoding import Guide, Source
@@ -33,6 +34,9 @@ class Limits:
     stop_strings: Sequence[str] = ()
     top_logprobs: int | None = None  # None: no log probabilities at all
     choices: int = 1
+    stop_tokens: Collection[int] | None = None  # of a raw prompt, as are the rest. None: the model's own
+    least_indent: int = 0
+    seconds: float = 0.0  # after which the next line break ends the reply
 
 
 def chat_job(
@@ -68,14 +72,8 @@ def chat_job(
 
 
 def raw_job(
-    request: GenerationRequest,
-    loaded: LoadedModel,
-    prompt: str | list[int],
-    limits: Limits,
-    schema: Schema | None,
-    new_reply: Callable[[], Reply] | None = None,
+    request: GenerationRequest, loaded: LoadedModel, prompt: str | list[int], limits: Limits, schema: Schema | None
 ) -> Job:
-    """Without `new_reply`, a reply ends at the model's stop tokens and the stop strings."""
     tokenizer, sampling = loaded.opened.tokenizer, _sampling(request, loaded, loaded.opened.sampling)
     context = loaded.engine.settings.max_context
     if isinstance(prompt, str):
@@ -85,10 +83,12 @@ def raw_job(
     conversation = Conversation((), schema=schema, grammar=request.grammar)
     grammar = reply_grammar(conversation, None, "answer", tokenizer)
     guide = _compiled(loaded, [grammar], _source(conversation))[0] if grammar else None
-    new_reply = new_reply or partial(Reply.unparsed, tokenizer, limits.stop_strings, request.ignore_eos and not guide)
+    stop_tokens = () if request.ignore_eos and not guide else limits.stop_tokens
 
     def job(sampling: Sampling, guide: Guide | None) -> Job:
-        return Job(prompt, limits.max_tokens, sampling, new_reply(), guide, limits.top_logprobs)
+        lines = LineLimits(limits.least_indent, limits.seconds)
+        reply = Reply.unparsed(tokenizer, limits.stop_strings, stop_tokens, lines)
+        return Job(prompt, limits.max_tokens, sampling, reply, guide, limits.top_logprobs)
 
     return _with_choices(job, sampling, guide, limits.choices)
 

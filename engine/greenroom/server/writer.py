@@ -1,4 +1,4 @@
-"""Writes a reply as server-sent events or as one JSON response. In every API it is a run of blocks."""
+"""Writes a reply as a stream of events or as one JSON response. In every API it is a run of blocks."""
 
 import asyncio
 import json
@@ -45,6 +45,8 @@ class Block:
 class Writer(ABC):
     """For one request. A subclass formats the events, and the unstreamed response, in its API's way."""
 
+    content_type: ClassVar[str] = "text/event-stream"
+    separators: ClassVar[tuple[str, str] | None] = None  # of JSON
     names_events: ClassVar[bool] = False  # by their `type`
     terminator: ClassVar[bytes] = b""
 
@@ -77,7 +79,12 @@ class Writer(ABC):
     def failed(self, error: ApiError) -> Iterable[Json]: ...
 
     @abstractmethod
-    def response(self, finished: Finished) -> Json: ...
+    def response(self, finished: Finished) -> Json | list[Json]: ...
+
+    def frame(self, event: Json) -> str:
+        """A server-sent event."""
+        name = f"event: {event['type']}\n" if self.names_events else ""
+        return f"{name}data: {json.dumps(event, separators=self.separators)}\n\n"
 
     def events(self, update: Iterable[Delta | Finished]) -> Iterator[Json]:
         for item in update:
@@ -103,11 +110,11 @@ class Writer(ABC):
             list(self.events(update))
         finished = update[-1]
         assert isinstance(finished, Finished)
-        return web.json_response(self.response(finished))
+        return web.json_response(text=json.dumps(self.response(finished), separators=self.separators))
 
     async def send_stream(self, request: web.Request, updates: Updates) -> web.StreamResponse:
-        """Server-sent events. The status has gone out before the engine starts, so a failure is an event too."""
-        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        """The status has gone out before the engine starts, so a failure is an event too."""
+        headers = {"Content-Type": self.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         response = web.StreamResponse(headers=headers)
         with suppress(ConnectionError):
             await response.prepare(request)
@@ -136,10 +143,7 @@ class Writer(ABC):
             yield self.terminator
 
     def _encode(self, events: Iterable[Json]) -> bytes:
-        return "".join(
-            (f"event: {event['type']}\n" if self.names_events else "") + f"data: {json.dumps(event)}\n\n"
-            for event in events
-        ).encode()
+        return "".join(map(self.frame, events)).encode()
 
     def _close(self, complete: bool = False, cut: bool = False) -> Iterator[Json]:
         """Only its parser knows whether a call is complete. Other blocks are, unless the reply is `cut` in them."""

@@ -54,11 +54,11 @@ def _message(message: protocol.Message) -> Message:
         if reasoning := message.reasoning_content or message.reasoning:
             result["reasoning_content"] = reasoning
         if message.tool_calls:
-            result["tool_calls"] = list(map(_call, message.tool_calls))
+            result["tool_calls"] = list(map(template_call, message.tool_calls))
     return result
 
 
-def _call(tool_call: protocol.ToolCall) -> Json:
+def template_call(tool_call: protocol.ToolCall) -> Json:
     if isinstance(arguments := tool_call.function.arguments, str):
         arguments = conversations.parse_arguments(arguments)
     return call(tool_call.id, tool_call.function.name, arguments)

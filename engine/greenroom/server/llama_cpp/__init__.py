@@ -1,0 +1,1 @@
+"""The routes that llama.cpp's server has of its own."""
