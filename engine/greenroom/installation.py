@@ -22,6 +22,11 @@ def installed_app() -> Path | None:
     return Path(sys.prefix).with_name("Greenroom.exe") if runtime_folder() else None
 
 
+def greenroom_command() -> list[str]:
+    """Runs this Greenroom. -P: files in the working folder must not shadow modules. utf8: for Windows' pipes."""
+    return [sys.executable, "-P", "-X", "utf8", "-m", "greenroom"]
+
+
 def from_checkout() -> bool:
     return (Path(__file__).parents[2] / "installer" / "bootstrap.py").is_file()
 

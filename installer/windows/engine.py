@@ -15,7 +15,7 @@ _UNUSED_DLLS = "api-ms-*", "ucrtbase.dll", "tcl*", "tk*", "zlib1.dll", "vcamp*",
 _UNUSED_PACKAGE_FILES = "bin", "greenroom_app", "*.pth", ".lock", "*/direct_url.json", "nvidia/**/*.alt.dll"
 SMOKE_TEST = (
     "import greenroom.cli.generate, greenroom.cli.plan, greenroom.cli.probe, greenroom.cli.serve, "
-    "greenroom.server.app, "
+    "greenroom.server.app, greenroom.server.front.app, greenroom.cli.launch, greenroom.cli.models, "
     "greenroom.hub.safetensors_download, greenroom.backends.cpu.backend, greenroom.native, huggingface_hub; "
     "huggingface_hub.get_session(); greenroom.native.Pool(2).close()"
 )

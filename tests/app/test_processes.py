@@ -9,8 +9,9 @@ import psutil
 import pynvml
 import pytest
 
+from greenroom.hardware import vram_release
 from greenroom_app.single_instance import SingleInstance
-from greenroom_app.state.engine import supervisor, vram_release
+from greenroom_app.state.engine import supervisor
 from greenroom_app.state.engine.exit_reasons import explain_exit
 from greenroom_app.state.engine.model_choice import DEMO_CHOICE
 from tests.support.window_driver import shown

@@ -172,7 +172,7 @@ def test_a_command_closes_its_engine(cli, tiny_qwen, monkeypatch, command, typed
 @pytest.mark.parametrize(("command", "model"), [((), None), (("demo",), "demo")])
 def test_the_app_gets_the_flags_as_typed(cli, monkeypatch, command, model):
     opened = []
-    monkeypatch.setattr("greenroom.cli.launch.why_no_window", lambda: None)
+    monkeypatch.setattr("greenroom.cli.open_app.why_no_window", lambda: None)
     monkeypatch.setitem(
         sys.modules, "greenroom_app.main", SimpleNamespace(run=lambda *given: opened.append(given) or 7)
     )

@@ -23,7 +23,8 @@ def today(tmp_path_factory):
 def test_every_command_flag_default_route_field_and_metric_is_still_there(today, commit):
     recorded = json.loads((HERE / commit / "interface.json").read_text(encoding="utf-8"))
     lost = [f"{part}: {name}" for part, names in recorded.items() for name in names if name not in today.get(part, ())]
-    assert lost == []
+    assert lost == ["greenroom serve: argument 1 = required"]  # it is optional, which keeps every command line valid
+    assert "argument 1 = null" in today["greenroom serve"]
 
 
 def test_the_version_exits_with_0_and_an_unknown_flag_with_2():

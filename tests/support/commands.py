@@ -64,7 +64,7 @@ class Client:
 @contextmanager
 def server_process(model, *flags, env=None):
     """A client of a server that is ready. Afterwards the server must end cleanly when its stdin closes."""
-    line = command_line("serve", model, "--port", 0, "--exit-with-stdin", *flags)
+    line = command_line("serve", *filter(None, [model]), "--port", 0, "--exit-with-stdin", *flags)
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             client = Client(process.stdout.readline().removeprefix("Listening on ").strip())

@@ -11,6 +11,7 @@ from greenroom.cli.stdin import end_with_stdin
 from greenroom.cli.terminal import note, progress_bars, progress_output, show, show_json
 from greenroom.errors import UserError
 
+_IDLE_SECONDS, _MAX_MODELS = 900, 3  # a large model is slow to load again, so this is longer than Ollama waits
 _MODEL_HELP = "A GGUF file, a Hugging Face folder or repository id, or a catalogue name."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -41,17 +42,17 @@ def root(
         if given.typed:
             raise UserError(f"Settings go after the command: greenroom {command} ... {' '.join(given.typed)}")
         return
-    from greenroom.cli.launch import launch
+    from greenroom.cli.open_app import open_app
 
-    raise typer.Exit(launch(None, given))
+    raise typer.Exit(open_app(None, given))
 
 
 def demo(*, given: SettingFlags) -> None:
     """Try the app, or the terminal chat, on a small synthetic model. Needs no download."""
-    from greenroom.cli.launch import launch
+    from greenroom.cli.open_app import open_app
     from greenroom.hub.catalogue import DEMO
 
-    raise typer.Exit(launch(DEMO, given))
+    raise typer.Exit(open_app(DEMO, given))
 
 
 def chat(
@@ -89,7 +90,9 @@ def generate(
 
 
 def serve(
-    model: ModelName,
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help=f"{_MODEL_HELP} Default: whichever model a request names.")
+    ] = None,
     host: Annotated[
         str, Option(help="The address to listen on. Any but loopback needs a key: see --api-key-stdin.")
     ] = "127.0.0.1",
@@ -102,13 +105,79 @@ def serve(
     ] = None,
     exit_with_stdin: ExitWithStdin = False,
     for_chat: Annotated[bool, Option("--for-chat", help="Keep `plan`'s context: make no room for agents.")] = False,
+    alias: Annotated[str | None, Option(metavar="NAME", help="What the API calls MODEL.")] = None,
+    idle_timeout: Annotated[
+        int | None,
+        Option(
+            min=0,
+            max=10**7,
+            metavar="SECONDS",
+            help=f"Without MODEL: unload a model that is idle for this long. 0 is never. Default: {_IDLE_SECONDS}.",
+        ),
+    ] = None,
+    max_models: Annotated[
+        int | None, Option(min=1, help=f"Without MODEL: the most that are loaded together. Default: {_MAX_MODELS}.")
+    ] = None,
+    front: Annotated[str | None, Option(hidden=True)] = None,
     *,
     given: SettingFlags,
 ) -> None:
-    """Serve the OpenAI, Anthropic and Ollama APIs over HTTP."""
-    from greenroom.cli.serve import run_serve
+    """Serve the OpenAI, Anthropic and Ollama APIs over HTTP, for one model or for all on this PC."""
+    from greenroom.cli.serve import ServerFlags, run_front, run_serve
 
-    run_serve(model, given.overrides, host, port, api_key, api_key_stdin, allow_origin or [], exit_with_stdin, for_chat)
+    flags = ServerFlags(host, port, api_key, api_key_stdin, allow_origin or [], exit_with_stdin)
+    if model is None:
+        if alias is not None:
+            raise UserError("--alias names one model. Give MODEL too, or leave it out.")
+        idle_seconds = _IDLE_SECONDS if idle_timeout is None else idle_timeout
+        run_front(given.overrides, flags, for_chat, idle_seconds, max_models or _MAX_MODELS)
+    elif idle_timeout is None and max_models is None:
+        run_serve(model, given.overrides, flags, for_chat, alias, front)
+    else:
+        raise UserError("A server keeps its MODEL loaded. Leave that out, or --idle-timeout and --max-models.")
+
+
+def launch(
+    agent: Annotated[str, Argument(metavar="AGENT", help="claude, codex or opencode.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="For the agent.")] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="As `list` shows it. Default: the loaded model, or the only one.")
+    ] = None,
+    *,
+    given: SettingFlags,
+) -> None:
+    """Run a coding agent on a model of this PC. Starts a server if none is running, and edits no file."""
+    from greenroom.cli.launch import run_launch
+
+    raise typer.Exit(run_launch(agent, model, arguments or [], given))
+
+
+def list_models(as_json: Json = False) -> None:
+    """List the models on this PC."""
+    from greenroom.cli.models import run_list
+
+    run_list(as_json)
+
+
+def ps(as_json: Json = False) -> None:
+    """List the models that are loaded."""
+    from greenroom.cli.models import run_ps
+
+    run_ps(as_json)
+
+
+def stop(name: Annotated[str, Argument(metavar="NAME", help="As `ps` shows it.")]) -> None:
+    """Unload a model, once its requests are answered."""
+    from greenroom.cli.models import run_stop
+
+    run_stop(name)
+
+
+def rm(names: Annotated[list[str], Argument(metavar="NAME...", help="As `list` shows it.")]) -> None:
+    """Delete models from Greenroom's own folders. Other programs' files stay."""
+    from greenroom.cli.models import run_rm
+
+    run_rm(names)
 
 
 def probe(as_json: Json = False) -> None:
@@ -233,8 +302,10 @@ def build_app() -> typer.Typer:
         add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback(invoke_without_command=True)(with_settings(root))
-    for command in (chat, demo, generate, serve, bench, plan, tune):
+    for command in (chat, demo, generate, serve, launch, bench, plan, tune):
         app.command()(with_settings(command))
-    for plain in (probe, pull, convert, doctor, runtime, shortcut):
+    app.command("list")(list_models)
+    app.command("ls", hidden=True)(list_models)
+    for plain in (ps, stop, rm, probe, pull, convert, doctor, runtime, shortcut):
         app.command()(plain)
     return app

@@ -3,7 +3,10 @@
 import asyncio
 import os
 import signal
+from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from greenroom.cli.stdin import when_stdin_closes
@@ -11,7 +14,8 @@ from greenroom.cli.terminal import note, progress_bars, show
 from greenroom.errors import UserError
 from greenroom.origins import parse_origins
 from greenroom.server.gpu_lock import lock_gpu
-from greenroom.server.listener import Listener, listen
+from greenroom.server.listener import LISTENING, Listener, listen
+from greenroom.server.registry import registered
 
 if TYPE_CHECKING:
     from greenroom.generation.loading import Overrides
@@ -20,30 +24,75 @@ if TYPE_CHECKING:
 _LONGEST_KEY = 1024
 
 
-def run_serve(
-    name: str,
-    overrides: "Overrides",
-    host: str,
-    port: int,
-    api_key: str | None,
-    api_key_stdin: bool,
-    allow_origin: list[str],
-    exit_with_stdin: bool,
-    for_chat: bool,
-) -> None:
-    origins = parse_origins(",".join(allow_origin))
-    if api_key_stdin:
-        if api_key is not None:
+@dataclass(frozen=True)
+class ServerFlags:
+    """How a server listens, and ends."""
+
+    host: str
+    port: int
+    api_key: str | None
+    api_key_stdin: bool
+    allow_origin: list[str]
+    exit_with_stdin: bool
+
+    def listen(self) -> Listener:
+        origins = parse_origins(",".join(self.allow_origin))
+        if self.api_key_stdin and self.api_key is not None:
             raise UserError("Give either --api-key or --api-key-stdin.")
-        api_key = _key_from_stdin()
+        return listen(self.host, self.port, _key_from_stdin() if self.api_key_stdin else self.api_key, origins)
+
+
+def run_serve(
+    name: str, overrides: "Overrides", flags: ServerFlags, for_chat: bool, alias: str | None, front: str | None
+) -> None:
+    """`front` is the address of the server whose child this is, and which clients are to use instead."""
     with ExitStack() as stack:
         publish = None if overrides.get("device") == "cpu" else stack.enter_context(lock_gpu())
-        listener = listen(host, port, api_key, origins)
+        listener = flags.listen()
         if publish:
-            publish(listener.url)
-        show(f"Listening on {listener.url}")
-        with listener.socket, suppress(KeyboardInterrupt):
-            asyncio.run(_serve(name, overrides, listener, exit_with_stdin, for_chat))
+            publish(front or listener.url)
+        if not front:
+            stack.enter_context(registered(listener, switches=False))
+        _run(listener, _serve(name, overrides, listener, flags.exit_with_stdin, for_chat, alias))
+
+
+def run_front(overrides: "Overrides", flags: ServerFlags, for_chat: bool, idle_seconds: int, max_models: int) -> None:
+    async def serve() -> None:
+        from greenroom.server.front.app import FrontOptions, serving_models
+
+        stop, orphaned = asyncio.Event(), asyncio.Event()
+        _set_at_the_end(stop, orphaned if flags.exit_with_stdin else None)
+        async with serving_models(listener, FrontOptions(overrides, idle_seconds, max_models, for_chat)) as front:
+
+            async def unused() -> None:
+                await orphaned.wait()
+                await front.no_launchers.wait()
+
+            note("Ready: a model is loaded when a request names it. `greenroom list` shows the names.")
+            ends = asyncio.create_task(stop.wait()), asyncio.create_task(unused())
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+
+    listener = flags.listen()
+    with registered(listener, switches=True):
+        _run(listener, serve())
+
+
+def _run(listener: Listener, serve: Coroutine[None, None, None]) -> None:
+    show(LISTENING + listener.url)
+    with listener.socket, suppress(KeyboardInterrupt):
+        asyncio.run(serve)
+
+
+def _set_at_the_end(terminated: asyncio.Event, stdin_closed: asyncio.Event | None) -> None:
+    loop = asyncio.get_running_loop()
+
+    def set_soon(event: asyncio.Event, *signal_details: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(event.set)
+
+    signal.signal(signal.SIGTERM, partial(set_soon, terminated))
+    if stdin_closed:
+        when_stdin_closes(partial(set_soon, stdin_closed))
 
 
 def _key_from_stdin() -> str:
@@ -54,22 +103,15 @@ def _key_from_stdin() -> str:
     raise UserError(f"--api-key-stdin needs the key, of up to {_LONGEST_KEY} characters, as the first line of stdin.")
 
 
-async def _serve(name: str, overrides: "Overrides", listener: Listener, exit_with_stdin: bool, for_chat: bool) -> None:
+async def _serve(
+    name: str, overrides: "Overrides", listener: Listener, exit_with_stdin: bool, for_chat: bool, alias: str | None
+) -> None:
     from greenroom.generation.loading import AGENT_CONTEXT
     from greenroom.server.app import serving
     from greenroom.server.worker import Worker
 
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-
-    def request_stop(*signal_details: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(stop.set)
-
-    signal.signal(signal.SIGTERM, request_stop)
-    if exit_with_stdin:
-        when_stdin_closes(request_stop)
-
-    worker = Worker()
+    stop, worker = asyncio.Event(), Worker(alias)
+    _set_at_the_end(stop, stop if exit_with_stdin else None)
     async with serving(worker, listener):
         stopping = asyncio.create_task(stop.wait())
         with progress_bars() as progress:

@@ -67,9 +67,9 @@ def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
             raise UserError(f"Token id {token} is outside this model's vocabulary. Use ids 0 to {model.vocab - 1}.")
 
 
-def fitting_plan(model: Model, overrides: Overrides) -> Plan:
+def fitting_plan(model: Model, overrides: Overrides, hardware: Hardware | None = None) -> Plan:
     """The plan for this PC as it is now, or UserError."""
-    return _insist(plan(probe(), model, overrides))
+    return _insist(plan(hardware or probe(), model, overrides))
 
 
 def serving_plan(model: Model, overrides: Overrides, hardware: Hardware | None = None) -> Plan:

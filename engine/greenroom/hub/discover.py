@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from greenroom.errors import UserError
@@ -35,14 +35,32 @@ class Found:
 
 def find_local_models(under: Path | None = None) -> list[Found]:
     """In the usual places, or `under` a folder. Those that can be run come first. It reads every header: it is slow."""
+    found = [replace(model, problem=_problem(model.path)) for model in model_files(under)]
+    return sorted(found, key=lambda model: (not model.supported, model.title.lower()))
+
+
+def model_files(under: Path | None = None) -> Iterator[Found]:
+    """The same by their names alone, so with no `problem`."""
     files = dict.fromkeys(_walk(under), under.name) if under else dict(gguf_files())
-    found = []
     for path, source in files.items():
         title, number = _split(path)
         if number == 1 and not title.lower().startswith(_NO_MODELS):
             shards = [other for other in files if other.parent == path.parent and _split(other)[0] == title]
-            found.append(Found(path, title, sum(map(size_of, shards)), source, _problem(path)))
-    return sorted(found, key=lambda model: (not model.supported, model.title.lower()))
+            yield Found(path, title, sum(map(size_of, shards)), source, None)
+
+
+def model_file(path: Path, source: str) -> Found:
+    """Of any one shard."""
+    shards = shards_of(path)
+    return Found(shards[0], _split(path)[0], sum(map(size_of, shards)), source, None)
+
+
+def shards_of(path: Path) -> list[Path]:
+    """Those that are there, in order."""
+    if not re.fullmatch(SHARD_NAME, path.name, re.IGNORECASE):
+        return [path]
+    named = (other for other in path.parent.iterdir() if re.fullmatch(SHARD_NAME, other.name, re.IGNORECASE))
+    return sorted(other for other in named if _split(other)[0] == _split(path)[0])
 
 
 def gguf_files() -> Iterator[tuple[Path, str]]:

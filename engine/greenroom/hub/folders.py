@@ -29,6 +29,11 @@ def remember_folder(name: str, folder: Path) -> None:
         update_record(_RECORD, {name: str(folder)})
 
 
+def pulled_names() -> list[str]:
+    """The catalogue names and repositories that were pulled to a folder of the user's choice."""
+    return list(read_record(_RECORD))
+
+
 def own_folders() -> list[Path]:
     chosen = (Path(folder) for folder in read_record(_RECORD).values() if isinstance(folder, str))
     return list(dict.fromkeys([default_models_folder(), *chosen]))

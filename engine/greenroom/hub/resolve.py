@@ -68,9 +68,19 @@ def ready_path(name: str) -> Path | None:
     return found.path if _is_whole(found.path) else None
 
 
+def own_path(name: str) -> Path:
+    """Where Greenroom keeps, or would keep, its own file of a catalogue name, a repository id or "demo"."""
+    if name == catalogue.DEMO:
+        return default_models_folder() / f"synthetic-demo.v{demo.FORMAT_VERSION}.gguf"
+    entry = catalogue.find(name)
+    if entry and not entry.converted_bytes:
+        return folders.folder_of(entry.name) / entry.name / entry.files[0].name
+    return _from_hub(entry.repository if entry else name, None).path
+
+
 def _look_up(name: str, folder: Path | None) -> Path | Recipe:
     if name == catalogue.DEMO:
-        return Recipe(default_models_folder() / f"synthetic-demo.v{demo.FORMAT_VERSION}.gguf", demo.write_demo)
+        return Recipe(own_path(name), demo.write_demo)
     if entry := catalogue.find(name):
         return _from_hub(entry.repository, folder) if entry.converted_bytes else _from_catalogue(entry, folder)
     try:
@@ -160,13 +170,12 @@ def _perhaps_a_path(repository: str) -> Iterator[None]:
 def _from_catalogue(entry: catalogue.Entry, chosen: Path | None) -> Path | Recipe:
     if not entry.supported:
         raise UserError(f"{entry.title} cannot be used. {entry.unsupported_reason} Choose another model.")
-    earlier = folders.folder_of(entry.name)
-    folder, first = chosen or earlier, entry.files[0].name
+    folder, first = chosen or folders.folder_of(entry.name), entry.files[0].name
 
     def is_complete(path: Path) -> bool:
         return all(checksums.is_copy_of(path.with_name(file.name), file) for file in entry.files) and _is_whole(path)
 
-    if is_complete(own := earlier / entry.name / first):
+    if is_complete(own := own_path(entry.name)):
         return own
     if elsewhere := next((path for path, _ in gguf_files() if path.name == first and is_complete(path)), None):
         return elsewhere

@@ -1,6 +1,7 @@
 """Refuses requests from other sites' web pages, and those without the API key."""
 
 import hmac
+from itertools import product
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -21,7 +22,8 @@ def check_access(request: web.Request, listener: Listener) -> None:
     if listener.api_key and request.path != "/health":
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-        if not any(key.isascii() and hmac.compare_digest(key.strip(), listener.api_key) for key in keys):
+        pairs = product(filter(str.isascii, keys), (listener.api_key, listener.local_key))
+        if not any(hmac.compare_digest(key.strip(), known) for key, known in pairs):
             how = "Send the server's API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
             raise ApiError(401, how, "invalid_api_key")
 

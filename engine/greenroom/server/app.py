@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from greenroom.server import model_entries
 from greenroom.server.anthropic import messages
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from greenroom.server.http_server import http_server
@@ -72,6 +73,10 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
         web.get("/metrics", status.metrics),
         web.get("/v1/models", status.models),
         web.get("/v1/models/{name:.+}", status.model),
+        web.get("/api/version", model_entries.version),
+        web.get("/api/tags", status.tags),
+        web.get("/api/ps", status.ps),
+        web.post("/api/show", status.show),
         generating("/v1/chat/completions", ChatCompletionRequest, chat.prepare),
         generating("/v1/completions", CompletionRequest, completions.prepare),
         generating("/v1/responses", ResponsesRequest, responses.prepare),

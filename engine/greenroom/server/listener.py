@@ -2,12 +2,16 @@
 
 import errno
 import ipaddress
+import secrets
 import socket
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from greenroom.errors import UserError
 from greenroom.ports import is_taken
+
+LISTENING = "Listening on "
+"""Begins the line on stdout that gives a server's address."""
 
 _WSAEACCES = 10013  # Windows: a program has the port for itself alone, or the system has reserved it
 
@@ -19,6 +23,7 @@ class Listener:
     loopback: bool
     api_key: str | None
     origins: Collection[str] = ()  # of other sites' web pages that may use the server, as `parse_origin` spells them
+    local_key: str = field(default_factory=secrets.token_hex)  # also lets this user's own commands in
 
 
 def is_loopback(host: str | None) -> bool:

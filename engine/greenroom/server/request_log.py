@@ -17,7 +17,7 @@ from greenroom.server.history import Record
 HUNG_UP = 499
 """nginx's status for a client that left before the answer's end."""
 
-_POLLED = "/health", "/stats", "/stats/experts", "/metrics"  # the app asks five times a second
+_POLLED = "/health", "/stats", "/stats/experts", "/metrics", "/api/ps"  # up to several times a second
 _WAITING_LINES = 4096
 
 

@@ -5,7 +5,6 @@ import os
 import time
 from base64 import b64encode
 from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import get_args
 
@@ -14,6 +13,7 @@ from aiohttp import web
 
 from greenroom.chat.conversation import Effort
 from greenroom.errors import UserError
+from greenroom.server import model_entries as entries
 from greenroom.server.errors import ApiError
 from greenroom.server.memory_gauge import MemoryGauge
 from greenroom.server.metrics import CONTENT_TYPE, metrics
@@ -96,22 +96,36 @@ class StatusRoutes:
         return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
     async def models(self, request: web.Request) -> web.Response:
-        entry = self._entry()
-        page = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
-        return web.json_response({"object": "list", "data": [entry], **page})
+        return web.json_response(entries.model_page([self._entry()]))
 
     async def model(self, request: web.Request) -> web.Response:
         """Any name stands for the one model."""
         return web.json_response(self._entry())
 
+    async def tags(self, request: web.Request) -> web.Response:
+        return web.json_response({"models": [self._tag()]})
+
+    async def show(self, request: web.Request) -> web.Response:
+        return web.json_response(self._described)
+
+    async def ps(self, request: web.Request) -> web.Response:
+        if not (loaded := self._worker.loaded):
+            return web.json_response({"models": []})
+        plan = loaded.plan
+        running = entries.running(self._tag(), plan.ram_bytes, plan.vram_bytes, plan.settings.max_context)
+        return web.json_response({"models": [running]})
+
+    @cached_property
+    def _described(self) -> Json:
+        return entries.describe(self._worker.ready().opened.file)
+
+    def _tag(self) -> Json:
+        opened = self._worker.ready().opened
+        return entries.tag(opened.model.name, opened.file.path, sum(map(len, opened.file.mappings)), self._described)
+
     def _entry(self) -> Json:
-        """OpenAI's fields and Anthropic's, which do not clash."""
-        engine = self._worker.ready().engine
-        name, context = engine.model.name, engine.settings.max_context
-        created_at = datetime.fromtimestamp(self._started, UTC).isoformat()
-        openai = {"object": "model", "created": self._started, "owned_by": "greenroom", "max_model_len": context}
-        anthropic = {"type": "model", "display_name": name, "created_at": created_at, "max_input_tokens": context}
-        return {"id": name, **openai, **anthropic, "lifecycle": "active"}
+        loaded = self._worker.ready()
+        return entries.model_entry(loaded.opened.model.name, self._started, loaded.engine.settings.max_context)
 
     async def _memory(self) -> Json:
         return await asyncio.to_thread(lambda: self._gauge.read())

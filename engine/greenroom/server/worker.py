@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
 from threading import Event, Thread
@@ -158,7 +158,8 @@ class _Run:
 class Worker:
     """Its methods belong to the event loop. Tasks run in order of arrival, and never wait for a slow client."""
 
-    def __init__(self) -> None:
+    def __init__(self, alias: str | None = None) -> None:
+        self.alias = alias  # the model's name in every answer, instead of its file's
         self.loaded: LoadedModel | None = None
         self.loading = ("Starting", 0, 0)  # stage, done, total
         self.has_failed = False  # there was a lasting fault, and no reply has come since
@@ -184,6 +185,7 @@ class Worker:
                 progress(stage, done, total)
 
             opened = open_model(name, report)
+            opened = replace(opened, model=replace(opened.model, name=self.alias or opened.model.name))
             report("Planning", 0, 0)
             plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides)
             report("Loading the model", 0, 0)

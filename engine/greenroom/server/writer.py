@@ -1,12 +1,10 @@
 """Writes a reply as a stream of events or as one JSON response. In every API it is a run of blocks."""
 
-import asyncio
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -14,7 +12,7 @@ from aiohttp import web
 
 from greenroom.generation.reply import Delta, Logprob
 from greenroom.server.errors import ApiError, api_error
-from greenroom.server.limits import STALLED_SECONDS
+from greenroom.server.streams import send_pieces
 from greenroom.server.validation import Json
 from greenroom.server.worker import Finished
 
@@ -115,17 +113,7 @@ class Writer(ABC):
     async def send_stream(self, request: web.Request, updates: Updates) -> web.StreamResponse:
         """The status has gone out before the engine starts, so a failure is an event too."""
         headers = {"Content-Type": self.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = web.StreamResponse(headers=headers)
-        with suppress(ConnectionError):
-            await response.prepare(request)
-            try:
-                async for data in self._encoded(updates):
-                    async with asyncio.timeout(STALLED_SECONDS):
-                        await response.write(data)
-            except TimeoutError:
-                if request.transport:
-                    request.transport.abort()
-        return response
+        return await send_pieces(request, web.StreamResponse(headers=headers), self._encoded(updates))
 
     async def _encoded(self, updates: Updates) -> AsyncIterator[bytes]:
         if data := self._encode(self.begin()):

@@ -7,13 +7,13 @@ from functools import partial
 
 from PySide6.QtCore import QObject, QTimer, QUrl, Signal
 
+from greenroom.hardware import wait_until_freed
 from greenroom_app.background import run_in_background
 from greenroom_app.state.engine.api_access import ApiAccess, is_free
 from greenroom_app.state.engine.api_client import ApiClient, Json
 from greenroom_app.state.engine.commands import Command, parse_object
 from greenroom_app.state.engine.exit_reasons import Failure, explain_exit
 from greenroom_app.state.engine.log import Log
-from greenroom_app.state.engine.vram_release import wait_until_freed
 
 LISTENING = "Listening on "
 POLL_MS = 200

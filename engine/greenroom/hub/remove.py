@@ -1,0 +1,63 @@
+"""Deletes a model's files, if they are Greenroom's own. Other programs' files and the user's are never touched."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from greenroom.errors import UserError
+from greenroom.files import size_of
+from greenroom.hub import catalogue, checksums, folders
+from greenroom.hub.discover import shards_of
+from greenroom.hub.installed import Installed, find_named, plain_name, unknown_model
+from greenroom.hub.resolve import own_path
+from greenroom.paths import default_models_folder
+
+
+def own_files(name: str, models: Sequence[Installed]) -> list[Path]:
+    """What `remove` may delete for this name, the first shard first. A download need not be finished."""
+    model = find_named(models, name)
+    for published in filter(None, (each for entry in catalogue.ENTRIES for each in (entry, entry.mtp))):
+        folder = folders.folder_of(published.name) / published.name
+        files = [folder / file.name for file in published.files]
+        begun = any(path.is_file() for file in files for path in _with_companions(file))
+        if plain_name(name) == published.name and begun and not folder.is_symlink():
+            return files
+    if model is None:
+        raise unknown_model(name)
+    if not _is_own(model):
+        raise UserError(f"{model.name} is not Greenroom's own file, so it stays. It is {model.path} ({model.source}).")
+    return shards_of(model.path)
+
+
+def remove(files: Sequence[Path]) -> int:
+    """Returns the bytes deleted. Of a link, only the link goes."""
+    folder, freed = files[0].parent, 0
+    lock = FileLock(f"{files[0]}.lock", timeout=0)  # that of its download or conversion
+    try:
+        with lock:
+            for path in (path for file in reversed(files) for path in _with_companions(file)):
+                freed += 0 if path.is_symlink() else size_of(path)
+                path.unlink(missing_ok=True)
+    except Timeout:
+        raise UserError(f"{files[0].name} is being downloaded or converted. Stop that first.") from None
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be deleted: {error.strerror}. Is a program using it?") from None
+    with suppress(OSError):
+        Path(lock.lock_file).unlink(missing_ok=True)
+        if folder not in [own.absolute() for own in folders.own_folders()]:
+            folder.rmdir()  # only if it is empty
+    return freed
+
+
+def _with_companions(file: Path) -> list[Path]:
+    return [file.with_name(f"{file.name}.part"), file, checksums.checksum_file(file)]
+
+
+def _is_own(model: Installed) -> bool:
+    """A folder that the user chose for downloads may hold other files too, and a link may lead anywhere."""
+    if model.source != "Greenroom":
+        return False
+    home = default_models_folder().resolve()
+    return model.path.parent.resolve().is_relative_to(home) or model.path in map(own_path, folders.pulled_names())

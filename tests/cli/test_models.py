@@ -1,0 +1,133 @@
+"""`greenroom list`, `rm`, `stop` and `launch`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from filelock import FileLock
+
+from greenroom.cli.agents import AGENTS, Endpoint
+from greenroom.hub import catalogue, folders
+from greenroom.hub.resolve import own_path
+from greenroom.server.registry import running_servers
+from tests.support.commands import command_line, wait_until
+from tests.support.own_pc import own_pc
+
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links, or a script as a program")
+
+
+@pytest.fixture
+def pc(monkeypatch, tmp_path, tiny_granite):
+    def put(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copyfile(tiny_granite, path)
+
+    pc = own_pc(monkeypatch, tmp_path)
+    pc.put = put
+    return pc
+
+
+def listed(cli):
+    return {model["name"]: model for model in json.loads(cli("list", "--json").out)["models"]}
+
+
+def test_list_gives_every_model_a_safe_name_of_its_own(cli, pc):
+    assert "greenroom pull" in cli("list").err
+    added = pc.put(pc.root / "added" / "--my model&$(x).gguf")
+    for path in own_path("granite"), pc.hub / "twin.gguf", pc.lm_studio / "Twin.gguf", pc.hub / "granite.gguf":
+        pc.put(path)
+    (pc.models / "damaged.gguf").write_bytes(b"GGUF")
+    (pc.data / "settings.json").write_text(json.dumps({"version": 1, "added_models": [str(added), "gone"]}))
+    models = listed(cli)
+    assert len(models) == 6 and not {"twin", "Twin"} & models.keys() and models["damaged"]["problem"]
+    assert (models["granite"]["path"], models["my-model-x"]["path"]) == (str(own_path("granite")), str(added))
+    table = cli("list")
+    assert {line.split()[0] for line in table.out.splitlines()[1:]} == models.keys() - {"damaged"}
+    assert "damaged" in table.err and "is loaded" in cli("stop", "granite").err
+
+
+def test_rm_deletes_a_model_with_its_shards_checksums_and_unfinished_parts(cli, pc):
+    folders.remember_folder(catalogue.STARTER.repository, pc.root / "drive")
+    names = "big-00001-of-00002.gguf", "big-00002-of-00002.gguf", "big-00002-of-00002.gguf.sha256"
+    kept = pc.put(pc.models / "big.gguf.old"), pc.put(pc.models / "bigger.gguf"), pc.put(pc.root / "drive" / "my.gguf")
+    first = own_path("qwen3-30b")
+    for path in own_path("granite"), first.with_name(f"{first.name}.part"), *(pc.models / name for name in names):
+        pc.put(path)
+    with FileLock(f"{first}.lock"):
+        assert "being downloaded" in cli("rm", "qwen3-30b").err
+    assert cli("rm", "big", "granite:latest", "qwen3-30b").status == 0
+    assert {*pc.models.iterdir(), *(pc.root / "drive").iterdir()} == {*kept}
+
+
+@POSIX
+def test_rm_never_touches_what_is_not_greenrooms(cli, pc):
+    folders.remember_folder("qwen3-30b", pc.root / "drive")
+    foreign = [pc.hub / "hub.gguf", pc.lm_studio / "studio.gguf", pc.root / "drive" / "my.gguf"]
+    foreign = [*map(pc.put, [*foreign, pc.root / "elsewhere" / "linked.gguf"])]
+    own, target = pc.put(pc.models / "own.gguf"), pc.put(pc.root / "target.gguf")
+    (pc.models / "folder").symlink_to(pc.root / "elsewhere")
+    (pc.models / "link.gguf").symlink_to(target)
+    for path in foreign:
+        result = cli("rm", "own", path.stem)
+        assert result.status == 2 and "not Greenroom's own" in result.err
+    assert [cli("rm", name).status for name in (target, own, "../../target", "", "*")] == [2] * 5
+    assert cli("rm", "link").status == 0 and "link" not in listed(cli)
+    assert all(path.exists() for path in (*foreign, own, target))
+
+
+def test_codex_and_opencode_get_the_endpoint_and_no_key_in_their_flags():
+    endpoint = Endpoint("http://127.0.0.1:1", "secret", "3.5", 65536)
+    flags, env = AGENTS["codex"].setup(endpoint)
+    config = tomllib.loads("\n".join(flags[1::2]))
+    provider = config["model_providers"][config["model_provider"]]
+    assert (config["model"], provider["base_url"], env[provider["env_key"]]) == ("3.5", f"{endpoint.url}/v1", "secret")
+    config = json.loads(AGENTS["opencode"].setup(endpoint)[1]["OPENCODE_CONFIG_CONTENT"])
+    provider, model = config["model"].split("/")
+    assert config["provider"][provider]["models"][model]["limit"]["context"] == 65536
+    assert not any("secret" in " ".join(agent.setup(endpoint)[0]) for agent in AGENTS.values())
+
+
+AGENT = """
+import json, os, sys, urllib.request
+for line in sys.stdin:
+    body = {"model": os.environ["ANTHROPIC_MODEL"], "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
+    url, key = os.environ["ANTHROPIC_BASE_URL"], {"Authorization": "Bearer " + os.environ["ANTHROPIC_AUTH_TOKEN"]}
+    request = urllib.request.Request(url + "/v1/messages", json.dumps(body).encode(), key)
+    answer = json.load(urllib.request.urlopen(request))
+    print(json.dumps([answer["model"], url, sys.argv[1:], os.environ.get("ANTHROPIC_API_KEY")]), flush=True)
+sys.exit(7)
+"""
+
+
+@POSIX
+def test_launch_starts_a_server_that_lasts_until_the_last_agent_ends(cli, pc, monkeypatch):
+    (pc.root / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(pc.root / "bin"))
+    assert "npm install" in cli("launch", "claude").err and "claude, codex" in cli("launch", "sh").err
+    (pc.root / "bin" / "claude").write_text(f"#!{sys.executable}\n{AGENT}")
+    (pc.root / "bin" / "claude").chmod(0o755)
+    for name in "one", "two":
+        pc.put(pc.models / f"{name}.gguf")
+    assert "--model: one, two" in cli("launch", "claude").err
+
+    def launch(*arguments):
+        line, env = command_line("launch", "claude", *arguments), os.environ | {"ANTHROPIC_API_KEY": "paid"}
+        return subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=env)
+
+    def turn(agent):
+        agent.stdin.write(b"\n")
+        return json.loads(agent.stdout.readline())
+
+    with launch("--model", "two", "--device", "cpu", "--pool-workers", 1, "--", "--model", "a b") as first:
+        model, url, arguments, paid = turn(first)
+        assert (model, arguments, paid) == ("two", ["--model", "a b"], None)
+        with launch() as second:
+            assert turn(second)[:2] == ["two", url]
+            first.stdin.close()
+            assert first.wait() == 7 and turn(second)[:2] == ["two", url]
+    wait_until(lambda: not running_servers())
+    assert not any(pc.root.glob(".claude*"))

@@ -1,0 +1,16 @@
+"""Data and model folders that are the test's own, so that a list of this PC's models holds only what it put there."""
+
+from types import SimpleNamespace
+
+
+def own_pc(patch, root):
+    """`patch` is a MonkeyPatch. Child processes inherit the folders."""
+    for variable in "HOME", "USERPROFILE":
+        patch.setenv(variable, str(root))
+    patch.setenv("GREENROOM_HOME", str(root / "data"))
+    patch.setenv("HF_HUB_CACHE", str(root / "hub"))
+    patch.setenv("HF_HUB_OFFLINE", "1")
+    folders = {"models": root / "data" / "models", "hub": root / "hub", "lm_studio": root / ".lmstudio" / "models"}
+    for folder in folders.values():
+        folder.mkdir(parents=True)
+    return SimpleNamespace(root=root, data=root / "data", **folders)
