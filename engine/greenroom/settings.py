@@ -253,6 +253,22 @@ class Settings:
             planned="room for three full conversations, or half of the RAM that the weights leave",
         ),
     ] = 0.0
+    disk_cache: Annotated[
+        Literal["chats", "all", "off"],
+        About(
+            "Disk cache",
+            "Whose prompts stay cached on disk across restarts: the app's `chats`, or those of `all` clients.",
+        ),
+    ] = "chats"
+    disk_cache_size: Annotated[
+        float,
+        About(
+            "Disk cache",
+            "The most that all models' cached prompts take on disk, in GiB.",
+            limits=(0.001, 1_000_000),
+            unit="GIB",
+        ),
+    ] = 10.0
     draft: Annotated[
         str | None,
         About(

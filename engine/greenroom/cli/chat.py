@@ -125,6 +125,7 @@ class _Conversation:
             if dropped := len(self.messages) + 1 - len(messages):
                 note(f"The context is full, so the model no longer sees the oldest {dropped} messages.")
             answer = show_reply(reply.stream(token.id for token in tokens))
+            tokens.close()  # the engine is idle from here on
         show()
         self.messages = [*messages, {"role": "assistant", "content": answer}]
         speed = speed_line(engine.prompt_tok_s, engine.decode_tok_s, counted_since(engine.counters, before))

@@ -2,7 +2,7 @@
 
 from collections import abc
 from collections.abc import Callable, Collection, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from os import PathLike, fspath
@@ -19,6 +19,7 @@ from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import EngineFault, UserError
 from greenroom.experts.counters import Counters, ExpertMap
+from greenroom.generation.cache_key import CacheKey
 from greenroom.generation.decode import DecodeLoop, Token
 from greenroom.generation.diagnostics import Sections, with_dump
 from greenroom.generation.guided_decoding import Guide
@@ -30,6 +31,7 @@ from greenroom.generation.reply_stream import ReplyStream, conversation_of, stop
 from greenroom.generation.sampling import Sampler, Sampling, default_sampling
 from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
 from greenroom.hub.checksums import verify
+from greenroom.kvcache.persistent_cache import PersistentCache
 from greenroom.kvcache.prompt_cache import NoCache, PromptCache
 from greenroom.kvcache.segments import Prompt
 from greenroom.models import load_model
@@ -73,13 +75,11 @@ class Engine:
         self.prefill_progress: tuple[int, int] | None = None  # of a running prompt's uncached tokens: done, and all
         try:
             self._backend = self.open_backend(progress)
-            self._sequence = sequence = self._backend.new_sequence()
+            self._sequence = self._backend.new_sequence()
         except EngineFault as fault:
             self._check_files()
             raise with_dump(fault, self._setup()) from fault
-        self._cache = (
-            PromptCache(sequence, settings) if sequence.memory and settings.prompt_cache else NoCache(sequence)
-        )
+        self._cache = self._open_cache(progress)
         self._policy: Policy | None = None
         if settings.spec != 1:
             mtp = self.model.mtp is not None, settings.spec_min_p
@@ -112,18 +112,19 @@ class Engine:
                 raise
 
     def close(self) -> None:
-        """Also saves what the expert cache has learnt."""
+        """Also saves what the expert cache has learnt, and what has yet to reach the disk cache."""
         if self._closed:
             return
         self._closed = True
-        self.forget()
+        self._end_reply()
+        self._cache.close()
         self._sequence.close()
         self._backend.close()
 
     def forget(self) -> None:
         """Empties the prompt cache, so that the next prompt is prefilled from its start. An unfinished reply ends."""
         self._end_reply()
-        self._cache.forget()
+        self._cache.clear()
 
     @property
     def counters(self) -> Counters:
@@ -137,7 +138,7 @@ class Engine:
 
     @property
     def notices(self) -> list[str]:
-        return list(self._backend.notices)
+        return [*self._backend.notices, *self._cache.notices]
 
     def expert_map(self) -> ExpertMap:
         """A backend without an expert cache has every expert in RAM, and counts no uses."""
@@ -193,12 +194,13 @@ class Engine:
         cancel: Event | None = None,
         progress: Progress = silent,
         preamble: Callable[[], int] | None = None,
+        chat: str | None = None,
     ) -> Generator[Token, None, None]:
         """Yields tokens up to a stop token (yielded too), `max_tokens` or the context's end, whichever is first.
 
         Once `cancel` is set, it ends after the step, chunk or layer that is running. An EngineFault names its dump.
         `preamble` counts the prompt's first tokens that other conversations will share, if the prompt cache asks.
-        An earlier reply that is unfinished ends here.
+        `chat` is the id of the app's chat, for the disk cache. An earlier reply that is unfinished ends here.
         """
         prompt = _checked_prompt(self.model, prompt, self.settings.max_context)
         count = self._reply_limit(len(prompt.tokens), max_tokens)
@@ -207,13 +209,25 @@ class Engine:
         cancel = cancel or Event()
         run = self._run(prompt, count, sampler, guide, constraints, stop_tokens, cancel, progress, preamble)
         self._end_reply()
-        self._running = self._guarded(run)
+        self._running = self._cache.serve(self._guarded(run), chat, cancel)
         return self._running
 
     @cached_property
     def _text_format(self) -> tuple[Tokenizer, ChatFormat]:
         tokenizer = Tokenizer(self._metadata)
         return tokenizer, ChatFormat(self._metadata, tokenizer)
+
+    def _open_cache(self, progress: Progress) -> NoCache:
+        sequence, settings = self._sequence, self.settings
+        if not (sequence.memory and settings.prompt_cache):
+            return NoCache(sequence)
+        if settings.disk_cache == "off":
+            return PromptCache(sequence, settings)
+        key = CacheKey(self._files, settings, self._backend, sequence.memory)
+        if settings.disk_cache == "all":  # a short run would never be idle for long enough to hash a large model
+            with suppress(OSError):
+                key(progress)
+        return PersistentCache(sequence, settings, key)
 
     def _reply_limit(self, prompt_tokens: int, max_tokens: int | None) -> int:
         if max_tokens is not None and max_tokens < 1:

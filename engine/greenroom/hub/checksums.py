@@ -18,6 +18,7 @@ Report = Callable[[str, int], None]
 """Called with the stage, and the bytes of this file that it has got through."""
 
 _RECORD = "checked-files"
+_DIGESTS = "file-digests"  # of files that had no SHA-256 to be checked against
 _READ_BYTES = 8 << 20
 _SHA256 = "([0-9a-f]{64})"
 
@@ -75,6 +76,24 @@ def verify(path: Path, progress: Progress, sha256: str | None = None) -> None:
             "finish, or delete it and get it again. If it is meant to differ, copy it to another name and give that."
         )
     _note(path, [*stamp, sha256])
+
+
+def content_digest(path: Path, stamp: tuple[int, int], progress: Progress) -> str:
+    """The SHA-256 of the file that had this size and time when it was opened. OSError if it has been replaced since."""
+    match _noted(path):
+        case [size, time, str(sha256)] if (size, time) == stamp:
+            return sha256
+    status, name = path.stat(), str(path.resolve())
+    identity = [*stamp, status.st_ino, status.st_ctime_ns]  # these also show a change that has kept the time
+    match read_record(_DIGESTS).get(name):
+        case [*noted, str(sha256)] if noted == identity:
+            return sha256
+    found = _stamp(path) == list(stamp) and digest_of(path, lambda stage, done: progress(stage, done, stamp[0]))
+    if not found or _stamp(path) != list(stamp):
+        raise OSError(f"{path} has changed since it was loaded")
+    with suppress(UserError):
+        update_record(_DIGESTS, {name: [*identity, found]})
+    return found
 
 
 def note_checked(path: Path, sha256: str | None) -> None:

@@ -9,9 +9,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from greenroom.models.blocks import KV_TILE
+
 Bytes = NDArray[np.uint8]
 
 PAGE_TOKENS = 256
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 class DeviceMemory(Protocol):
@@ -51,6 +57,7 @@ class SequenceMemory:
         self._paged = [region for region in regions if region.page_bytes]
         self.checkpoint_bytes = sum(region.nbytes for region in self._recurrent)  # 0: there is no recurrent state
         self.page_bytes = sum(region.page_bytes for region in self._paged)
+        self.layout = [region.nbytes for region in self._recurrent], [region.page_bytes for region in self._paged]
         self._memory, self._before_copy = memory, before_copy
         self._staging: Bytes = memory.shared((self.checkpoint_bytes,), np.uint8)
         self._copier = ThreadPoolExecutor(1, "checkpoints")
@@ -68,13 +75,28 @@ class SequenceMemory:
     def restore(self, checkpoint: Future[Bytes]) -> None:
         self._copy(self._recurrent, 0, checkpoint.result(), to_device=True)
 
+    def clear_recurrent(self) -> None:
+        """As it is in a new sequence."""
+        self._copier.submit(self._staging.fill, 0).result()
+        self._copy(self._recurrent, 0, self._staging, to_device=True)
+
     def save_page(self, page: int) -> Bytes:
-        data = np.empty(self.page_bytes, np.uint8)
+        data = np.zeros(self.page_bytes, np.uint8)
         self._copy(self._paged, page, data, to_device=False)
         return data
 
     def load_page(self, page: int, data: Bytes) -> None:
         self._copy(self._paged, page, data, to_device=True)
+
+    def blanked(self, page: Bytes, tokens: int) -> Bytes:
+        """A saved page without what other conversations have left behind its first `tokens`, rounded up to a tile."""
+        if (kept := -(-tokens // KV_TILE) * KV_TILE) == PAGE_TOKENS:
+            return page
+        page, at = page.copy(), 0
+        for region in self._paged:
+            page[at + region.page_bytes * kept // PAGE_TOKENS : at + region.page_bytes] = 0
+            at += region.page_bytes
+        return page
 
     def close(self) -> None:
         """Comes before the regions are freed."""

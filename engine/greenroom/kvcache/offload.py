@@ -4,9 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from greenroom.kvcache.device_state import PAGE_TOKENS
+from greenroom.kvcache.device_state import PAGE_TOKENS, pages_for
+from greenroom.kvcache.disk_format import StateFile
 from greenroom.kvcache.segments import Hashes
 
 MAX_PREFIXES = 64
@@ -22,6 +24,7 @@ class Piece:
     data: Any = None  # None for a page that only the device holds
     nbytes: int = 0  # of `data`
     users: int = 0
+    files: dict[tuple[Path, int], StateFile] = field(default_factory=dict)  # on disk, by folder and a page's tokens
 
 
 class Checkpoint(NamedTuple):
@@ -42,6 +45,7 @@ class CachedPrefix:
     pages: list[Piece] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)  # in order of position
     age: int = 0  # in requests
+    bound_for: Path | None = None  # the folder of the disk cache that it has yet to be written to
 
     @property
     def saved_to(self) -> int:
@@ -50,10 +54,6 @@ class CachedPrefix:
     @property
     def shared_pages(self) -> int:
         return bisect_left(self.pages, True, key=lambda page: page.users == 1)
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class KvOffload:

@@ -1,17 +1,27 @@
 """Prefix caching: finds the longest prefix of a prompt that has been run before, and restores its state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any
+from threading import Event
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.kvcache.device_state import PAGE_TOKENS, Bytes
-from greenroom.kvcache.offload import CachedPrefix, Checkpoint, KvOffload, Piece, pages_for
-from greenroom.kvcache.segments import Prompt
+from greenroom.kvcache.device_state import PAGE_TOKENS, Bytes, pages_for
+from greenroom.kvcache.offload import CachedPrefix, Checkpoint, KvOffload, Piece
+from greenroom.kvcache.segments import Hashes, Prompt
 from greenroom.kvcache.sequence import Sequence
 from greenroom.settings import MAX_STEP_ROWS, Settings
+
+T = TypeVar("T")
+
+
+class Match(NamedTuple):
+    start: int
+    checkpoint: Future[Bytes] | None
+    source: CachedPrefix
+    diverged_at: int
 
 
 def common_length(one: NDArray[np.integer[Any]], other: NDArray[np.integer[Any]]) -> int:
@@ -21,17 +31,22 @@ def common_length(one: NDArray[np.integer[Any]], other: NDArray[np.integer[Any]]
 
 
 class NoCache:
-    """Every prompt is prefilled from its start. These methods are all that prefill and decode ask of a cache."""
+    """Every prompt is prefilled from its start. These methods are all that the engine asks of a cache."""
 
     takes_checkpoints = False
     diverged_at = 0  # where the latest prompt stopped matching an earlier one
 
     def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
+        self.notices: list[str] = []
 
     @property
     def tokens_since_checkpoint(self) -> int:
         return 0
+
+    def serve(self, reply: Generator[T, None, None], chat: str | None, cancel: Event) -> Generator[T, None, None]:
+        """Surrounds a request. `chat` is the app's chat that it belongs to."""
+        return reply
 
     def begin(self, prompt: Prompt) -> None:
         """Gives the sequence this prompt, positioned after the longest prefix whose state could be restored."""
@@ -44,8 +59,16 @@ class NoCache:
         """Makes it possible to come back to where the sequence is."""
 
     def forget(self) -> None:
-        """Also the remedy for anything that went wrong in a pass or in one of these methods."""
+        """The remedy for anything that went wrong in a pass or in one of these methods."""
         self._sequence.begin(Prompt())
+
+    def clear(self) -> None:
+        """Between requests. The next prompt is prefilled from its start."""
+        self.forget()
+
+    def close(self) -> None:
+        """Comes before the sequence's."""
+        self.forget()
 
 
 class PromptCache(NoCache):
@@ -75,14 +98,10 @@ class PromptCache(NoCache):
     def begin(self, prompt: Prompt) -> None:
         offload, old, hashes = self._offload, self._live, prompt.hashes
         self._add_reply()
-        common = {known: common_length(known.hashes[: known.length], hashes) for known in offload.prefixes}
-        # The last token is always run, for its logits. Of equal matches the latest wins, as it needs the fewest copies.
-        matches = [(*self._resume(known, min(length, len(hashes) - 1)), known) for known, length in common.items()]
-        start, checkpoint, source = max(reversed(matches), key=lambda match: match[0], default=(0, None, old))
-        self.diverged_at = max((min(length, known.prompt_length) for known, length in common.items()), default=0)
+        start, checkpoint, source, self.diverged_at = self._longest(hashes)
 
         self._live = offload.branch(source, start, hashes)
-        if start and _replaces(source, start):
+        if start and replaces(source.length, source.prompt_length, start):
             offload.truncate(source, 0)
         if old in offload.prefixes:
             self._checkpoint(old)
@@ -120,10 +139,19 @@ class PromptCache(NoCache):
         A prefill that stopped between two layers has left the earlier pages good, but not the recurrent state.
         """
         live, sequence = self._live, self._sequence
+        if live not in self._offload.prefixes:  # it was empty the last time
+            return
         length = sequence.position if sequence.is_intact or not self._is_recurrent else live.saved_to
         reply = np.array(sequence.tokens[len(live.hashes) : length], np.int64)
         live.hashes = np.concatenate([live.hashes[:length], reply])
         self._offload.truncate(live, length)
+
+    def _longest(self, hashes: Hashes) -> Match:
+        common = {known: common_length(known.hashes[: known.length], hashes) for known in self._offload.prefixes}
+        # The last token is always run, for its logits. Of equal matches the latest wins, as it needs the fewest copies.
+        matches = [(*self._resume(known, min(length, len(hashes) - 1)), known) for known, length in common.items()]
+        diverged_at = max((min(length, known.prompt_length) for known, length in common.items()), default=0)
+        return Match(*max(reversed(matches), key=lambda match: match[0], default=(0, None, self._live)), diverged_at)
 
     def _resume(self, known: CachedPrefix, limit: int) -> tuple[int, Future[Bytes] | None]:
         """The furthest position up to `limit` from which `known` can go on, and the checkpoint to restore for it."""
@@ -157,6 +185,6 @@ class PromptCache(NoCache):
             offload.fill(piece, copy(), nbytes)
 
 
-def _replaces(source: CachedPrefix, start: int) -> bool:
-    """Whether a prompt that goes on from `start` leaves out no more of `source` than some of its last reply."""
-    return start == source.length or start > max(source.prompt_length - MAX_STEP_ROWS, source.prompt_length // 2)
+def replaces(length: int, prompt_length: int, start: int) -> bool:
+    """Whether a prompt that goes on from `start` leaves out no more of a conversation than some of its last reply."""
+    return start == length or start > max(prompt_length - MAX_STEP_ROWS, prompt_length // 2)

@@ -66,7 +66,8 @@ def chat_job(
             constraints = LazyConstraints(chat, tokenizer, opened.model.vocab, conversation, opening, budget, lazy)
         parser = chat.parser(conversation, opening)
         reply = Reply(parser, tokenizer, stop_tokens, limits.stop_strings, conversation.single_call)
-        return Job(ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, constraints)
+        made = Job(ids, limits.max_tokens, sampling, reply, guide, limits.top_logprobs, preamble, constraints)
+        return replace(made, chat=request.greenroom_chat)
 
     return _with_choices(job, sampling, guide, limits.choices)
 

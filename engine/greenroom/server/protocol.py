@@ -275,3 +275,4 @@ class ConversationRequest(GenerationRequest, TemplateFields):
     reasoning_budget_tokens: Annotated[Int | None, aliases(*_BUDGET_NAMES)] = None
     reasoning_budget_message: Annotated[str, AfterValidator(_budget_message)] = ""
     reasoning: Lenient[Reasoning] = EMPTY_OBJECT
+    greenroom_chat: str | None = None  # the app sends its chat's id, for the disk cache

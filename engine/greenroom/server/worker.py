@@ -58,6 +58,7 @@ class Job:
     preamble: Callable[[], int] | None = None  # counts the prompt's tokens that come before the conversation itself
     constraints: LazyConstraints | None = None
     later_choices: Sequence[Callable[[], "Job"]] = ()  # each is made in its turn, since a guide may be large
+    chat: str | None = None  # the id of the app's chat, for the disk cache
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,12 @@ class _Run:
         arguments = job.prompt_ids, job.max_tokens, job.sampling, job.reply.stop_tokens
         try:
             for token in self._engine.generate(
-                *arguments, guide=job.guide, constraints=job.constraints, cancel=task.cancel, preamble=job.preamble
+                *arguments,
+                guide=job.guide,
+                constraints=job.constraints,
+                cancel=task.cancel,
+                preamble=job.preamble,
+                chat=job.chat,
             ):
                 if first := not self.begun:
                     self.begun, self.cached_tokens = True, self._engine.prompt_tokens_reused

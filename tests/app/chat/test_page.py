@@ -71,7 +71,7 @@ def test_enter_sends_and_the_reply_has_its_rate_and_fills_the_meter(user, ask, s
     user.qtbot.keyClicks(user.composer.editor, "one")
     user.press("Shift+Return")
     assert ask("two\u00a0!", "Hello") == ["one\ntwo\u00a0!"]
-    assert set(server.requests[0]) == {"messages", "stream", "stream_options"}
+    assert set(server.requests[0]) == {"messages", "stream", "stream_options", "greenroom_chat"}
     user.wait(lambda: user.last.summary.text() == "42.5 tok/s  ·  1 token  ·  Scripted model")
     assert user.composer.meter.text.text() == "101 / 32,768"
     user.composer.editor.insertPlainText("word " * 720)
@@ -303,7 +303,8 @@ def test_deleting_a_chat_names_the_damaged_file_that_holds_it_and_deletes_that_i
     later.dialog.checkBox().setChecked(also)
     next(button for button in later.dialog.buttons() if button.text() == "Delete").click()
     later.settle()
-    holders = [each.read_bytes() for each in tmp_path.iterdir() if b"onfidential" in each.read_bytes()]
+    contents = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
+    holders = [content for content in contents if b"onfidential" in content]
     assert later.titles == [] and holders == ([] if also else [damaged])
 
 

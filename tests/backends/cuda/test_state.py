@@ -1,14 +1,21 @@
 """Rejected rows, saved state, the forms of the KV cache, and the MTP layer."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from greenroom.backends.cuda import decoder
+from greenroom.backends.cuda.backend import CudaBackend
+from greenroom.generation.engine import Engine
 from greenroom.generation.inputs import embed
 from greenroom.kvcache.device_state import PAGE_TOKENS
+from greenroom.settings import Settings
+from greenroom.weights.gguf import GgufFile
 from tests.backends.cuda.test_backend import SMALL, errors, small, some_tokens
 from tests.support.feeding import decode_logits, load, prefill_logits, reference_logits
 from tests.support.mtp import expected_drafts
+from tests.support.random_conversations import ids, reply
 from tests.support.tiny import write_tiny, write_tiny_mtp
 
 
@@ -125,3 +132,19 @@ def test_a_second_sequence_must_wait_for_the_first_to_close_and_inherits_nothing
         backend.sequence.close()
         backend.sequence = backend.new_sequence()
         assert decode_logits(backend, model, tokens).tobytes() == expected.tobytes()
+
+
+def test_a_conversation_from_the_disk_cache_goes_on_with_the_same_bytes(new_gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
+    monkeypatch.setattr(Engine, "open_backend", lambda self, _: CudaBackend(self.model, self.settings, new_gpu()))
+    file = GgufFile(write_tiny(tmp_path / "small.gguf", "qwen4exp", "F32", **SMALL))
+    settings = Settings(device="cuda", max_context=256, expert_cache=9, short_read=8, prompt_cache=0.1)
+    with Engine(file, replace(settings, disk_cache="all")) as engine:
+        prompt = some_tokens(engine.model, 20)
+        follow_up = prompt + ids(reply(engine, prompt, 3)) + prompt[:12]
+    with Engine(file, settings) as running:
+        reply(running, prompt, 3)
+        expected = reply(running, follow_up, 2)
+    with Engine(file, replace(settings, disk_cache="all", kv_resident=16, max_context=264)) as restarted:
+        assert reply(restarted, follow_up, 2) == expected
+    assert restarted.prompt_tokens_reused == running.prompt_tokens_reused == 22

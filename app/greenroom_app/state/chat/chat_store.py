@@ -12,6 +12,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
+from greenroom.cache_folders import cache_root, chat_folder, delete_folders, make_folder
 from greenroom_app.state.chat.conversation import Conversation, Exchange
 from greenroom_app.state.chat.database import ChatEntry, Database
 
@@ -88,6 +89,7 @@ class ChatStore(QObject):
         self.remarks: list[str] = []
         self._wanted = ""
         self._writer = Writer(folder)
+        self._cache_root = cache_root()
         self._worker = ThreadPoolExecutor(1)  # Python finishes its queue before it exits
         self._calls: deque[tuple[Future[Report], Callable[[Any], None] | None, str]] = deque()
         # Polled, so that the worker never touches a QObject that the UI thread may be destroying.
@@ -124,7 +126,14 @@ class ChatStore(QObject):
         self._worker.submit(self._writer.hold, replace(chat, exchanges=exchanges, draft=chat.unsent, queued=()))
         self._call(lambda: None, lambda _: then())
 
+    def allow_caching(self, chat_id: str) -> None:
+        """Lets engines write the chat to the disk cache. If this fails, it is only cached in RAM."""
+        self._worker.submit(make_folder, chat_folder(self._cache_root, chat_id))
+
     def delete(self, chat_id: str) -> None:
+        """Its cached prompts go first, so that a kill cannot leave them behind without their chat."""
+        uncache = partial(delete_folders, self._cache_root, [chat_folder(self._cache_root, chat_id)])
+        self._call(uncache, refusal="The chat is still in the disk cache, which Settings can clear")
         self._call(partial(self._writer.delete, chat_id), refusal="The chat was not deleted")
         self.refresh()
 

@@ -235,10 +235,11 @@ class ChatSession(QObject):
             self._opening = None
         chat.add(exchange)
         self.errors.pop(exchange.id, None)
-        fields: dict[str, object] = dict(chat.options.sampling)
+        fields: dict[str, object] = {**chat.options.sampling, "greenroom_chat": chat.id}
         if self.can_reason and chat.options.effort:
             fields["reasoning_effort"] = chat.options.effort
         self.turn = Turn(chat, exchange, chat.options.sampling.get("max_tokens"))
+        self.chats.allow_caching(chat.id)
         self.chats.save(chat, [exchange], partial(self._ask, self.turn, chat.messages(), fields))
         self.chats.refresh()
         self.changed.emit()

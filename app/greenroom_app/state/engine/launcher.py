@@ -12,6 +12,7 @@ from greenroom_app.background import run_in_background
 from greenroom_app.state.engine.api_access import ApiAccess
 from greenroom_app.state.engine.api_client import Json
 from greenroom_app.state.engine.commands import Query
+from greenroom_app.state.engine.disk_cache import DiskCache
 from greenroom_app.state.engine.exit_reasons import Failure
 from greenroom_app.state.engine.log import Log
 from greenroom_app.state.engine.model_choice import ModelChoice
@@ -40,6 +41,7 @@ class Launcher(QObject):
         self.history = StatsHistory(self)
         self.access = ApiAccess(self.store, self)
         self.engine = Supervisor(self.access, self.log, self)
+        self.disk_cache = DiskCache(self)
         self.choice = choice
         self.on_disk = False  # whether the model can be planned without a download
         self.tuning_summary = ""

@@ -16,6 +16,8 @@ NAMES = {
     "draft": "MTP layer",
     "spec": "Verify step size",
     "prompt_cache": "Prompt cache",
+    "disk_cache": "Prompts kept on disk",
+    "disk_cache_size": "Disk cache size",
     "foresight_ahead": "Look-ahead",
     "foresight_budget": "Foresight budget",
     "vram_limit": "VRAM limit",
@@ -69,7 +71,9 @@ def setting_value(name: str, value: object) -> str:
         return "GPU" if value == "cuda" else "CPU"
     if name in ("vram_limit", "lock_limit"):
         return f"{value:.1f} GiB"
-    if name == "prompt_cache":
+    if name == "disk_cache":
+        return {"chats": "the app's chats", "all": "those of all clients"}.get(str(value), "none")
+    if name in ("prompt_cache", "disk_cache_size"):
         return f"{value:g} GiB" if value else "off"
     if name == "draft":
         return OFF if value == OFF else "on"  # a file's name is too long for the places where values stand

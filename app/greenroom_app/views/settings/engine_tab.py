@@ -20,9 +20,10 @@ from greenroom_app.views.common.widgets import (
     set_tone,
     show_progress,
 )
+from greenroom_app.views.settings.disk_cache_row import DiskCacheRow
 from greenroom_app.views.settings.setting_row import SettingRow
 
-FIRST_GROUPS = ("Machine", "Prompt", "Speculative decoding", "Cache", "Foresight")
+FIRST_GROUPS = ("Machine", "Prompt", "Disk cache", "Speculative decoding", "Cache", "Foresight")
 LAST_GROUP = "Diagnosis"
 ABOUT_TUNING = (
     "Times the alternatives for a minute or two, and keeps those that gain more than 3%. "
@@ -53,10 +54,12 @@ class EngineTab(QWidget):
             each.setStretch(0, 1)
         self.rows = {spec.name: SettingRow(spec) for spec in SPECS}
         groups = dict.fromkeys([*FIRST_GROUPS, *(spec.group for spec in SPECS if spec.group != LAST_GROUP), LAST_GROUP])
-        sections = [
-            section(group, card(*ruled(*(self.rows[spec.name] for spec in SPECS if spec.group == group))))
-            for group in groups
-        ]
+        cards: dict[str, list[QWidget]] = {
+            group: [self.rows[spec.name] for spec in SPECS if spec.group == group] for group in groups
+        }
+        self.disk_cache = DiskCacheRow(launcher.disk_cache)
+        cards["Disk cache"].append(self.disk_cache)
+        sections = [section(group, card(*ruled(*rows))) for group, rows in cards.items()]
         self.setLayout(column(card(*ruled(running, tuning)), *sections, row(self.reset, None), spacing=18))
 
         for setting in self.rows.values():

@@ -1,0 +1,71 @@
+"""The disk cache's key. State on disk is used only by an engine that would have computed the same bytes."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import greenroom
+from greenroom.backends.base import Backend
+from greenroom.hub.checksums import content_digest
+from greenroom.kvcache.device_state import SequenceMemory
+from greenroom.native.library import FILE_NAME
+from greenroom.progress import Progress
+from greenroom.settings import Settings
+from greenroom.weights.mapped_file import MappedFile
+
+BIT_SETTINGS = "device", "backend", "kv", "prefill", "short_read"
+"""With the model and its MTP file, these decide the logits' bytes. All other settings only place things."""
+
+_COMPUTING_PACKAGES = "backends", "experts", "generation", "kvcache", "models", "native", "weights"
+
+
+class CacheKey:
+    """All but the model's content is noted at once, since an update may replace the engine's files while it runs."""
+
+    def __init__(
+        self, files: list[MappedFile], settings: Settings, backend: Backend[Any], memory: SequenceMemory
+    ) -> None:
+        self._files = files
+        gpu = backend.describe().get("gpu") if settings.device == "cuda" else None
+        self._rest = {
+            "settings": [getattr(settings, name) for name in BIT_SETTINGS],
+            "layout": memory.layout,
+            "build": engine_build(),
+            "gpu": None if gpu is None else [gpu.get("name"), gpu.get("architecture"), *_cuda_build()],
+        }
+
+    def __call__(self, progress: Progress) -> str:
+        """A file whose SHA-256 is not known yet is read whole."""
+        model = [content_digest(file.path, file.stamp, progress) for file in self._files]
+        return hashlib.sha256(json.dumps([model, self._rest]).encode()).hexdigest()[:32]
+
+
+@cache
+def engine_build() -> list[str]:
+    """By content, since a version number does not change with each commit."""
+    folders = [Path(root, package) for root in greenroom.__path__ for package in _COMPUTING_PACKAGES]
+    files = (path for folder in folders for pattern in ("*.py", FILE_NAME) for path in folder.rglob(pattern))
+    return [_digest(files), sys.platform, np.__version__]
+
+
+@cache
+def _cuda_build() -> list[str]:
+    from importlib.metadata import distributions
+
+    import torch
+
+    from greenroom.backends.cuda.compiler import source_folder
+
+    sources = (path for pattern in ("*.cuh", "*.h") for path in source_folder().parent.rglob(pattern))
+    libraries = (found.version for name in ("nvidia-cuda-nvrtc", "nvidia-cublas") for found in distributions(name=name))
+    return [_digest(sources), str(torch.__version__), *libraries]
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(sorted({hashlib.sha256(path.read_bytes()).digest() for path in paths}))).hexdigest()
