@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 Source = Literal["schema", "grammar"]
 """What the user wrote: a JSON schema, or GBNF."""
 
-_GBNF_ITEMS = 1_000_000  # Earley items for one mask. GBNF is parsed a character at a time, so it needs more than JSON
-
 
 class Guide:
     """The state of one reply in its grammar."""
@@ -99,8 +97,7 @@ class GuideFactory:
             if self._index is None:
                 words = _Vocabulary(self._tokenizer, self._vocab, self._stop_tokens, self._tags)
                 self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=self._stop_tokens)
-        limits = llguidance.LLParserLimits(step_max_items=_GBNF_ITEMS) if source == "grammar" else None
-        return Guide(llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits), self._stop_tokens, source)
+        return Guide(llguidance.LLMatcher(self._index, grammar, log_level=0), self._stop_tokens, source)
 
 
 class _Vocabulary:
