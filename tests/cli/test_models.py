@@ -50,6 +50,14 @@ def test_list_gives_every_model_a_safe_name_of_its_own(cli, pc):
     assert "damaged" in table.err and "is loaded" in cli("stop", "granite").err
 
 
+def test_a_converted_model_goes_by_its_repository_and_rm_leaves_its_source(cli, pc):
+    converted = pc.put(own_path("owner/tuned"))
+    sources = pc.put(pc.hub / "models--owner--tuned" / "config.json"), pc.put(pc.models / "granite/model.safetensors")
+    assert list(listed(cli)) == ["tuned"] and cli("rm", "granite").status == 2
+    assert f"stays in {sources[0].parent}" in cli("rm", "owner/tuned").err
+    assert not converted.exists() and all(path.exists() for path in sources)
+
+
 def test_rm_deletes_a_model_with_its_shards_checksums_and_unfinished_parts(cli, pc):
     folders.remember_folder(catalogue.STARTER.repository, pc.root / "drive")
     names = "big-00001-of-00002.gguf", "big-00002-of-00002.gguf", "big-00002-of-00002.gguf.sha256"

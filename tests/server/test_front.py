@@ -177,6 +177,8 @@ def test_an_idle_model_is_unloaded_and_an_unload_waits_for_the_reply(front, caps
 
 
 def test_rm_unloads_first(front, pc):
-    complete(front, "c")
+    assert ollama.Client(front.url, headers=KEY).generate("c", "Hi", options={"num_predict": 2}).model == "c"
+    mapped = [each.path for each in psutil.Process(loaded(front)["c"]).parent().memory_maps()]
+    assert not [path for path in mapped if path.endswith(".gguf") or "torch" in path]  # Windows deletes no mapped file
     run_rm(["c"])
     assert not loaded(front) and not pc.paths["c"].exists() and "c" not in states(front)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from greenroom.cli.agents import AGENTS, Endpoint
 from greenroom.cli.flags import SettingFlags
-from greenroom.cli.servers import ask, loaded_models, send
+from greenroom.cli.servers import ask, models_by_server, send
 from greenroom.cli.terminal import note
 from greenroom.errors import EngineFault, UserError
 from greenroom.hub import catalogue
@@ -19,7 +19,7 @@ from greenroom.hub.installed import Installed, Inventory, digest_of_path, find_n
 from greenroom.installation import greenroom_command
 from greenroom.paths import data_home
 from greenroom.server.listener import LISTENING
-from greenroom.server.registry import Registered, running_servers
+from greenroom.server.registry import Registered
 
 _SHORT_CONTEXT = 16_384  # an agent's instructions and tools alone take about this
 _END_SECONDS = 2.0  # waited for the server, which ends by itself but may still serve another agent
@@ -45,13 +45,14 @@ def run_launch(agent: str, name: str | None, arguments: Sequence[str], given: Se
 @contextmanager
 def _endpoint(name: str | None, given: SettingFlags) -> Iterator[Endpoint]:
     """A model that is loaded already is used where it is, also in the app."""
-    chosen = None if name is None else _choose(name)
+    chosen, servers = None if name is None else _choose(name), models_by_server()
     usable = [
         (server, model)
-        for server, model in loaded_models()
+        for server, models in servers.items()
+        for model in models
         if "completion" in model["capabilities"] and (not chosen or model["digest"] == digest_of_path(chosen.path))
     ]
-    server = usable[0][0] if usable else next((each for each in running_servers() if each.switches), None)
+    server = usable[0][0] if usable else next((each for each in servers if each.switches), None)
     if server and given.typed:
         raise UserError(f"The server at {server.url} has its own settings. Leave out {given.typed[0]}, or end it.")
     if server and not server.switches:

@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
+from pathlib import Path
 
 from greenroom.cli.servers import Json, ask, loaded_models
 from greenroom.cli.terminal import note, show, show_json
 from greenroom.errors import UserError
-from greenroom.hub import catalogue
+from greenroom.hub import catalogue, folders
 from greenroom.hub.installed import Inventory, digest_of_path, find_named, plain_name
 from greenroom.hub.remove import own_files, remove
 from greenroom.server.registry import Registered
@@ -71,6 +72,10 @@ def run_rm(names: Sequence[str]) -> None:
     _unload([(server, model) for server, model in loaded_models() if model["digest"] in digests])
     for files, name in doomed.items():
         show(f"Deleted {name} ({_size(remove(files))})")
+        if (model := find_named(models, name)) and model.repository:
+            caches = folders.hub_cache(), folders.checkpoint_cache(files[0].parent)
+            for source in filter(Path.is_dir, {cache / folders.cache_name(model.repository) for cache in caches}):
+                note(f"What it was converted from stays in {source}, as other programs may use it.")
 
 
 def _unload(loaded: Sequence[tuple[Registered, Json]]) -> None:

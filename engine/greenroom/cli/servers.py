@@ -4,6 +4,7 @@ import json
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 
+from greenroom.cli.terminal import note
 from greenroom.errors import EngineFault, UserError
 from greenroom.server.registry import Registered, running_servers
 
@@ -32,6 +33,16 @@ def ask(server: Registered, path: str, body: Json | None = None) -> Json:
     return answer
 
 
+def models_by_server() -> dict[Registered, list[Json]]:
+    """Their entries of /api/ps. A server that is ending no longer answers, and is left out."""
+    models = {}
+    for server in running_servers():
+        try:
+            models[server] = ask(server, "/api/ps")["models"]
+        except EngineFault as error:
+            note(str(error))
+    return models
+
+
 def loaded_models() -> list[tuple[Registered, Json]]:
-    """Every server's entries of /api/ps."""
-    return [(server, model) for server in running_servers() for model in ask(server, "/api/ps")["models"]]
+    return [(server, model) for server, models in models_by_server().items() for model in models]

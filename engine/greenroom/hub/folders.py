@@ -47,6 +47,11 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(chosen)).expanduser()
 
 
+def checkpoint_cache(folder: Path) -> Path:
+    """Where the safetensors of a model go that is pulled to `folder`."""
+    return hub_cache() if folder == default_models_folder() else folder / "checkpoints"
+
+
 def cache_name(repository: str) -> str:
     """That of a repository's folder in Hugging Face's cache."""
     return f"models--{repository.replace('/', '--')}"

@@ -14,7 +14,7 @@ from greenroom.errors import UserError
 from greenroom.files import size_of
 from greenroom.hub import catalogue, checksums
 from greenroom.hub.discover import Found, model_file, model_files
-from greenroom.hub.resolve import own_path
+from greenroom.hub.resolve import own_path, repository_of
 from greenroom.models import load_model
 from greenroom.paths import data_home
 from greenroom.weights.gguf import GgufFile
@@ -31,6 +31,7 @@ class Installed:
     source: str
     embeds: bool  # it is an embedding model
     problem: str | None  # why the engine cannot run it
+    repository: str | None = None  # that Greenroom converted it from. It selects the model too
 
 
 class Inventory:
@@ -49,8 +50,10 @@ class Inventory:
             with suppress(OSError):  # it has just been deleted
                 stamp = file.path.absolute(), file.size_bytes, file.path.stat().st_mtime
                 self._inspected[stamp] = known[stamp] if stamp in known else _inspect(file.path)
-                name = short_names.get(file.path) or re.sub(r"[^\w.+-]+", "-", file.title).strip("-") or "model"
-                models.append(Installed(name, *stamp, file.source, *self._inspected[stamp]))
+                repository = repository_of(file.path)
+                title = repository.partition("/")[2] if repository else file.title
+                name = short_names.get(file.path) or re.sub(r"[^\w.+-]+", "-", title).strip("-") or "model"
+                models.append(Installed(name, *stamp, file.source, *self._inspected[stamp], repository))
         taken = Counter(model.name.lower() for model in models)
         for at, model in enumerate(models):
             if taken[model.name.lower()] > 1 and model.path not in short_names:
@@ -65,7 +68,8 @@ def plain_name(name: str) -> str:
 
 
 def find_named(models: Iterable[Installed], name: str) -> Installed | None:
-    return next((model for model in models if plain_name(model.name) == plain_name(name)), None)
+    names = ((model, each) for model in models for each in (model.name, model.repository) if each)
+    return next((model for model, each in names if plain_name(each) == plain_name(name)), None)
 
 
 def unknown_model(name: str) -> UserError:

@@ -18,7 +18,8 @@ from greenroom.paths import default_models_folder
 def own_files(name: str, models: Sequence[Installed]) -> list[Path]:
     """What `remove` may delete for this name, the first shard first. A download need not be finished."""
     model = find_named(models, name)
-    for published in filter(None, (each for entry in catalogue.ENTRIES for each in (entry, entry.mtp))):
+    downloads = (each for entry in catalogue.ENTRIES if not entry.converted_bytes for each in (entry, entry.mtp))
+    for published in filter(None, downloads):
         folder = folders.folder_of(published.name) / published.name
         files = [folder / file.name for file in published.files]
         begun = any(path.is_file() for file in files for path in _with_companions(file))

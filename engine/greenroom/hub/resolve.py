@@ -78,6 +78,12 @@ def own_path(name: str) -> Path:
     return _from_hub(entry.repository if entry else name, None).path
 
 
+def repository_of(path: Path) -> str | None:
+    """The reverse of `own_path`, for a file that was converted from a repository."""
+    repository = path.name.removesuffix(_converted("")).replace("--", "/")
+    return repository if re.fullmatch(_REPOSITORY, repository, re.ASCII) and own_path(repository) == path else None
+
+
 def _look_up(name: str, folder: Path | None) -> Path | Recipe:
     if name == catalogue.DEMO:
         return Recipe(own_path(name), demo.write_demo)

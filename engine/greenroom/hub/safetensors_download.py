@@ -10,7 +10,6 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 
 from greenroom.errors import UserError
 from greenroom.hub import catalogue, checksums, client, folders, http_download, range_requests, safetensors_folder
-from greenroom.paths import default_models_folder
 from greenroom.progress import Progress, silent
 
 
@@ -25,10 +24,10 @@ def cached_snapshot(repository: str, cache: Path) -> Path | None:
 def fetch_safetensors(repository: str, progress: Progress = silent, chosen: Path | None = None) -> Path:
     """The folder of a whole model. What an attempt in another folder than `chosen` fetched moves along."""
     earlier = folders.folder_of(repository)
-    cache = _cache_in(chosen or earlier)
+    cache = folders.checkpoint_cache(chosen or earlier)
     with client.explained(repository, cache):
         if not (whole := cached_snapshot(repository, folders.hub_cache()) or cached_snapshot(repository, cache)):
-            _take_over(repository, _cache_in(earlier), cache, progress)
+            _take_over(repository, folders.checkpoint_cache(earlier), cache, progress)
         folders.remember_folder(repository, chosen or earlier)
         if whole:
             return whole
@@ -48,13 +47,9 @@ def fetch_safetensors(repository: str, progress: Progress = silent, chosen: Path
     return folder
 
 
-def _cache_in(folder: Path) -> Path:
-    return folders.hub_cache() if folder == default_models_folder() else folder / "checkpoints"
-
-
 def fetch_config(repository: str) -> Path:
     """A folder that holds the config, and perhaps no more."""
-    cache = _cache_in(folders.folder_of(repository))
+    cache = folders.checkpoint_cache(folders.folder_of(repository))
     with client.explained(repository, cache):
         whole = cached_snapshot(repository, folders.hub_cache()) or cached_snapshot(repository, cache)
         return whole or client.ask(lambda: _resume_or_begin(repository, cache), client.CONTACT_SECONDS)[0]

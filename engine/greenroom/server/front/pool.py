@@ -35,7 +35,7 @@ class Member:
     footprint: Footprint | None = None  # None while it waits for room
     running: dict[str, Any] | None = None  # its entry of /api/ps, once it is loaded
     failure: ApiError | None = None  # why it was not loaded
-    leaving: bool = False  # it takes no more requests, and ends after its last
+    leaving: str = ""  # why it takes no more requests, and ends after its last
 
     @property
     def model(self) -> Installed:
@@ -95,16 +95,16 @@ class Pool:
         finally:
             self._open[model.path] -= 1
 
-    async def unload(self, path: Path) -> None:
+    async def unload(self, path: Path, reason: str = "a client asked") -> None:
         """Returns once its requests are answered and its memory is free."""
         if member := self.members.get(path):
-            member.leaving = True
+            member.leaving = reason
             self._notify()
             await self._until(lambda: self.members.get(path) is not member)
 
     async def close(self) -> None:
         """Call it once no request is left."""
-        await asyncio.gather(*map(self.unload, list(self.members)))
+        await asyncio.gather(*[self.unload(path, "the server ends") for path in self.members])
 
     def _is_open(self, path: Path) -> bool:
         member = self.members.get(path)
@@ -117,26 +117,26 @@ class Pool:
         return member
 
     async def _run(self, member: Member) -> None:
-        child, name, reason = member.child, member.model.name, "it could not be loaded"
+        child, name = member.child, member.model.name
         try:
             async with self._turn:
                 await self._make_room(member)
             if member.footprint:
                 self._log.write(f"Loading {name}")
                 await self._load(member, member.footprint)
-                reason = await self._stay(member)
+                member.leaving = await self._stay(member)
         except UserError as error:
             member.failure = ApiError(400, f"{name} cannot be loaded. {error}", "model_not_loaded", "model")
         except Exception as error:
             member.failure = api_error(error)
         finally:
-            member.leaving = True
+            member.leaving = member.leaving or "it could not be loaded"
             self._notify()
             await child.stop()
             if member.footprint:
                 if member.footprint.on_gpu:
                     await asyncio.to_thread(wait_until_freed, child.pid)
-                self._log.write(f"Unloaded {name}: {reason}")
+                self._log.write(f"Unloaded {name}: {member.leaving}")
             del self.members[member.model.path]
             self._notify()
 
@@ -157,7 +157,7 @@ class Pool:
                     return
                 evicted = [] if any(each.users for each in others) else [each for each in others if not each.leaving]
                 for each in evicted:
-                    each.leaving = True
+                    each.leaving = f"{member.model.name} needs the room"
                 if evicted or others != self._in_the_way:
                     self._in_the_way = others
                     self._notify()
@@ -182,14 +182,14 @@ class Pool:
 
     async def _stay(self, member: Member) -> str:
         """Returns when the model is to be unloaded, with the reason."""
-        checked, reason = member.last_used, "it was asked to, or made room"
+        checked = member.last_used
         while not member.child.has_ended:
             if not member.users and (member.leaving or member.seconds_left <= 0):
-                return reason if member.leaving else "it was idle"
+                return member.leaving or "it was idle"
             if checked != member.last_used:
                 checked = member.last_used
                 if (await member.child.get("/health")).get("status") == "failed":
-                    member.leaving, reason = True, "it had a lasting fault"
+                    member.leaving = "it had a lasting fault"
                 continue
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if member.users or math.isinf(left := member.seconds_left) else left):
