@@ -59,9 +59,9 @@ def nvml(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: count(1))
     monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: count(-1))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: answer(uuid == "GPU-aaaa", state))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda card: answer(card.free is not None, card))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentDriverModel", lambda card: card.model)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetDisplayActive", lambda card: card.display)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda gpu: answer(gpu.free is not None, gpu))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentDriverModel", lambda gpu: gpu.model)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetDisplayActive", lambda gpu: gpu.display)
     monkeypatch.setattr(vram_budget, "_is_windows", lambda: False)
     monkeypatch.setattr(vram_budget.platform, "release", lambda: "6.8.0-45-generic")
     return state

@@ -94,7 +94,7 @@ def test_a_corrupt_download_is_deleted_and_the_torch_in_place_stays(serving, fol
 @pytest.mark.parametrize(
     ("wheel", "message", "left"),
     [
-        (torch_wheel(card=False), r"CUDA did not start \(Found no NVIDIA driver.*Update", {".part"}),
+        (torch_wheel(has_gpu=False), r"CUDA did not start \(Found no NVIDIA driver.*Update", {".part"}),
         (torch_wheel(more={"torch/__init__.py": "import os; os._exit(9)"}), "did not load.*status 9", {".part"}),
         (torch_wheel(more={"../outside.py": ""}), "not a wheel.*outside.py", set()),
         (BALLAST, "not a wheel", set()),
@@ -218,11 +218,11 @@ def test_a_killed_download_leaves_a_working_engine_and_the_doctor_names_the_way_
 
 @needs_symlinks
 @pytest.mark.parametrize(
-    ("card", "cause"), [({"driver": "552.22", "cuda": 12040}, "Update the driver"), ({"capability": (6, 1)}, "too old")]
+    ("gpu", "cause"), [({"driver": "552.22", "cuda": 12040}, "Update the driver"), ({"capability": (6, 1)}, "too old")]
 )
-def test_no_download_for_a_gpu_that_could_not_use_it(tmp_path, card, cause):
+def test_no_download_for_a_gpu_that_could_not_use_it(tmp_path, gpu, cause):
     pc = Installation(tmp_path)
-    pc.plug_in(**card)
+    pc.plug_in(**gpu)
     with local_index(wheel_name("cu130"), WHEEL) as index:
         pc.env["GREENROOM_TORCH_INDEX"] = index.url
         refusal = run(pc, "runtime")

@@ -265,7 +265,7 @@ class Life:
 
     def fetch_the_runtime_in_the_wizard(self):
         """With stand-ins for the GPU and for its torch."""
-        (card := self.folder / "engine" / "DLLs" / "pynvml.py").write_text(nvml())
+        (fake_nvml := self.folder / "engine" / "DLLs" / "pynvml.py").write_text(nvml())
         speeds = self.pc.work / "another home" / "speeds.json"
         with local_index(WHEEL.format("cu130"), torch_wheel()) as index:
             home = {"GREENROOM_HOME": self.pc.windows(speeds.parent), "GREENROOM_TORCH_INDEX": index.url}
@@ -275,7 +275,7 @@ class Life:
             # Only a probe that has had a CUDA build can have measured PCIe.
             eventually(lambda: speeds.exists() and "RTX 4070" in speeds.read_text())
         self.pc.screenshot("runtime")
-        card.unlink()
+        fake_nvml.unlink()
 
     def uninstall_while_the_app_runs(self):
         replies = self.replies()

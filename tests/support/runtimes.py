@@ -24,11 +24,11 @@ from unittest.mock import MagicMock
 from torch.version import __version__
 
 def ones(size, device="cpu"):
-    if device == "cuda" and not {card}:
+    if device == "cuda" and not {has_gpu}:
         raise RuntimeError("Found no NVIDIA driver on your system.")
     return MagicMock(__matmul__=lambda *_: size)
 
-for name in ("compiler", "driver", "launch") * {card}:
+for name in ("compiler", "driver", "launch") * {has_gpu}:
     sys.modules["greenroom.backends.cuda." + name] = MagicMock()
 """
 
@@ -69,9 +69,9 @@ def nvml(capability=(8, 9), driver="581.29", cuda=13000):
     return NVML.format(capability=capability, driver=driver, cuda=cuda)
 
 
-def torch_wheel(build="cu130", card=True, more=()):
+def torch_wheel(build="cu130", has_gpu=True, more=()):
     files = {
-        "torch/__init__.py": _TORCH.format(card=card and build != "cpu"),
+        "torch/__init__.py": _TORCH.format(has_gpu=has_gpu and build != "cpu"),
         "torch/version.py": f"__version__ = '{TORCH_VERSION}+{build}'\ncuda = {None if build == 'cpu' else '13.0'!r}\n",
         "cuda/__init__.py": "",
         "cuda/bindings.py": _CUDA_BINDINGS,
@@ -117,9 +117,9 @@ class Installation:
         (self.packages / "runtime.pth").write_text(f"import sys; sys.path.append({str(self.runtime)!a})")
         self.env = {**os.environ, "GREENROOM_HOME": str(prefix / "home"), "no_proxy": "*"}
 
-    def plug_in(self, **card):
+    def plug_in(self, **gpu):
         (self.packages / "pynvml.py").unlink()
-        (self.packages / "pynvml.py").write_text(nvml(**card))
+        (self.packages / "pynvml.py").write_text(nvml(**gpu))
 
 
 SYMLINKS = sys.platform != "win32"
