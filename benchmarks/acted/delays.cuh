@@ -20,7 +20,7 @@ struct Links {
     }
 };
 
-// Takes `ns`, and then marks the time and the link's progress.
+// Takes `ns`, and then marks the time and PCIe's progress.
 __global__ void spend(int64_t ns, Links links, Marks *marks) {
     await_inputs();
     if (threadIdx.x > 0) return;
@@ -38,7 +38,7 @@ struct Rates {
 };
 
 // Comes between a step's experts and their sum. It takes the extra time that slower VRAM needs for the distinct
-// experts there, and holds the pool's answer back until the PC's RAM could have served both the pool and the link.
+// experts there, and holds the pool's answer back until the PC's RAM could have served both the pool and PCIe.
 // The pool is told of that delay, so that the governor sees what it would on the PC.
 __global__ void pace_experts(const int *experts, const int64_t *slots, int pairs, int64_t expert_bytes, int64_t ns,
                              int64_t output_bytes, Rates rates, Links links, Marks *marks, Doorbell *doorbell,

@@ -156,6 +156,6 @@ typedef struct {
 } gr_attention;
 
 // A row sees its `kept` blocks and what follows its last whole block. If `kept` is null it sees its last `window`
-// tokens, or all if that is 0. Overwrites `query` and `key`. If `query` is null it only stores keys and values.
+// tokens, or all if that is 0. Overwrites `query` and `key`. If `query` is null it only fills the KV cache.
 GR_API gr_status gr_attend(gr_pool *pool, const gr_attention *block, int position, int rows, float *query, float *key,
                            const float *value, const int32_t *kept, float *out);

@@ -8,7 +8,7 @@
 #include "fetch.cuh"
 
 constexpr int TILE_THREADS = 256, TILE_TOKENS = 96, TILE_COLUMNS = 4 * GR_GROUP;
-constexpr int EXACT_ROWS = 8;  // as in footprint.py
+constexpr int EXACT_ROWS = 8;  // as in cuda_memory.py
 
 struct ExpertJob {
     int64_t expert;

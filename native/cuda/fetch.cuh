@@ -17,7 +17,7 @@ struct LinkClock {
     int64_t stream_through;  // when the copy stream's last booking ends
 };
 
-// A slower PCIe link, acted out: every copy books its time on its direction's clock.
+// Simulates slower PCIe: every copy books its time on its direction's clock.
 struct Link {
     LinkClock *clock;  // null at full speed
     int64_t picoseconds_a_byte;
@@ -40,7 +40,7 @@ GR_FN void wait_until(int64_t time) {
 }
 
 // Goes around a copy engine's transfers: it waits for the time of those before it, and books that of those after it.
-// Where they follow each other, this kernel's own wait for a multiprocessor is not held against the link.
+// Where they follow each other, this kernel's own wait for a multiprocessor is not counted as PCIe's time.
 __global__ void pace_link(Link link, int64_t bytes, int follows) {
     if (threadIdx.x > 0) return;
     int64_t start = follows ? link.clock->stream_through : nanoseconds();

@@ -1,4 +1,4 @@
-"""The governor, fed made-up measurements of links and pools of known speed."""
+"""The governor, fed made-up measurements of PCIe and thread pools of known speed."""
 
 import numpy as np
 import pytest

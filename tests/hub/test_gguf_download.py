@@ -69,7 +69,7 @@ def hub(files, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "ENTRIES", (entry,))
     monkeypatch.setattr(gguf_download, "FIRST_HEADER_BYTES", 1024)
     monkeypatch.setattr(http_download, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(http_download, "RANGE_BYTES", (1 << 30,) * 2)  # test_transfer.py has several connections
+    monkeypatch.setattr(http_download, "RANGE_BYTES", (1 << 30,) * 2)  # test_http_download.py has several ranges
     with local_hub(files) as server:
         server.entry, server.variables = entry, use_hub(server.socket, tmp_path, monkeypatch)
         yield server

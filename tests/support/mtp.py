@@ -1,6 +1,6 @@
 """Multi-token prediction in float32, from the published description and the files' tensor names.
 
-It has no cache and shares no arithmetic with the engine: every position is computed afresh for each guess. Only the
+It has no cache and shares no arithmetic with the engine: every position is computed afresh for each draft. Only the
 main model's residual streams come from the reference backend.
 """
 

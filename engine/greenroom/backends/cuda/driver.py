@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through torch for memory, streams and CUDA graphs, and the driver for kernels and copies."""
+"""An NVIDIA GPU, through torch for memory and events, and the driver for streams, kernels, CUDA graphs and copies."""
 
 import ctypes
 import gc
@@ -85,7 +85,7 @@ class CudaGpu:
         self._held: list[torch.Tensor] = []
         self._locked: list[NDArray[np.uint8]] = []
         self._shared: list[NDArray[np.uint8]] = []  # launches hold only addresses
-        self._pinned_edges = np.empty(0, np.int64)  # where each of both lists starts and ends, in order
+        self._pinned_edges = np.empty(0, np.int64)  # sorted starts and ends of the arrays in those two lists
         with self.working():
             # A step cannot do without shared RAM, so it is pinned before the host copies use up the system's limit.
             self._spare = self._allocate_pinned(_SHARED_BYTES)

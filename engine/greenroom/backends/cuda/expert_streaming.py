@@ -130,8 +130,8 @@ class ExpertStream:
             self._copy_ahead()
 
     def _on_demand(self, layer: int) -> Iterator[Wave]:
-        """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end. That has
-        the pageable ones, which cost PCIe a copy in RAM."""
+        """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end. The
+        pageable ones come last, since PCIe would need them copied to pinned RAM first."""
         tier, share, half = self._tier, self.cpu_share, len(self._ring) // 2
         self._gpu.synchronize(self._is_routed)
         routing = self._reports[-1].ravel()
