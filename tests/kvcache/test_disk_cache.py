@@ -250,14 +250,15 @@ def test_only_what_the_user_has_allowed_reaches_the_disk(start, root, setting, c
         assert not any(path.stat().st_mode & 0o077 for path in (root, *root.rglob("*")))
 
 
-def test_a_chats_files_hold_nothing_that_another_client_left_in_the_same_memory(tmp_path, root):
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_a_chats_files_hold_nothing_that_another_client_left_in_the_same_memory(tmp_path, root, kv):
     file = GgufFile(write_tiny(tmp_path / "model.gguf", "gpt-oss"))
     contents = []
     for seed in 1, 2:
         make_folder(folder := chat_folder(root, str(seed)))
-        with Engine(file, Settings(max_context=256, prefill=128, prompt_cache=0.1)) as engine:
+        with Engine(file, Settings(max_context=256, prefill=128, prompt_cache=0.1, kv=kv)) as engine:
             turn(engine, text(seed, 200), 1)
-            turn(engine, text(3, 32), 1, chat=str(seed))
+            turn(engine, text(3, 37), 1, chat=str(seed))
         contents.append({path.read_bytes() for path in folder.glob("*.state")})
     assert contents[0] == contents[1] and len(contents[0]) == 2
 

@@ -9,8 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from greenroom.models.blocks import KV_TILE
-
 Bytes = NDArray[np.uint8]
 
 PAGE_TOKENS = 256
@@ -39,6 +37,8 @@ class Region:
     nbytes: int
     page_bytes: int = 0  # what each PAGE_TOKENS positions take, in order. 0 for recurrent state
     in_ram: bool = False  # although the device is a GPU
+    blank: Callable[[Bytes, int], None] | None = None
+    """Zeroes its part of a page from this position on, if that part interleaves its positions."""
 
 
 class SequenceMemory:
@@ -89,13 +89,16 @@ class SequenceMemory:
         self._copy(self._paged, page, data, to_device=True)
 
     def blanked(self, page: Bytes, tokens: int) -> Bytes:
-        """A saved page without what other conversations have left behind its first `tokens`, rounded up to a tile."""
-        if (kept := -(-tokens // KV_TILE) * KV_TILE) == PAGE_TOKENS:
+        """A saved page without what other conversations have left behind its first `tokens`."""
+        if tokens == PAGE_TOKENS:
             return page
         page, at = page.copy(), 0
         for region in self._paged:
-            page[at + region.page_bytes * kept // PAGE_TOKENS : at + region.page_bytes] = 0
-            at += region.page_bytes
+            part = page[at : (at := at + region.page_bytes)]
+            if region.blank:
+                region.blank(part, tokens)
+            else:
+                part[len(part) * tokens // PAGE_TOKENS :] = 0
         return page
 
     def close(self) -> None:

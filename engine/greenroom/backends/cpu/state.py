@@ -1,6 +1,8 @@
 """One sequence's KV cache and recurrent state, in the structures that the native library takes."""
 
 import ctypes
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from greenroom.backends.cpu.weights import NativeWeights
 from greenroom.backends.cpu.workspace import reserve
 from greenroom.experts.slot_memory import RamSlots
-from greenroom.kvcache.device_state import PAGE_TOKENS, Region, SequenceMemory
+from greenroom.kvcache.device_state import PAGE_TOKENS, Bytes, Region, SequenceMemory
 from greenroom.models.blocks import GROUP, KV_TILE, Attention, DeltaNet, Indexer, Model, Rope
 from greenroom.native import structures
 from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
@@ -45,12 +47,18 @@ class SequenceState:
         """A convolution goes by its taps."""
         return self._structures[block]
 
-    def _state(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, row_tokens: int = 0) -> NDArray[Any]:
+    def _state(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike = np.float32,
+        row_tokens: int = 0,
+        blank: Callable[[Bytes, int], None] | None = None,
+    ) -> NDArray[Any]:
         """With `row_tokens`, each row stands for that many positions. It is paged if no row lies in two pages."""
         array = reserve(shape, dtype)
         page_rows = PAGE_TOKENS // row_tokens if row_tokens and PAGE_TOKENS % row_tokens == 0 else 0
         self._arrays.append(array)
-        self._regions.append(Region(array.ctypes.data, array.nbytes, page_rows * array[0].nbytes))
+        self._regions.append(Region(array.ctypes.data, array.nbytes, page_rows * array[0].nbytes, blank=blank))
         return array
 
     def _add_convolution(self, taps: Tensor, dilation: int) -> None:
@@ -83,7 +91,8 @@ class SequenceState:
         tokens = block.cached_tokens(self._max_context, self._prefill)
         head_bytes = block.head_size // GROUP * (GROUP + 2) if self._int8 else 2 * block.head_size
         shape = (-(-tokens // KV_TILE), block.kv_heads, head_bytes * KV_TILE)
-        keys, values = (self._state(shape, np.uint8, 0 if block.window else KV_TILE) for _ in range(2))
+        blanks = (partial(_blank_tiles, block, self._int8, are_keys) for are_keys in (True, False))
+        keys, values = (self._state(shape, np.uint8, 0 if block.window else KV_TILE, blank) for blank in blanks)
         self._structures[block] = structures.Attention(
             rope=self._weights.rope(block.rope),
             query_norm=block.query_norm and self._weights.floats(block.query_norm),
@@ -121,3 +130,14 @@ class SequenceState:
             ring=ring,
             epsilon=self._epsilon,
         )
+
+
+def _blank_tiles(block: Attention, int8: bool, are_keys: bool, page: Bytes, tokens: int) -> None:
+    """Zeroes a page's keys or values after its first `tokens`. greenroom.h has a tile's layout."""
+    tiles, (last, kept) = page.reshape(PAGE_TOKENS // KV_TILE, block.kv_heads, -1), divmod(tokens, KV_TILE)
+    tiles[last + 1 :] = 0
+    scale_bytes, value_bytes = (2 * KV_TILE * block.head_size // GROUP, 1) if int8 else (0, 2)
+    for tile in tiles[last]:
+        tile[:scale_bytes].reshape(-1, 2 * KV_TILE)[:, 2 * kept :] = 0
+        by_token = tile[scale_bytes:].reshape(-1, KV_TILE, value_bytes * (1 if are_keys else block.head_size))
+        by_token[:, kept:] = 0
