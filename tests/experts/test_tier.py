@@ -239,7 +239,7 @@ def test_past_the_lock_limit_each_layer_has_the_same_share_pinned(mixed):
     class Gpu(SpoilingSlots):
         reaches_pageable_ram, pinned = False, 0
 
-        def lock(self, store):
+        def pin(self, store):
             self.pinned += store.nbytes
             return store.ctypes.data
 
@@ -372,7 +372,7 @@ def test_memory_that_cannot_be_had_or_pinned_is_done_without_and_named(mixed, mo
     class Unlockable(RamSlots):
         reaches_pageable_ram = False
 
-        def lock(self, store):
+        def pin(self, store):
             return False
 
     fresh, grants = host_copies._fresh_pages, iter([True, False, True])
@@ -388,7 +388,7 @@ def test_a_step_copies_from_where_the_gpu_finds_a_host_copy(mixed):
     class Elsewhere(RamSlots):
         reaches_pageable_ram = False
 
-        def lock(self, store):
+        def pin(self, store):
             return store.ctypes.data + 2**50
 
     tier = tier_for(mixed, Elsewhere(), expert_cache=12, ram_mode="pinned", pcie_frac=1.0)

@@ -115,7 +115,7 @@ def test_lock_says_whether_it_worked():
         return int(Path("/proc/self/status").read_text().split("VmLck:")[1].split()[0])
 
     store, before = np.frombuffer(mmap.mmap(-1, 16384), np.uint8), locked_kib()
-    assert paging.lock(store) == (locked_kib() - before == 16)
+    assert paging.pin(store) == (locked_kib() - before == 16)
 
 
 @linux_only

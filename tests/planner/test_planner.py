@@ -125,7 +125,7 @@ def test_a_cache_of_every_expert_lends_nothing_and_one_too_small_lends_what_it_h
 
 
 def test_the_span_is_halved_to_keep_the_experts_pinned():
-    overrides = A_FIFTH | {"max_context": 32_768, "prefill": 1024, "prompt_cache": 0}
+    overrides = A_FIFTH | {"max_context": 32_768, "prefill": 1024, "prompt_cache": 0, "foresight_slots": 2}
     roomy = plan(H200, LARGE, overrides | {"ram_mode": "resident"})
     tight = replace(H200, ram_free_bytes=roomy.ram_bytes + 2 * GIB - 1)
     halved, forced = (plan(tight, LARGE, overrides | span).settings for span in ({}, {"prefill_span": 16_384}))
@@ -566,3 +566,12 @@ def test_foresight_fills_the_time_that_a_slower_step_leaves_pcie_idle():
 
     assert slots(14, vram_gb_s=150) > slots(14, vram_gb_s=300) > slots(14) > 0
     assert slots(28) > slots(6) > slots(1) == 0
+
+
+def test_foresight_gives_way_to_keeping_the_experts_pinned():
+    def mode(free_gib, **overrides):
+        hardware = replace(machine("4080-32gb-ram"), ram_free_bytes=int(free_gib * GIB))
+        return plan(hardware, LARGE, {"max_context": 16_384, "prefill": 2048, **overrides}).settings.ram_mode
+
+    modes = [(mode(tenths / 10), mode(tenths / 10, foresight_slots=1)) for tenths in range(256, 276, 2)]
+    assert set(modes) == {("mmap", "mmap"), ("resident", "resident")}

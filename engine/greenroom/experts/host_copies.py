@@ -120,7 +120,7 @@ class HostCopies:
                     missing_bytes += len(part) * ExpertLayout.of(stacks[layer]).nbytes
                     continue
                 self._stores.append(store)
-                seen_at = memory.lock(store) if pins else None
+                seen_at = memory.pin(store) if pins else None
                 unpinned_bytes += store.nbytes if pins and not seen_at else 0
                 experts += (layer * self._per_layer + part).tolist()
                 starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])

@@ -35,7 +35,7 @@ class SlotMemory(Protocol):
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Zeroed RAM that the host and the device can both reach."""
 
-    def lock(self, store: NDArray[np.uint8]) -> int | None:
+    def pin(self, store: NDArray[np.uint8]) -> int | None:
         """Pin this RAM, if the system allows, and say at which address the device finds it."""
 
     def copy(self, pieces: Pieces) -> None:
@@ -74,8 +74,8 @@ class RamSlots:
     def shared(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return np.zeros(prod(shape), dtype).reshape(shape)
 
-    def lock(self, store: NDArray[np.uint8]) -> int | None:
-        return store.ctypes.data if paging.lock(store) else None
+    def pin(self, store: NDArray[np.uint8]) -> int | None:
+        return store.ctypes.data if paging.pin(store) else None
 
     def copy(self, pieces: Pieces) -> None:
         if self._link_limit is None:

@@ -74,6 +74,8 @@ class Candidate:
         self.choose("link_limit", None, "Copies run at full PCIe speed.")
         self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
         self.choose("short_read", Settings.short_read, "So few tokens are faster as decode steps than as a prefill.")
+        self.choose("disk_cache", Settings.disk_cache, "Other clients' prompts reach the disk only if you say so.")
+        self.choose("disk_cache_size", Settings.disk_cache_size, "Room for several long conversations.")
         self.choose("draft", str(model.mtp.path.absolute()) if model.mtp else None, "")
         if self.settings.backend == "reference":
             self.choose("spec", 1, "The reference backend is for checking, so speculative decoding is off.")
@@ -145,18 +147,20 @@ class Candidate:
             (min(pinnable, *limits.values()), "pinned"),
             (min(limits.values()), "partly pinned"),
         ):
-            for mode, which in ("pinned", "every expert"), ("resident", "the uncached experts"):
+            for mode, most_ahead in ("pinned", MOST_AHEAD), ("resident", MOST_AHEAD), ("resident", 1):
+                which = "every expert" if mode == "pinned" else "the uncached experts"
                 self.choose("ram_mode", mode, "")
-                self.choose_fetching()
+                self.choose_fetching(most_ahead)  # each of Foresight's slots leaves one more expert uncached
                 size = self._host_copy_bytes(self.settings)
                 if size <= most:
                     self.choose("ram_mode", mode, f"A {kind} copy of {which} ({amount(size)}) fits{passed_over}.")
                     return
-                passed_over = f", but not one of {which} ({amount(size)})"
+                if mode == "pinned":
+                    passed_over = f", but not one of {which} ({amount(size)})"
             passed_over = ""
         limit = next(name for name, most in limits.items() if size > most)
         self.choose("ram_mode", "mmap", f"A copy of {which} ({amount(size)}) takes more than {limit}.")
-        self.choose_fetching()
+        self.choose_fetching(0)
 
     def choose_lock_limit(self) -> None:
         pinnable = max(memory.pinnable_bytes(self.hardware, self.model, self.settings), 0)
@@ -193,10 +197,10 @@ class Candidate:
             reason = "An uncached expert crosses PCIe once for up to this many tokens of a prompt."
         self.choose("prefill_span", max(span, self.settings.prefill), reason)
 
-    def choose_fetching(self) -> None:
+    def choose_fetching(self, most_ahead: int) -> None:
         """The PCIe share and Foresight, on a GPU that does not hold every expert."""
         slots, layers = self.settings.expert_cache, len(self.model.layers)
-        if self.settings.ram_mode == "mmap":
+        if self.settings.ram_mode == "mmap" or self.settings.lock_limit == 0:
             for name, off in ("pcie_frac", 0.0), ("foresight_slots", 0):
                 self.choose(name, off, "The GPU can only fetch experts from pinned memory.")
             return
@@ -207,11 +211,11 @@ class Candidate:
         else:
             self.choose("pcie_frac", 0.0, "The cache is too small to spare staging slots.")
         fitting = int(idle_pcie_experts(self.hardware, self.model, self.settings))
-        ahead = min(fitting, MOST_AHEAD, int(AHEAD_SHARE * slots / layers))
+        ahead = min(fitting, most_ahead, int(AHEAD_SHARE * slots / layers))
         # The fewest slots of which the look-ahead has that many.
         chosen = min(ahead + max(ahead - 1, 0) // 2, most_foresight_slots(self.model, slots))
         if chosen:
-            reason = f"PCIe has idle time for {fitting} experts in each layer. Slots that do not pay go to the cache."
+            reason = f"PCIe has idle time for {fitting} in each layer. Slots that do not pay go to the cache."
         elif fitting:
             reason = "Its slots would take too much of this small cache."
         else:

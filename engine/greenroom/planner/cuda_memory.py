@@ -10,8 +10,8 @@ from greenroom.settings import MAX_STEP_ROWS, RING_ROWS, Settings
 from greenroom.weights.types import TYPES
 
 RUNTIME_BYTES = 640 * 2**20
-"""The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. On an H200 this
-leaves 0.3 GiB to spare."""
+"""The CUDA context, cuBLAS and its workspace, the kernels, the CUDA graphs and the decode buffers. An H200 takes 620
+MiB, or 680 with Foresight, and a GPU with fewer multiprocessors has a smaller context."""
 
 PINNED_STAGING_BYTES = 128 * 2**20
 """The pinned RAM through which experts in pageable RAM reach the GPU."""

@@ -28,7 +28,7 @@ def release(tensor: Tensor) -> None:
         _drop(start, size)
 
 
-def lock(store: NDArray[np.uint8]) -> bool:
+def pin(store: NDArray[np.uint8]) -> bool:
     """Keep this contiguous memory in RAM until it is freed. False if the system will not."""
     return not store.nbytes or _lock(store.ctypes.data, store.nbytes)
 

@@ -90,7 +90,7 @@ class EmulatedGpu(SpoilingSlots):
         self.held.append(torch.zeros(size + QUAD, dtype=torch.uint8))
         return self.held[-1].numpy()[:size].view(dtype).reshape(shape)
 
-    def lock(self, store):
+    def pin(self, store):
         return store.ctypes.data
 
     def load(self, kernels, progress):

@@ -83,7 +83,7 @@ class CudaGpu:
         self._functions: dict[Kernel, Any] = {}
         self._graphs: list[Any] = []
         self._held: list[torch.Tensor] = []
-        self._locked: list[NDArray[np.uint8]] = []
+        self._registered: list[NDArray[np.uint8]] = []
         self._shared: list[NDArray[np.uint8]] = []  # launches hold only addresses
         self._pinned_edges = np.empty(0, np.int64)  # sorted starts and ends of the arrays in those two lists
         with self.working():
@@ -146,12 +146,12 @@ class CudaGpu:
         part, self._spare = self._spare[:size], self._spare[taken:]
         return part.view(dtype).reshape(shape)
 
-    def lock(self, store: NDArray[np.uint8]) -> int | None:
+    def pin(self, store: NDArray[np.uint8]) -> int | None:
         """On Windows and in WSL the GPU finds registered RAM at another address than the CPU does."""
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
         if driver.cuMemHostRegister(store.ctypes.data, store.nbytes, flags)[0]:
             return None
-        self._locked.append(store)
+        self._registered.append(store)
         self._note_pinned(store)
         return int(checked(driver.cuMemHostGetDevicePointer(store.ctypes.data, 0)))
 
@@ -202,7 +202,8 @@ class CudaGpu:
                 if after is not None:
                     self._copies.wait_event(after)
                 self._queue_to_gpu(pieces, is_prefill=True)
-                return self._copies.record_event()
+                (landed := self._copies.record_event()).query()  # as in `capture`
+                return landed
 
         return self._copier.submit(queue)
 
@@ -242,7 +243,7 @@ class CudaGpu:
             "architecture": self._architecture,
             "reserved_bytes": torch.cuda.memory_reserved(self.device),
             "spare_bytes": self.spare_vram(),
-            "locked_bytes": sum(store.nbytes for store in self._locked),
+            "locked_bytes": sum(store.nbytes for store in self._registered),
         }
 
     def close(self) -> None:
@@ -253,12 +254,12 @@ class CudaGpu:
                 self.synchronize(stream.record_event())
             while self._graphs:
                 driver.cuGraphExecDestroy(self._graphs.pop())
-            for store in self._locked:
+            for store in self._registered:
                 driver.cuMemHostUnregister(store.ctypes.data)
             for memory in self._elastic.values():
                 memory.free()
             self._elastic.clear()
-            self._locked.clear()
+            self._registered.clear()
             self._held.clear()
             self._shared.clear()
             torch.cuda.empty_cache()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,13 +63,13 @@ class ExpertStream:
         self._rows = self._rows_routed = self._pairs = self._listed = 0
         self._reports: list[NDArray[np.int32]] = []
         self._is_routed: Any = None
-        self._prefetched_per_row = 1 / 64
+        self._prefetch_count = 0.0
         self._is_short = self._copies_ahead = self._warms_cache = False
 
     def begin(self, ring: Integers, rows: int, is_short: bool, share: CpuShare | None, warms_cache: bool) -> None:
         """A span of `rows` tokens. `ring` has the addresses of slots that hold any expert."""
         self._ring, self._rows, self._is_short = ring, rows, is_short
-        self._share, self._warms_cache = share, warms_cache
+        self._share, self._warms_cache, self._prefetch_count = share, warms_cache, rows / 32
 
     def resume(self, layer: int) -> None:
         """Starts on this layer, after `begin` or after `drain` and whatever changed the cache since."""
@@ -139,8 +138,8 @@ class ExpertStream:
         prefetched = [load for _, load in self._loads]
         for load in prefetched:
             addresses[load.experts] = load.addresses
-            self._prefetched_per_row = (len(load.experts) + 1) / self._rows
-            self._prefetched_per_row *= 1.25 if self._gpu.has_landed(load.landed) else 0.7
+            count, is_in_time = len(load.experts), self._gpu.has_landed(load.landed)
+            self._prefetch_count = 1.25 * count + 1 if is_in_time else 0.7 * count - 0.5
         missing = np.flatnonzero((counts > 0) & (addresses == 0))
         is_light = counts[missing] <= EXACT_ROWS
         missing = missing[np.lexsort((-counts[missing], is_light & (tier.dispatch.sources[layer, missing] == 0)))]
@@ -196,8 +195,8 @@ class ExpertStream:
         last time if those arrived before the routing did, and otherwise fewer."""
         tier, first = self._tier, layer * self._per_layer
         absent = np.flatnonzero((tier.table[layer] == 0) & (tier.dispatch.sources[layer] != 0))
-        count = min(ceil(self._prefetched_per_row * self._rows), len(self._ring) // 2, len(absent))
-        if count:
+        self._prefetch_count += 0.25  # so that a count that has fallen to 0 is tried again
+        if count := min(int(self._prefetch_count), len(self._ring) // 2, len(absent)):
             self._load(layer, absent[tier.usage.hottest(first + absent, count)])
 
     def _copy_ahead(self) -> None:

@@ -12,6 +12,7 @@ from greenroom.experts.copy_thread import CopyThread
 from greenroom.experts.slot_memory import Pieces
 
 _BUFFERS, _HELPERS = 8, 2
+_MOST_PIECE_BYTES = 2 * 2**20  # so that the threads can share a large expert
 
 Wait = Callable[[], None]
 
@@ -21,6 +22,7 @@ class PinnedStaging:
     it. Here the CPU fills the ring while earlier copies are still crossing."""
 
     def __init__(self, ring: NDArray[np.uint8], timeout_s: float) -> None:
+        self._ring = ring  # a copy that a dead disk has stopped may write to it after the GPU has been closed
         self._buffer_bytes = len(ring) // _BUFFERS
         starts = (ring.ctypes.data + number * self._buffer_bytes for number in range(_BUFFERS))
         self._buffers: deque[tuple[int, Wait | None]] = deque((start, None) for start in starts)
@@ -54,12 +56,12 @@ class PinnedStaging:
 
 
 def _groups(pieces: Pieces, most: int) -> Iterator[Pieces]:
-    """In order, each of at most `most` bytes. A larger piece is cut."""
+    """In order, each of at most `most` bytes. Large pieces are cut."""
     group: list[tuple[int, int, int]] = []
     room = most
     for target, source, size in pieces.tolist():
-        for done in range(0, size, most):
-            if (part := min(most, size - done)) > room:
+        for done in range(0, size, step := min(most, _MOST_PIECE_BYTES)):
+            if (part := min(step, size - done)) > room:
                 yield np.array(group, np.int64)
                 group, room = [], most
             group.append((target + done, source + done, part))
