@@ -47,7 +47,7 @@ def test_the_engine_never_imports_qt():
 
 
 def test_probing_planning_and_the_cpu_engine_need_no_torch():
-    folders = "hardware", "planner", "hub", "experts", "generation", "server", "cli", "backends/cpu"
+    folders = "hardware", "planner", "hub", "experts", "generation", "embeddings", "server", "cli", "backends/cpu"
     assert "torch" not in loaded_by(name for folder in folders for name in modules_in(f"engine/greenroom/{folder}"))
 
 

@@ -14,6 +14,16 @@ class PromptTooLong(UserError):
         self.context = context
 
 
+class CannotChat(UserError):
+    """An embedding model was asked for a reply."""
+
+    def __init__(self, model: object) -> None:
+        super().__init__(
+            f"{model} is an embedding model, which cannot chat. Choose a chat model. "
+            "For its vectors, start `greenroom serve` and use /v1/embeddings or /api/embed."
+        )
+
+
 class EngineFault(Exception):
     """A request failed through no mistake of the user's: a stalled pool, a CUDA error, logits that are not finite."""
 

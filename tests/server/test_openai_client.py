@@ -72,6 +72,8 @@ def test_errors_raise_the_clients_own_types(start, backend):
             client.completions.create(model="any", prompt=[1] * 300, stream=True)
         assert caught.value.code == "context_length_exceeded"
         with pytest.raises(openai.NotFoundError):
+            client.moderations.create(input="x")
+        with pytest.raises(openai.BadRequestError, match="is a chat model"):
             client.embeddings.create(model="any", input="x")
 
         script, backend.script = backend.script, [backend.script[0], None]

@@ -259,12 +259,12 @@ def convert(
         Path | None, Argument(metavar="FILE.gguf", help="Default: the folder's name, in the current folder.")
     ] = None,
 ) -> None:
-    """Convert safetensors to a Q8_0 GGUF file. Prints the file's path."""
-    target = target or Path(f"{folder.resolve().name}-Q8_0.gguf")
+    """Convert safetensors to a GGUF file: Q8_0, or F16 for an embedding model. Prints the file's path."""
+    from greenroom.hub.convert import convert_safetensors, usual_type
+
+    target = target or Path(f"{folder.resolve().name}-{usual_type(folder).name}.gguf")
     if target.exists():
         raise UserError(f"{target} already exists. Name another file, or remove that one first.")
-    from greenroom.hub.convert import convert_safetensors
-
     with progress_bars() as progress:
         path = convert_safetensors(folder, target, progress)
     show(str(path))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -47,13 +47,26 @@ def run_serve(
 ) -> None:
     """`front` is the address of the server whose child this is, and which clients are to use instead."""
     with ExitStack() as stack:
-        publish = None if overrides.get("device") == "cpu" else stack.enter_context(lock_gpu())
+        gpu = stack.enter_context(ExitStack())
+        publish = None if overrides.get("device") == "cpu" else _lock_gpu_for(name, gpu)
         listener = flags.listen()
         if publish:
             publish(front or listener.url)
         if not front:
             stack.enter_context(registered(listener, switches=False))
-        _run(listener, _serve(name, overrides, listener, flags.exit_with_stdin, for_chat, alias))
+        _run(listener, _serve(name, overrides, listener, flags.exit_with_stdin, for_chat, alias, gpu.close))
+
+
+def _lock_gpu_for(name: str, stack: ExitStack) -> Callable[[str], None] | None:
+    """An embedding model runs without. Telling one takes time, so that is done only if another server has the GPU."""
+    try:
+        return stack.enter_context(lock_gpu())
+    except UserError:
+        from greenroom.hub.resolve import is_embedding_model
+
+        if not is_embedding_model(name):
+            raise
+        return None
 
 
 def run_front(overrides: "Overrides", flags: ServerFlags, for_chat: bool, idle_seconds: int, max_models: int) -> None:
@@ -104,8 +117,15 @@ def _key_from_stdin() -> str:
 
 
 async def _serve(
-    name: str, overrides: "Overrides", listener: Listener, exit_with_stdin: bool, for_chat: bool, alias: str | None
+    name: str,
+    overrides: "Overrides",
+    listener: Listener,
+    exit_with_stdin: bool,
+    for_chat: bool,
+    alias: str | None,
+    unlock_gpu: Callable[[], None],
 ) -> None:
+    from greenroom.embeddings.embedder import Embedder
     from greenroom.generation.loading import AGENT_CONTEXT
     from greenroom.server.app import serving
     from greenroom.server.worker import Worker
@@ -120,7 +140,13 @@ async def _serve(
         if not loading.done():
             loading.cancel()
             return
-        loaded = loading.result()
+        if isinstance(loaded := loading.result(), Embedder):
+            unlock_gpu()
+            for notice in loaded.notices:
+                note(notice)
+            note(f"Ready: {loaded.name} on cpu, for embeddings of up to {loaded.settings.max_context} tokens.")
+            await stopping
+            return
         for notice in loaded.engine.notices:
             note(notice)
         settings = loaded.engine.settings

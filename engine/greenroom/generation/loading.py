@@ -39,7 +39,10 @@ class OpenedModel:
 
 def open_model(name: str, progress: Progress) -> OpenedModel:
     """Downloads, converts or generates the file first, if `name` calls for that."""
-    file = GgufFile(obtain_model(name, progress))
+    return open_file(GgufFile(obtain_model(name, progress)), progress)
+
+
+def open_file(file: GgufFile, progress: Progress) -> OpenedModel:
     model, tokenizer = load_complete(file, progress), Tokenizer(file.metadata)
     chat = ChatFormat(file.metadata, tokenizer)
     sampling = default_sampling(file.metadata, chat.dialect.thinks or chat.dialect.syntax == "harmony")

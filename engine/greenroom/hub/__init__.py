@@ -13,7 +13,7 @@ __all__ = [
     "Entry",
     "GgufFile",
     "Published",
-    "check_folder",
+    "check_chat_folder",
     "copies_of",
     "find_local_models",
     "hub_cache",
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from greenroom.hub.folders import SPARE_BYTES, hub_cache
     from greenroom.hub.mtp_files import copies_of, load_with_mtp, published_mtp_file
     from greenroom.hub.resolve import is_ready, ready_path
-    from greenroom.hub.safetensors_folder import check_folder
+    from greenroom.hub.safetensors_folder import check_chat_folder
     from greenroom.weights.gguf import GgufFile
 else:
     __getattr__ = lazy_exports(

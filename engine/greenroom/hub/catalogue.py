@@ -252,9 +252,16 @@ ENTRIES = (
 )
 """In order of preference: the newer family first, then the larger model, then the file with more bits."""
 
+EMBEDDING_MODELS = {"all-minilm": "sentence-transformers/all-MiniLM-L6-v2"}
+"""Their repositories, by Ollama's names for them. They are not entries, which the app offers for chats."""
+
 DEMO = "demo"
 """The name of the synthetic model, which is made on the spot."""
 
 
 def find(name: str) -> Entry | None:
     return next((entry for entry in ENTRIES if entry.name == name), None)
+
+
+def lists_repository(repository: str) -> bool:
+    return repository in (*(entry.repository for entry in ENTRIES), *EMBEDDING_MODELS.values())

@@ -1,22 +1,17 @@
-"""Converts a Granite MoE model from safetensors to a GGUF file laid out as llama.cpp's converter would."""
+"""Converts a Granite MoE or BERT model from safetensors to a GGUF file laid out as llama.cpp's converter would."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
-from math import isfinite, prod
+from math import isfinite
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from typing import Any
 
 from greenroom.errors import UserError
-from greenroom.hub import checksums, safetensors_folder
+from greenroom.hub import checksums, convert_bert, safetensors_folder
 from greenroom.hub.convert_tokenizer import tokenizer_keys
+from greenroom.hub.safetensors_weights import Unread, Weights, copied
 from greenroom.progress import Progress, silent
-from greenroom.weights.dequantize import dequantize
 from greenroom.weights.gguf_header import MAX_TENSORS, Header, TableEntry
 from greenroom.weights.gguf_writer import TensorSource, write_gguf
 from greenroom.weights.quantize import quantize
@@ -25,7 +20,6 @@ from greenroom.weights.types import TYPES, QuantType
 FORMAT_VERSION = 1
 """Raise it when a conversion's result changes: files converted before are then made again."""
 
-_PIECE_VALUES = 2**18  # small enough to be quantised within the CPU's cache
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32}
 
 _SIZES = {
@@ -50,40 +44,50 @@ _NUMBERS = {
 _ONLY = {"hidden_act": "silu", "attention_bias": False, "rope_type": "default", "quantization_config": None}
 
 
-def convert_safetensors(
-    folder: Path, target: Path, progress: Progress = silent, kind: QuantType = TYPES["Q8_0"]
-) -> Path:
+def usual_type(folder: Path) -> QuantType:
+    """Q8_0 would move an embedding model's values by up to 0.01, and save only a few megabytes."""
+    return TYPES["F16" if safetensors_folder.holds_bert(folder) else "Q8_0"]
+
+
+def convert_safetensors(folder: Path, target: Path, progress: Progress = silent, kind: QuantType | None = None) -> Path:
     """Matrices become `kind`; norms and routers stay float32. `target` appears whole or not at all."""
     safetensors_folder.check_folder(folder)
     if target.exists() and any(target.samefile(source) for source in safetensors_folder.present_files(folder)):
         raise UserError(f"Writing {target} would replace one of the model's own files. Choose another name.")
     config = safetensors_folder.read_config(folder, str(folder))
-    keys = _model_keys(config, folder)
+    family, kind = config["model_type"], kind or usual_type(folder)
+    keys = convert_bert.model_keys(config, folder) if family == "bert" else _model_keys(config, folder)
     for name in safetensors_folder.weight_files(folder):
         checksums.verify(folder / name, progress)
     with ExitStack() as files:
-        weights = _Weights(folder, files)
-        tensors = list(_granite_tensors(weights, keys, kind, tied=bool(config.get("tie_word_embeddings"))))
-        metadata = _metadata(folder, keys, kind) | tokenizer_keys(folder, keys["vocab_size"])
-        return write_gguf(target, metadata, tensors, progress, "Converting")
+        weights = Weights(folder, files)
+        if family == "bert":
+            tensors = list(convert_bert.tensors(weights, config, kind))
+            tokenizer = convert_bert.tokenizer_keys(folder, config)
+        else:
+            tensors = list(_granite_tensors(weights, keys, kind, tied=bool(config.get("tie_word_embeddings"))))
+            tokenizer = tokenizer_keys(folder, keys["vocab_size"])
+        return write_gguf(target, _metadata(folder, family, keys, kind) | tokenizer, tensors, progress, "Converting")
 
 
 def converted_header(folder: Path) -> Header:
     """What a conversion would write, but for the tokenizer and the offsets. It reads only the config."""
-    config, kind = safetensors_folder.read_config(folder, str(folder)), TYPES["Q8_0"]
+    config, kind = safetensors_folder.read_config(folder, str(folder)), usual_type(folder)
+    if config["model_type"] == "bert":  # nothing is planned for it, so its kind is all that matters
+        return _metadata(folder, "bert", {}, kind), []
     keys = _model_keys(config, folder)
-    tensors = islice(_granite_tensors(_Unread(), keys, kind, bool(config.get("tie_word_embeddings"))), MAX_TENSORS)
-    return _metadata(folder, keys, kind), [TableEntry(t.name, t.shape, t.type.id, 0) for t in tensors]
+    tensors = islice(_granite_tensors(Unread(), keys, kind, bool(config.get("tie_word_embeddings"))), MAX_TENSORS)
+    return _metadata(folder, "granitemoe", keys, kind), [TableEntry(t.name, t.shape, t.type.id, 0) for t in tensors]
 
 
-def _metadata(folder: Path, keys: dict[str, Any], kind: QuantType) -> dict[str, Any]:
+def _metadata(folder: Path, architecture: str, keys: dict[str, Any], kind: QuantType) -> dict[str, Any]:
     return {
-        "general.architecture": "granitemoe",
+        "general.architecture": architecture,
         "general.name": _name_of(folder.resolve()),
         "general.file_type": _FILE_TYPES[kind.name],
         "general.quantization_version": 2,
         "greenroom.format_version": FORMAT_VERSION,
-        **{f"granitemoe.{key}": value for key, value in keys.items()},
+        **{f"{architecture}.{key}": value for key, value in keys.items()},
     }
 
 
@@ -94,10 +98,7 @@ def _name_of(folder: Path) -> str:
 
 def _model_keys(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     def refuse(field: str) -> UserError:
-        found = f"{field} = {str(config[field])[:80]}" if field in config else f"no {field}"
-        return UserError(
-            f"{folder / safetensors_folder.CONFIG} has {found}, which is not supported. Choose another model."
-        )
+        return safetensors_folder.unsupported_field(folder, config, field)
 
     if config.get("rope_scaling"):
         raise refuse("rope_scaling")
@@ -124,69 +125,15 @@ def _model_keys(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     )
 
 
-class _Weights:
-    """The tensors of safetensors files, read a piece at a time."""
-
-    def __init__(self, folder: Path, files: ExitStack) -> None:
-        self._folder = folder
-        self._tensors: dict[str, tuple[BinaryIO, int, dict[str, Any]]] = {}  # the file, its data's start, the entry
-        for name in safetensors_folder.weight_files(folder):
-            try:
-                # The library checks the header. It would need torch to read bfloat16, and a CPU's engine may have none.
-                with safe_open(folder / name, "numpy") as checked:
-                    keys = checked.keys()
-                file = files.enter_context((folder / name).open("rb"))
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            except (SafetensorError, OSError) as error:
-                raise self._damaged(f"{name} cannot be read ({error})") from None
-            self._tensors |= {key: (file, file.tell(), header[key]) for key in keys}
-
-    def _damaged(self, problem: str) -> UserError:
-        return UserError(f"The model in {self._folder} is damaged: {problem}. Download it again.")
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._tensors:
-            raise self._damaged(f"the tensor {name} is missing")
-        *_, entry = self._tensors[name]
-        found, dtype = tuple(entry["shape"]), entry["dtype"]
-        if found != shape or dtype not in ("F32", "F16", "BF16"):
-            raise self._damaged(f"{name} is {dtype} {found}, and its config calls for floats {shape}")
-
-    def pieces(self, name: str, step: int) -> Iterator[NDArray[np.float32]]:
-        """`step` entries of the first axis at a time."""
-        file, data_start, entry = self._tensors[name]
-        (length, *inner), (first, end) = entry["shape"], entry["data_offsets"]
-        stride = (end - first) // length
-        for start in range(0, length, step):
-            file.seek(data_start + first + start * stride)
-            data = np.frombuffer(file.read(min(step, length - start) * stride), np.uint8)
-            piece = dequantize(data, TYPES[entry["dtype"]]).reshape(-1, *inner)
-            if not np.isfinite(piece).all():
-                raise self._damaged(f"{name} holds values that are not finite")
-            yield piece
-
-
-class _Unread:
-    """Stands for weights that are as the config says."""
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        pass
-
-    def pieces(self, name: str, step: int) -> Iterator[NDArray[np.float32]]:
-        return iter(())
-
-
 def _granite_tensors(
-    weights: _Weights | _Unread, keys: dict[str, Any], kind: QuantType, tied: bool
+    weights: Weights | Unread, keys: dict[str, Any], kind: QuantType, tied: bool
 ) -> Iterator[TensorSource]:
     hidden, width, experts = keys["embedding_length"], keys["feed_forward_length"], keys["expert_count"]
     head_size = keys["rope.dimension_count"]
     kv_rows, f32 = keys["attention.head_count_kv"] * head_size, TYPES["F32"]
 
     def plain(name: str, source: str, kind: QuantType, *shape: int) -> TensorSource:
-        weights.check(source := f"{source}.weight", shape)
-        pieces = weights.pieces(source, max(1, _PIECE_VALUES // prod(shape[1:])))
-        return TensorSource(f"{name}.weight", kind, shape, (quantize(piece, kind) for piece in pieces))
+        return copied(weights, f"{name}.weight", f"{source}.weight", kind, *shape)
 
     def interleaved(name: str, source: str, rows: int) -> TensorSource:
         """Rows i and i + head_size / 2 of a head, which RoPE turns together, become neighbours."""

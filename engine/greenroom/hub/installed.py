@@ -16,6 +16,7 @@ from greenroom.hub import catalogue, checksums
 from greenroom.hub.discover import Found, model_file, model_files
 from greenroom.hub.resolve import own_path, repository_of
 from greenroom.models import load_model
+from greenroom.models.bert import is_bert, load_bert
 from greenroom.paths import data_home
 from greenroom.weights.gguf import GgufFile
 
@@ -83,16 +84,17 @@ def digest_of_path(path: Path) -> str:
 
 def _inspect(path: Path) -> tuple[bool, str | None]:
     try:
-        load_model(GgufFile(path))
+        embeds = is_bert(file := GgufFile(path))
+        (load_bert if embeds else load_model)(file)
     except UserError as error:
         return False, str(error).replace(str(path), "It")
-    return False, None
+    return embeds, None
 
 
 def _short_names(files: Iterable[Found]) -> dict[Path, str]:
     """The catalogue's names and the demo's. Of several copies, Greenroom's own has the name."""
     names, paths = {}, sorted(file.path for file in files)
-    for name in (*(entry.name for entry in catalogue.ENTRIES), catalogue.DEMO):
+    for name in (*(entry.name for entry in catalogue.ENTRIES), *catalogue.EMBEDDING_MODELS, catalogue.DEMO):
         own, entry = own_path(name), catalogue.find(name)
         copies = [own] if own in paths else []
         if entry and not entry.converted_bytes:

@@ -1,5 +1,6 @@
 """Gets a model onto this PC together with its MTP file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from greenroom.hub import catalogue, checksums, folders
 from greenroom.hub.mtp_files import load_with_mtp, published_mtp_file
 from greenroom.hub.resolve import Recipe, make_once, ready_path, resolve_model
 from greenroom.models import with_mtp
+from greenroom.models.bert import Bert, is_bert, load_bert
 from greenroom.models.blocks import Model
 from greenroom.progress import Progress
 from greenroom.weights.gguf import GgufFile
+from greenroom.weights.types import Tensor
 
 MTP_STAGE = "Draft layer"  # programs read it in `pull --json`
 """Stands before the name of each stage of an MTP file's download."""
@@ -31,7 +34,10 @@ def pull_model(name: str, progress: Progress, folder: Path | None = None) -> Pul
     A file that cannot be run is kept, and refused with the reason."""
     path = resolve_model(name, progress, folder)
     _verify_against_hub(name, path, progress, again=True)
-    model = load_complete(GgufFile(path), progress)
+    if is_bert(file := GgufFile(path)):
+        load_complete_bert(file, progress)
+        return Pulled(path)
+    model = load_complete(file, progress)
     try:
         if model.mtp:
             checksums.verify(model.mtp.path, progress)
@@ -75,17 +81,32 @@ def load_complete(file: GgufFile, progress: Progress) -> Model:
 
     Some downloaders make the file at its full length first. Routers lie all through it, and none is ever zero.
     """
+    _verify_shards(file, progress)
+    model = load_with_mtp(file)
+    _refuse_zeros(layer.moe.router for layer in reversed(model.layers))
+    return model
+
+
+def load_complete_bert(file: GgufFile, progress: Progress) -> Bert:
+    """Like `load_complete`, for an embedding model."""
+    _verify_shards(file, progress)
+    model = load_bert(file)
+    _refuse_zeros(tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and tensor.rows > 1)
+    return model
+
+
+def _verify_shards(file: GgufFile, progress: Progress) -> None:
     for shard in file.mappings:
         checksums.verify(shard.path, progress)
-    model = load_with_mtp(file)
-    for layer in reversed(model.layers):
-        data = layer.moe.router.data
-        if not (data[:_PAGE].any() or data.any()):  # of a sound file, this reads one page a layer
+
+
+def _refuse_zeros(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if not (tensor.data[:_PAGE].any() or tensor.data.any()):  # of a sound file, this reads one page a tensor
             raise UserError(
-                f"The model's download is not complete: its tensor {layer.moe.router.name} is all zeros. "
+                f"The model's download is not complete: its tensor {tensor.name} is all zeros. "
                 "Let the download finish, or download the file again."
             )
-    return model
 
 
 def _fetch_mtp_file(published: catalogue.Published, model: Model, folder: Path, progress: Progress) -> Path:

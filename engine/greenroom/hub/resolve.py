@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from greenroom.errors import UserError
-from greenroom.files import clear_partials
+from greenroom.files import clear_partials, size_of
 from greenroom.hub import catalogue, checksums, convert, demo, folders, safetensors_folder
 from greenroom.hub.discover import gguf_files
+from greenroom.models.bert import is_bert
 from greenroom.paths import default_models_folder
 from greenroom.progress import Progress, silent
 from greenroom.weights.gguf import GgufFile
@@ -41,8 +43,7 @@ def resolve_model(name: str, progress: Progress = silent, folder: Path | None = 
     found = _look_up(name, folder and folder.expanduser().absolute())
     if isinstance(found, Path):
         return found
-    make_once(found, progress)
-    return found.path
+    return make_once(found, progress)
 
 
 def preview_model(name: str, progress: Progress = silent) -> GgufFile:
@@ -51,6 +52,15 @@ def preview_model(name: str, progress: Progress = silent) -> GgufFile:
         progress("Reading the model's header", 0, 0)
         return GgufFile(found.path, found.headers())
     return GgufFile(resolve_model(name, progress))
+
+
+def is_embedding_model(name: str) -> bool:
+    """Fetches no weights. False if that cannot be told."""
+    if name in catalogue.EMBEDDING_MODELS:
+        return True
+    with suppress(UserError):
+        return not catalogue.find(name) and is_bert(preview_model(name))
+    return False
 
 
 def is_ready(name: str) -> bool:
@@ -75,18 +85,20 @@ def own_path(name: str) -> Path:
     entry = catalogue.find(name)
     if entry and not entry.converted_bytes:
         return folders.folder_of(entry.name) / entry.name / entry.files[0].name
-    return _from_hub(entry.repository if entry else name, None).path
+    return _from_hub(entry.repository if entry else catalogue.EMBEDDING_MODELS.get(name, name), None).path
 
 
 def repository_of(path: Path) -> str | None:
     """The reverse of `own_path`, for a file that was converted from a repository."""
-    repository = path.name.removesuffix(_converted("")).replace("--", "/")
+    repository = path.name.rpartition("-")[0].replace("--", "/")  # its type and version follow the last hyphen
     return repository if re.fullmatch(_REPOSITORY, repository, re.ASCII) and own_path(repository) == path else None
 
 
 def _look_up(name: str, folder: Path | None) -> Path | Recipe:
     if name == catalogue.DEMO:
         return Recipe(own_path(name), demo.write_demo)
+    if name in catalogue.EMBEDDING_MODELS:
+        return _from_hub(catalogue.EMBEDDING_MODELS[name], folder)
     if entry := catalogue.find(name):
         return _from_hub(entry.repository, folder) if entry.converted_bytes else _from_catalogue(entry, folder)
     try:
@@ -99,7 +111,8 @@ def _look_up(name: str, folder: Path | None) -> Path | Recipe:
             return _from_hub(name, folder)
     except (OSError, RuntimeError) as error:  # a name too long, no permission, an unknown ~user
         raise UserError(f"The model cannot be opened: {str(error)[:300]}. Check the path.") from None
-    names = ", ".join([*(entry.name for entry in catalogue.ENTRIES if entry.supported), catalogue.DEMO])
+    chat_models = (entry.name for entry in catalogue.ENTRIES if entry.supported)
+    names = ", ".join([*chat_models, *catalogue.EMBEDDING_MODELS, catalogue.DEMO])
     raise UserError(
         f'There is no model file or folder "{name}". Check the path, or give a Hugging Face repository id '
         f"(OWNER/NAME) or one of these names: {names}."
@@ -107,15 +120,15 @@ def _look_up(name: str, folder: Path | None) -> Path | Recipe:
 
 
 def _could_be_repository(name: str) -> bool:
-    if any(name == entry.repository for entry in catalogue.ENTRIES):
+    if catalogue.lists_repository(name):
         return True
     if not re.fullmatch(_REPOSITORY, name, re.ASCII) or "--" in name or ".." in name:
         return False
     return not name.lower().endswith(_FILE_ENDINGS) and not Path(name).parent.is_dir()
 
 
-def _converted(stem: str) -> str:
-    return f"{stem}-Q8_0.v{convert.FORMAT_VERSION}.gguf"
+def _converted(stem: str, type_name: str) -> str:
+    return f"{stem}-{type_name}.v{convert.FORMAT_VERSION}.gguf"
 
 
 def _from_folder(folder: Path) -> Recipe:
@@ -127,7 +140,7 @@ def _from_folder(folder: Path) -> Recipe:
     ]
     digest = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:12]
     return Recipe(
-        default_models_folder() / _converted(f"{folder.name[:48]}-{digest}"),
+        default_models_folder() / _converted(f"{folder.name[:48]}-{digest}", convert.usual_type(folder).name),
         lambda target, progress: _convert(folder, target, progress),
         lambda: [convert.converted_header(folder)],
     )
@@ -140,14 +153,18 @@ def _convert(source: Path, target: Path, progress: Progress) -> Path:
 
 
 def _from_hub(repository: str, chosen: Path | None) -> Recipe:
+    """A file's name holds its type, which is known only once the repository's config is here."""
     folder = chosen or folders.folder_of(repository)
+    paths = {kind: folder / _converted(repository.replace("/", "--"), kind) for kind in ("F16", "Q8_0")}
 
     def make(target: Path, progress: Progress) -> Path:
         from greenroom.hub.safetensors_download import fetch_safetensors  # the hub's client is slow to import
 
         with _perhaps_a_path(repository):
             source = fetch_safetensors(repository, progress, folder)
-        return _convert(source, target, progress)
+        if (path := paths[convert.usual_type(source).name]) == target:
+            return _convert(source, target, progress)
+        return make_once(Recipe(path, partial(_convert, source)), progress)
 
     def headers() -> list[Header]:
         from greenroom.hub.safetensors_download import fetch_config
@@ -155,7 +172,7 @@ def _from_hub(repository: str, chosen: Path | None) -> Recipe:
         with _perhaps_a_path(repository):
             return [convert.converted_header(fetch_config(repository))]
 
-    return Recipe(folder / _converted(repository.replace("/", "--")), make, headers)
+    return Recipe(paths["F16" if size_of(paths["F16"]) else "Q8_0"], make, headers)
 
 
 @contextmanager
@@ -165,7 +182,7 @@ def _perhaps_a_path(repository: str) -> Iterator[None]:
     try:
         yield
     except HubUnreachable as error:
-        if any(repository == entry.repository for entry in catalogue.ENTRIES):
+        if catalogue.lists_repository(repository):
             raise
         raise UserError(
             f'There is no model file or folder "{repository}": if that is a path, check it. '
@@ -208,7 +225,7 @@ def _is_whole(path: Path) -> bool:
     return True
 
 
-def make_once(recipe: Recipe, progress: Progress) -> None:
+def make_once(recipe: Recipe, progress: Progress) -> Path:
     """Of two engines that start together, one makes the file and the other waits for it."""
     folder, name = recipe.path.parent, recipe.path.name
     lock = FileLock(folder / f"{name}.lock")
@@ -225,7 +242,6 @@ def make_once(recipe: Recipe, progress: Progress) -> None:
             f"{folder} cannot be written: {error.strerror}. Choose another folder (pull --folder, or GREENROOM_HOME)."
         ) from None
     try:
-        if not _is_whole(recipe.path):
-            recipe.make(recipe.path, progress)
+        return recipe.path if _is_whole(recipe.path) else recipe.make(recipe.path, progress)
     finally:
         lock.release()

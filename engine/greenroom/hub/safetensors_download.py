@@ -61,7 +61,7 @@ def _take_over(repository: str, old: Path, new: Path, progress: Progress) -> Non
         movable = (
             old != folders.hub_cache() and path.name != safetensors_folder.CONFIG and path.suffix != checksums.SUFFIX
         )
-        if path.suffix == ".part" or movable:
+        if path.suffix == ".part" or (movable and not path.is_dir()):
             file = path.with_name(path.name.removesuffix(".part"))
             http_download.take_over(file, new / file.relative_to(old), progress)
 
@@ -108,6 +108,10 @@ def _list_files(repository: str, commit: str | None, cache: Path) -> tuple[Path,
     disable_progress_bars("huggingface_hub.http_get")
     folder = Path(hf_hub_download(repository, safetensors_folder.CONFIG, revision=commit, cache_dir=cache)).parent
     safetensors_folder.read_config(folder, repository)  # before gigabytes are fetched for nothing
+    if safetensors_folder.holds_bert(folder):
+        if not {safetensors_folder.MODULES, safetensors_folder.POOLING} <= offered:
+            raise UserError(f"{repository} does not say how to pool its vectors. Choose a sentence-transformers model.")
+        hf_hub_download(repository, safetensors_folder.POOLING, revision=folder.name, cache_dir=cache)
 
     # The weights come last, so that a folder which has them also has the optional files.
     names = [name for name in (*safetensors_folder.REQUIRED, *safetensors_folder.OPTIONAL) if name in offered]

@@ -4,13 +4,18 @@ import json
 from pathlib import Path
 from typing import Any
 
-from greenroom.errors import UserError
+from greenroom.errors import CannotChat, UserError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 REQUIRED = (CONFIG, "tokenizer.json", "tokenizer_config.json")
-OPTIONAL = ("chat_template.jinja", WEIGHT_INDEX)
+MODULES, POOLING, LENGTH = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+)  # sentence-transformers'
+OPTIONAL = ("chat_template.jinja", MODULES, LENGTH, WEIGHT_INDEX)
 
 MAX_TEXT_BYTES = 64 * 2**20
 
@@ -37,12 +42,24 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     """The config of a model that can be converted. `name` is what the user called the model."""
     config = read_json(folder / CONFIG)
-    if (family := config.get("model_type")) != "granitemoe":
+    if (family := config.get("model_type")) not in ("granitemoe", "bert"):
         raise UserError(
-            f"{name} is a model of type {str(family)[:80]!r}, and only granitemoe is converted from safetensors. "
-            "For Qwen3.8-Flash-Next, give the path of a GGUF file."
+            f"{name} is a model of type {str(family)[:80]!r}, and only granitemoe is converted from safetensors, "
+            "and bert for embeddings. For Qwen3.8-Flash-Next, give the path of a GGUF file."
         )
     return config
+
+
+def unsupported_field(folder: Path, config: dict[str, Any], field: str) -> UserError:
+    found = f"{field} = {str(config[field])[:80]}" if field in config else f"no {field}"
+    return UserError(f"{folder / CONFIG} has {found}, which is not supported. Choose another model.")
+
+
+def holds_bert(folder: Path) -> bool:
+    try:
+        return read_json(folder / CONFIG).get("model_type") == "bert"
+    except UserError:
+        return False
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -56,11 +73,13 @@ def weight_files(folder: Path) -> list[str]:
 
 def present_files(folder: Path) -> list[Path]:
     """All that a conversion reads."""
-    return [folder / name for name in (*REQUIRED, *OPTIONAL, *weight_files(folder)) if (folder / name).is_file()]
+    names = *REQUIRED, *OPTIONAL, POOLING, *weight_files(folder)
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def missing_files(folder: Path) -> list[str]:
-    return [name for name in (*REQUIRED, *weight_files(folder)) if not (folder / name).is_file()]
+    pooling = (MODULES, POOLING) if holds_bert(folder) else ()  # a guess would give wrong vectors without a sign
+    return [name for name in (*REQUIRED, *pooling, *weight_files(folder)) if not (folder / name).is_file()]
 
 
 def check_folder(folder: Path) -> None:
@@ -75,3 +94,9 @@ def check_folder(folder: Path) -> None:
         raise UserError(
             f"The folder {folder} lacks {', '.join(missing[:5])}. Give a whole Hugging Face model, or a GGUF file."
         )
+
+
+def check_chat_folder(folder: Path) -> None:
+    if holds_bert(folder):
+        raise CannotChat(folder)
+    check_folder(folder)

@@ -1,7 +1,8 @@
 """Describes each model family in shared blocks, and states the forward pass over them. It needs no torch."""
 
-from greenroom.errors import UserError
+from greenroom.errors import CannotChat, UserError
 from greenroom.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
+from greenroom.models.bert import is_bert
 from greenroom.models.blocks import Model
 from greenroom.models.loader import Loader
 from greenroom.models.mtp import has_mtp_layer, with_mtp
@@ -30,6 +31,8 @@ def load_model(file: GgufFile, mtp_file: GgufFile | None = None) -> Model:
     architecture = architecture if isinstance(architecture, str) else ""
     if companion := _companion(file, architecture):
         raise UserError(f"{file.path} is {companion}, not a whole model. Choose the model's main GGUF file.")
+    if is_bert(file):
+        raise CannotChat(file.path if file.mappings else "This")  # a preview has no file
     if architecture not in FAMILIES:
         raise UserError(
             f"{file.path} {_why_unsupported(file, architecture)}. "

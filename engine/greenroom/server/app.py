@@ -12,6 +12,7 @@ from aiohttp import web
 from greenroom.server import model_entries
 from greenroom.server.anthropic import messages
 from greenroom.server.anthropic.protocol import CountTokensRequest, MessagesRequest
+from greenroom.server.embeddings import embedding_routes
 from greenroom.server.http_server import http_server
 from greenroom.server.listener import Listener
 from greenroom.server.llama_cpp import infill, tokens
@@ -87,6 +88,7 @@ def _routes(worker: Worker, parser_thread: Executor) -> list[web.RouteDef]:
         tokenizing("/v1/messages/count_tokens", CountTokensRequest, messages.count_tokens),
         tokenizing("/tokenize", tokens.TokenizeRequest, tokens.tokenize),
         tokenizing("/detokenize", tokens.DetokenizeRequest, tokens.detokenize),
+        *embedding_routes(worker, parser_thread),
     ]
 
 

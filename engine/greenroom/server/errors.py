@@ -39,6 +39,12 @@ class ContextExceeded(ApiError):
         self.tokens, self.context = cause.tokens, cause.context
 
 
+class CannotEmbed(ApiError):
+    def __init__(self, name: str) -> None:
+        message = f"{name} is a chat model, and gives no embeddings. `greenroom pull all-minilm` gets one that does."
+        super().__init__(400, message, "invalid_value", "model")
+
+
 def api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

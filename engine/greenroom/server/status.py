@@ -12,6 +12,7 @@ import numpy as np
 from aiohttp import web
 
 from greenroom.chat.conversation import Effort
+from greenroom.embeddings.embedder import Embedder
 from greenroom.errors import UserError
 from greenroom.server import model_entries as entries
 from greenroom.server.errors import ApiError
@@ -21,6 +22,7 @@ from greenroom.server.openai import chat
 from greenroom.server.openai.protocol import ChatCompletionRequest
 from greenroom.server.validation import Json, validate
 from greenroom.server.worker import Worker
+from greenroom.weights.gguf import GgufFile
 
 
 class StatusRoutes:
@@ -53,9 +55,12 @@ class StatusRoutes:
         return web.json_response({"status": "loading", "stage": stage, "done": done, "total": total}, status=503)
 
     async def stats(self, request: web.Request) -> web.Response:
-        loaded = self._worker.ready()
-        model = loaded.opened.model
+        loaded = self._worker.either_model()
         memory = await self._memory()
+        if isinstance(loaded, Embedder):
+            about = {"model": {"name": loaded.name, "architecture": "bert"}, "notices": loaded.notices}
+            return web.json_response({**about, **self._activity(), "memory": memory})
+        model = loaded.opened.model
         sampling = await asyncio.to_thread(lambda: self._sampling)
         prefill = loaded.engine.prefill_progress
         return web.json_response(
@@ -72,13 +77,10 @@ class StatusRoutes:
                 "sampling": sampling,
                 "plan": loaded.plan.to_json(),
                 "notices": loaded.engine.notices,
-                "busy": self._worker.open_requests > 0,
-                "fault": self._worker.fault if self._worker.has_failed else None,
+                **self._activity(),
                 "request_id": self._worker.request_id,
                 "reading": prefill and {"done": prefill[0], "total": prefill[1]},
-                "recent_requests": [asdict(record) for record in self._worker.history.recent],
                 "memory": memory,
-                "pid": os.getpid(),
             }
         )
 
@@ -91,7 +93,7 @@ class StatusRoutes:
         return web.json_response({"layers": layers, "experts": experts, **maps})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        self._worker.ready()
+        self._worker.either_model()
         text = metrics(self._worker, await self._memory())
         return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
@@ -111,21 +113,41 @@ class StatusRoutes:
     async def ps(self, request: web.Request) -> web.Response:
         if not (loaded := self._worker.loaded):
             return web.json_response({"models": []})
-        plan = loaded.plan
-        running = entries.running(self._tag(), plan.ram_bytes, plan.vram_bytes, plan.settings.max_context)
-        return web.json_response({"models": [running]})
+        _, file, context = self._served()
+        ram, vram = (
+            (_size(file), 0) if isinstance(loaded, Embedder) else (loaded.plan.ram_bytes, loaded.plan.vram_bytes)
+        )
+        return web.json_response({"models": [entries.running(self._tag(), ram, vram, context)]})
+
+    def _served(self) -> tuple[str, GgufFile, int]:
+        """The model's name, file and context."""
+        if isinstance(loaded := self._worker.either_model(), Embedder):
+            return loaded.name, loaded.file, loaded.settings.max_context
+        return loaded.opened.model.name, loaded.opened.file, loaded.engine.settings.max_context
+
+    def _activity(self) -> Json:
+        return {
+            "busy": self._worker.open_requests > 0,
+            "fault": self._worker.fault if self._worker.has_failed else None,
+            "recent_requests": [asdict(record) for record in self._worker.history.recent],
+            "pid": os.getpid(),
+        }
 
     @cached_property
     def _described(self) -> Json:
-        return entries.describe(self._worker.ready().opened.file)
+        return entries.describe(self._served()[1], isinstance(self._worker.loaded, Embedder))
 
     def _tag(self) -> Json:
-        opened = self._worker.ready().opened
-        return entries.tag(opened.model.name, opened.file.path, sum(map(len, opened.file.mappings)), self._described)
+        name, file, _ = self._served()
+        return entries.tag(name, file.path, _size(file), self._described)
 
     def _entry(self) -> Json:
-        loaded = self._worker.ready()
-        return entries.model_entry(loaded.opened.model.name, self._started, loaded.engine.settings.max_context)
+        name, _, context = self._served()
+        return entries.model_entry(name, self._started, context)
 
     async def _memory(self) -> Json:
         return await asyncio.to_thread(lambda: self._gauge.read())
+
+
+def _size(file: GgufFile) -> int:
+    return sum(map(len, file.mappings))

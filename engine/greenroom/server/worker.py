@@ -14,21 +14,26 @@ from functools import partial
 from queue import SimpleQueue
 from threading import Event, Thread
 
+from greenroom.backends.base import Floats
 from greenroom.chat.dialect import TAGS
-from greenroom.errors import LastingFault, UserError
+from greenroom.embeddings.embedder import Embedder
+from greenroom.errors import CannotChat, LastingFault, UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.grammar_check import GrammarChecker
 from greenroom.generation.guided_decoding import Guide, GuideFactory
 from greenroom.generation.lazy_constraints import LazyConstraints
-from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model, serving_plan
+from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_file, serving_plan
 from greenroom.generation.reply import Delta, Finish, Reply
 from greenroom.generation.sampling import Odds, Sampling, odds
+from greenroom.hub.pull import obtain_model
+from greenroom.models.bert import is_bert
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress
-from greenroom.server.errors import ApiError
+from greenroom.server.errors import ApiError, CannotEmbed
 from greenroom.server.history import History, Record
 from greenroom.server.limits import check_queue
 from greenroom.server.request_log import log_entry
+from greenroom.weights.gguf import GgufFile
 
 _COLLECT_SECONDS = 0.025  # between two collections of a reply's tokens; its first and its end are not kept waiting
 _WAITING_SECONDS = 0.5  # between two empty collections before that, which let a stream send keep-alives
@@ -166,7 +171,7 @@ class Worker:
 
     def __init__(self, alias: str | None = None) -> None:
         self.alias = alias  # the model's name in every answer, instead of its file's
-        self.loaded: LoadedModel | None = None
+        self.loaded: LoadedModel | Embedder | None = None
         self.loading = ("Starting", 0, 0)  # stage, done, total
         self.has_failed = False  # there was a lasting fault, and no reply has come since
         self.fault = ""  # the latest one's message
@@ -177,12 +182,24 @@ class Worker:
         self._thread = Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def ready(self) -> LoadedModel:
+    def either_model(self) -> LoadedModel | Embedder:
         if self.loaded is None:
             raise ApiError(503, f"The model is not ready yet ({self.loading[0]}). /health says when it is.", "loading")
         return self.loaded
 
-    async def load(self, name: str, overrides: Overrides, progress: Progress, for_chat: bool = False) -> LoadedModel:
+    def ready(self) -> LoadedModel:
+        if isinstance(loaded := self.either_model(), Embedder):
+            raise CannotChat(loaded.name)
+        return loaded
+
+    def ready_embedder(self) -> Embedder:
+        if isinstance(loaded := self.either_model(), LoadedModel):
+            raise CannotEmbed(loaded.opened.model.name)
+        return loaded
+
+    async def load(
+        self, name: str, overrides: Overrides, progress: Progress, for_chat: bool = False
+    ) -> LoadedModel | Embedder:
         def work(task: _Task) -> None:
             def report(stage: str, done: int, total: int) -> None:
                 if task.cancel.is_set() and self.loaded is None:
@@ -190,7 +207,11 @@ class Worker:
                 self.loading = (stage, done, total)
                 progress(stage, done, total)
 
-            opened = open_model(name, report)
+            file = GgufFile(obtain_model(name, report))
+            if is_bert(file) and not for_chat:
+                self.loaded = Embedder(file, overrides, report, self.alias)
+                return
+            opened = open_file(file, report)
             opened = replace(opened, model=replace(opened.model, name=self.alias or opened.model.name))
             report("Planning", 0, 0)
             plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides)
@@ -200,13 +221,30 @@ class Worker:
             guides = GuideFactory(opened.tokenizer, opened.model.vocab, opened.chat.stop_tokens, TAGS)
             self.loaded = LoadedModel(opened, plan, Engine(opened.file, plan.settings, report), guides)
 
+        await self._call(work)
+        return self.either_model()
+
+    async def embed(self, tokens: Sequence[int]) -> Floats:
+        embedder, vectors = self.ready_embedder(), []
+        try:
+            await self._call(lambda task: vectors.append(embedder.embed(tokens)))
+        except LastingFault as fault:
+            self.has_failed, self.fault = True, str(fault)
+            raise
+        return vectors[0]
+
+    def record(self, record: Record) -> None:
+        self.history.add(record)
+        if entry := log_entry.get(None):
+            entry.replies.append(record)
+
+    async def _call(self, work: Callable[[_Task], None]) -> None:
         with closing(_Task(work)) as task:
             self._tasks.put(task)
             while not task.done:
                 await task.wait(_WAITING_SECONDS)
         if task.error:
             raise task.error
-        return self.ready()
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -253,9 +291,7 @@ class Worker:
             outcome = reply.finish
         finally:
             counts = prompt_tokens, run.cached_tokens, len(reply.token_ids)
-            self.history.add(record := Record(time.time(), route, *counts, *run.rates, outcome))
-            if entry := log_entry.get(None):
-                entry.replies.append(record)
+            self.record(Record(time.time(), route, *counts, *run.rates, outcome))
         full = prompt_tokens + len(reply.token_ids) >= engine.settings.max_context
         yield [*deltas, Finished(reply.finish, reply.stop_string, full, *counts, reply.reasoning_tokens, *run.rates)]
 
@@ -279,5 +315,5 @@ class Worker:
     def _run(self) -> None:
         for task in iter(self._tasks.get, None):
             task.run()
-        if self.loaded:
-            self.loaded.engine.close()
+        if loaded := self.loaded:
+            (loaded if isinstance(loaded, Embedder) else loaded.engine).close()

@@ -13,7 +13,7 @@ from greenroom.hub import (
     Entry,
     GgufFile,
     Published,
-    check_folder,
+    check_chat_folder,
     copies_of,
     find_local_models,
     load_with_mtp,
@@ -105,7 +105,7 @@ def _added(name: str, hardware: Hardware | None) -> list[Listing]:
     try:
         if not Path(name).is_dir():
             raise UserError("It is no longer there. If it is on another drive, connect that drive.")
-        check_folder(Path(name))
+        check_chat_folder(Path(name))
     except (OSError, UserError) as error:
         origin = f"In your folder {choice.title}" if (found := find_local_models(Path(name))) else origin
         files = [

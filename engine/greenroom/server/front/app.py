@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
+from greenroom.errors import CannotChat
 from greenroom.flags import to_flags
 from greenroom.hub.installed import Installed, Inventory, find_named, unknown_model
 from greenroom.server import model_entries as entries
-from greenroom.server.errors import ApiError, InvalidField
+from greenroom.server.errors import ApiError, CannotEmbed, InvalidField
 from greenroom.server.front.budget import Budget
 from greenroom.server.front.keep_alive import keep_alive_seconds
 from greenroom.server.front.pool import Member, Pool
@@ -31,6 +32,7 @@ from greenroom.weights.gguf import GgufFile
 T = TypeVar("T")
 
 _EMBEDDING_ROUTES = "/v1/embeddings", "/api/embed", "/api/embeddings"
+_EMBEDDING_SETTINGS = "pool_workers", "cpu_isa"
 _STORE_ROUTES = "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"
 
 
@@ -156,6 +158,8 @@ class Front:
             text = {"message": {"role": "assistant", "content": ""}} if "chat" in request.path else {"response": ""}
             head = {"model": model.name, "created_at": entries.timestamp(time.time())}
             return web.json_response({**head, **text, "done": True, "done_reason": "unload"})
+        if model.embeds != (request.path in _EMBEDDING_ROUTES):  # before a load, which may unload another model
+            raise CannotChat(model.name) if model.embeds else CannotEmbed(model.name)
         async with self._pool.use(model, received.idle_seconds) as member:
             return await forward(request, member.child, received.data)
 
@@ -222,7 +226,15 @@ def _run_on(thread: ThreadPoolExecutor, work: Callable[[], T]) -> asyncio.Future
 @asynccontextmanager
 async def serving_models(listener: Listener, options: FrontOptions) -> AsyncIterator[Front]:
     """Answers requests while it is open. On leaving, it cancels those that are left and unloads every model."""
-    flags = [*to_flags(options.overrides), f"--front={listener.url}", *["--for-chat"] * options.for_chat]
+
+    def flags(model: Installed) -> list[str]:
+        """A context that is meant for chats must not change an embedding model's vectors."""
+        if model.embeds:
+            own = to_flags({name: options.overrides[name] for name in _EMBEDDING_SETTINGS if name in options.overrides})
+        else:
+            own = [*to_flags(options.overrides), *["--for-chat"] * options.for_chat]
+        return [*own, f"--front={listener.url}"]
+
     budget, log = Budget(options.overrides, options.max_models, options.for_chat), RequestLog()
     async with ClientSession(connector=TCPConnector(limit=0), timeout=ClientTimeout()) as session:
         pool = Pool(budget, flags, options.idle_seconds or math.inf, session, log)

@@ -35,6 +35,8 @@ class Budget:
         if not loaded or self._hardware is None:
             self._hardware = probe()
             self._ram_bytes = ram_budget(self._hardware)
+        if model.embeds:
+            return Footprint(model.size_bytes, on_gpu=False)
         wants_gpu = self._hardware.usable_gpu and self._overrides.get("device") != "cpu"
         if wants_gpu and not any(each.on_gpu for each in loaded):
             with lock_gpu():  # names another server that has the GPU. The plan would quietly take the CPU

@@ -51,7 +51,12 @@ class Pool:
     """Belongs to the event loop. Models get room in order of arrival, and none is unloaded during a request."""
 
     def __init__(
-        self, budget: Budget, flags: Sequence[str], idle_seconds: float, session: ClientSession, log: RequestLog
+        self,
+        budget: Budget,
+        flags: Callable[[Installed], Sequence[str]],
+        idle_seconds: float,
+        session: ClientSession,
+        log: RequestLog,
     ) -> None:
         self.members: dict[Path, Member] = {}
         self._budget, self._flags, self._idle_seconds = budget, flags, idle_seconds
@@ -169,7 +174,7 @@ class Pool:
     async def _load(self, member: Member, footprint: Footprint) -> None:
         """It goes on after its clients have left, since they will most likely try again."""
         child = member.child
-        await child.start([*self._flags, *([] if footprint.on_gpu else ["--device=cpu"])], self._notify)
+        await child.start([*self._flags(member.model), *([] if footprint.on_gpu else ["--device=cpu"])], self._notify)
         while member.users or not member.leaving:
             if child.has_ended:
                 raise await child.failure()

@@ -1,0 +1,1 @@
+"""Turns text into vectors with a BERT model, on the CPU."""
