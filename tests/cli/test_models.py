@@ -50,6 +50,20 @@ def test_list_gives_every_model_a_safe_name_of_its_own(cli, pc):
     assert "damaged" in table.err and "is loaded" in cli("stop", "granite").err
 
 
+def test_ollamas_models_are_listed_by_their_manifests_and_never_deleted(cli, pc):
+    root = pc.root / ".ollama" / "models"
+    blob, _ = (pc.put(root / "blobs" / f"sha256-{digit * 64}") for digit in "12")
+    layers = [
+        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+        for kind, digest in [("projector", "2" * 64), ("model", "../../x"), ("model", "1" * 64)]
+    ]
+    (manifests := root / "manifests/registry.ollama.ai/library/moe").mkdir(parents=True)
+    (manifests / "20b").write_text(json.dumps({"layers": layers}))
+    (manifests / "damaged").write_text("[]")
+    assert {name: model["path"] for name, model in listed(cli).items()} == {"moe-20b": str(blob)}
+    assert "not Greenroom's own" in cli("rm", "moe:20b").err and blob.exists()
+
+
 def test_a_converted_model_goes_by_its_repository_and_rm_leaves_its_source(cli, pc):
     converted = pc.put(own_path("owner/tuned"))
     sources = pc.put(pc.hub / "models--owner--tuned" / "config.json"), pc.put(pc.models / "granite/model.safetensors")

@@ -161,6 +161,14 @@ def test_a_crash_fails_only_its_own_requests(front):
     assert complete(front, "c")[0] == 200
 
 
+def test_a_lasting_fault_unloads_the_model(front, pc):
+    assert complete(front, "c")[0] == 200
+    with pc.paths["c"].open("r+b") as file:
+        file.write(b"GGUF")
+    assert "was overwritten" in complete(front, "c")[1]["error"]["message"]
+    wait_until(lambda: states(front)["c"] == "unloaded")
+
+
 def test_an_idle_model_is_unloaded_and_an_unload_waits_for_the_reply(front, capsys):
     assert front.ask("/models/load", {"model": "c", "keep_alive": "50ms"}, KEY)[1]["max_model_len"] == CONTEXT
     wait_until(lambda: states(front)["c"] == "unloaded")

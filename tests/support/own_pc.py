@@ -10,6 +10,7 @@ def own_pc(patch, root):
     patch.setenv("GREENROOM_HOME", str(root / "data"))
     patch.setenv("HF_HUB_CACHE", str(root / "hub"))
     patch.setenv("HF_HUB_OFFLINE", "1")
+    patch.delenv("OLLAMA_MODELS", raising=False)
     folders = {"models": root / "data" / "models", "hub": root / "hub", "lm_studio": root / ".lmstudio" / "models"}
     for folder in folders.values():
         folder.mkdir(parents=True)

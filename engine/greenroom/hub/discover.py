@@ -1,5 +1,6 @@
 """Finds the GGUF files that are already on this PC. Uses no network."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class Found:
     path: Path  # of the first shard
     title: str
     size_bytes: int  # of all shards
-    source: str  # "Greenroom", "Hugging Face" or "LM Studio"
+    source: str  # "Greenroom", "Hugging Face", "LM Studio" or "Ollama"
     problem: str | None  # why the engine cannot run it
 
     @property
@@ -53,6 +54,20 @@ def model_file(path: Path, source: str) -> Found:
     """Of any one shard."""
     shards = shards_of(path)
     return Found(shards[0], _split(path)[0], sum(map(size_of, shards)), source, None)
+
+
+def ollama_files() -> Iterator[Found]:
+    """A blob is named after its hash. Its model's name is the path of a manifest: HOST/OWNER/NAME/TAG."""
+    root = folders.ollama_folder()
+    with suppress(OSError):
+        for manifest in sorted(root.glob("manifests/*/*/*/*")):
+            title = f"{manifest.parent.name}-{manifest.name}".removesuffix("-latest")
+            with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                for layer in json.loads(manifest.read_bytes())["layers"]:
+                    digest = re.fullmatch("sha256:([0-9a-f]{64})", layer["digest"])
+                    if digest and layer["mediaType"] == "application/vnd.ollama.image.model":
+                        blob = root / "blobs" / f"sha256-{digest[1]}"
+                        yield Found(blob, title, blob.stat().st_size, "Ollama", None)
 
 
 def shards_of(path: Path) -> list[Path]:

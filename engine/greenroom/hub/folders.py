@@ -68,6 +68,10 @@ def lm_studio_folders() -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
+def ollama_folder() -> Path:
+    return Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama" / "models")
+
+
 def check_room(folder: Path, needed: int, what: str) -> None:
     free = free_bytes(folder)
     if needed > 0 and free is not None and free < needed + SPARE_BYTES:

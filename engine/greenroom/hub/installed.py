@@ -13,7 +13,7 @@ from pathlib import Path
 from greenroom.errors import UserError
 from greenroom.files import size_of
 from greenroom.hub import catalogue, checksums
-from greenroom.hub.discover import Found, model_file, model_files
+from greenroom.hub.discover import Found, model_file, model_files, ollama_files
 from greenroom.hub.resolve import own_path, repository_of
 from greenroom.models import load_model
 from greenroom.models.bert import is_bert, load_bert
@@ -44,7 +44,8 @@ class Inventory:
     def scan(self) -> list[Installed]:
         """By name. Files that would share a name each get a suffix, so that no name quietly changes its meaning."""
         known, self._inspected = self._inspected, {}
-        files = {os.path.realpath(each.path): each for each in reversed([*model_files(), *_further_files()])}
+        found = [*model_files(), *ollama_files(), *_further_files()]
+        files = {os.path.realpath(each.path): each for each in reversed(found)}
         short_names = _short_names(files.values())
         models = []
         for file in files.values():
@@ -64,8 +65,8 @@ class Inventory:
 
 
 def plain_name(name: str) -> str:
-    """What names are compared by. Ollama's clients add its default tag."""
-    return name.lower().removesuffix(":latest")
+    """What names are compared by. Ollama's clients add its default tag, and write `gpt-oss-20b` as `gpt-oss:20b`."""
+    return name.lower().removesuffix(":latest").replace(":", "-")
 
 
 def find_named(models: Iterable[Installed], name: str) -> Installed | None:
