@@ -27,7 +27,7 @@ def model(tiny_granite, monkeypatch):
 def test_models_leave_until_the_ram_suffices_and_no_more(model, monkeypatch):
     budget = Budget({"device": "cpu"}, max_models=9, for_chat=False)
     new = budget.footprint(model, [])
-    room = ram_budget(PC) - new.ram_bytes
+    room = ram_budget(PC) + 2**29 - new.ram_bytes  # with a quarter of the 2 GiB that a plan leaves
     halves = [Footprint(room // 2, False)] * 2
     assert new.ram_bytes > model.path.stat().st_size and budget.in_the_way(new, halves) == []
     assert budget.in_the_way(new, [Footprint(2, False), *halves]) == [0]
@@ -37,6 +37,12 @@ def test_models_leave_until_the_ram_suffices_and_no_more(model, monkeypatch):
     assert budget.footprint(model, halves) == new  # what they hold is not taken for other programs'
     with pytest.raises(UserError, match="RAM"):
         budget.footprint(model, [])
+
+
+def test_a_small_embedding_model_fits_beside_one_that_takes_all_that_a_plan_may(model):
+    budget = Budget({}, max_models=9, for_chat=False)
+    small = budget.footprint(replace(model, embeds=True, size_bytes=50_000_000), [])
+    assert budget.in_the_way(small, [Footprint(ram_budget(PC), True)]) == []
 
 
 def test_the_gpu_holds_one_model_and_not_beside_another_server(model):

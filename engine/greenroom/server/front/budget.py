@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from greenroom.hardware.description import Hardware
 from greenroom.hub.installed import Installed
 
+_RESERVE_PARTS = 4
+"""Models may share one such part of the RAM that a plan leaves free. A large model's plan takes all the rest, and it
+must not be unloaded for every search with a small embedding model."""
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -34,7 +38,8 @@ class Budget:
 
         if not loaded or self._hardware is None:
             self._hardware = probe()
-            self._ram_bytes = ram_budget(self._hardware)
+            planned = ram_budget(self._hardware)
+            self._ram_bytes = planned + (self._hardware.ram_free_bytes - planned) // _RESERVE_PARTS
         if model.embeds:
             return Footprint(model.size_bytes, on_gpu=False)
         wants_gpu = self._hardware.usable_gpu and self._overrides.get("device") != "cpu"
