@@ -50,6 +50,14 @@ def test_list_gives_every_model_a_safe_name_of_its_own(cli, pc):
     assert "damaged" in table.err and "is loaded" in cli("stop", "granite").err
 
 
+def test_commands_take_a_listed_name_unless_a_file_has_it(cli, pc, monkeypatch):
+    path = pc.put(pc.lm_studio / "mine.gguf")
+    monkeypatch.chdir(pc.root)
+    assert cli("pull", "mine").out.strip() == str(path) and cli("plan", "mine").status == 0
+    pc.put(pc.root / "mine")
+    assert cli("pull", "mine").out.strip() == "mine" and "Check the path" in cli("plan", "other").err
+
+
 def test_ollamas_models_are_listed_by_their_manifests_and_never_deleted(cli, pc):
     root = pc.root / ".ollama" / "models"
     blob, _ = (pc.put(root / "blobs" / f"sha256-{digit * 64}") for digit in "12")

@@ -1,5 +1,8 @@
 """Every command and its flags. Each imports its work only when it runs, so that `--help` and mistakes are quick."""
 
+import os
+import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +14,20 @@ from greenroom.cli.stdin import end_with_stdin
 from greenroom.cli.terminal import note, progress_bars, progress_output, show, show_json
 from greenroom.errors import UserError
 
+
+def _or_listed(name: str | None) -> str | None:
+    """A file or a folder of that name comes first."""
+    if not name or not re.fullmatch(r"[\w.+:-]{1,200}", name) or os.path.lexists(name):
+        return name
+    from greenroom.hub.installed import listed_path
+
+    return listed_path(name)
+
+
 _IDLE_SECONDS, _MAX_MODELS = 900, 3  # a large model is slow to load again, so this is longer than Ollama waits
-_MODEL_HELP = "A GGUF file, a Hugging Face folder or repository id, or a catalogue name."
-ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+_MODEL_HELP = "A GGUF file, a Hugging Face folder or repository id, or a name of the catalogue or of `list`."
+_model_argument = partial(Argument, metavar="MODEL", callback=_or_listed, show_default=False)
+ModelName = Annotated[str, _model_argument(help=_MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 JsonLines = Annotated[bool, Option("--json", help="Print JSON lines: the progress, then the result.")]
 ExitWithStdin = Annotated[bool, Option("--exit-with-stdin", help="End when standard input closes.")]
@@ -56,7 +70,7 @@ def demo(*, given: SettingFlags) -> None:
 
 
 def chat(
-    model: Annotated[str | None, Argument(metavar="MODEL", help=f"{_MODEL_HELP} Default: the starter model.")] = None,
+    model: Annotated[str | None, _model_argument(help=f"{_MODEL_HELP} Default: the starter model.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
@@ -91,7 +105,7 @@ def generate(
 
 def serve(
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help=f"{_MODEL_HELP} Default: whichever model a request names.")
+        str | None, _model_argument(help=f"{_MODEL_HELP} Default: whichever model a request names.")
     ] = None,
     host: Annotated[
         str, Option(help="The address to listen on. Any but loopback needs a key: see --api-key-stdin.")

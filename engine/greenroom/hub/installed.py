@@ -22,6 +22,8 @@ from greenroom.weights.gguf import GgufFile
 
 ADDED = "added in the app"
 
+_SHORT_NAMES = *(entry.name for entry in catalogue.ENTRIES), *catalogue.EMBEDDING_MODELS, catalogue.DEMO
+
 
 @dataclass(frozen=True)
 class Installed:
@@ -74,6 +76,12 @@ def find_named(models: Iterable[Installed], name: str) -> Installed | None:
     return next((model for model, each in names if plain_name(each) == plain_name(name)), None)
 
 
+def listed_path(name: str) -> str:
+    """The path of the model that is listed under this name. A name that `resolve_model` knows stays as it is."""
+    model = None if name in _SHORT_NAMES else find_named(Inventory().scan(), name)
+    return str(model.path) if model else name
+
+
 def unknown_model(name: str) -> UserError:
     return UserError(f"No model on this PC is called {name[:200]!r}. `greenroom list` shows their names.")
 
@@ -95,7 +103,7 @@ def _inspect(path: Path) -> tuple[bool, str | None]:
 def _short_names(files: Iterable[Found]) -> dict[Path, str]:
     """The catalogue's names and the demo's. Of several copies, Greenroom's own has the name."""
     names, paths = {}, sorted(file.path for file in files)
-    for name in (*(entry.name for entry in catalogue.ENTRIES), *catalogue.EMBEDDING_MODELS, catalogue.DEMO):
+    for name in _SHORT_NAMES:
         own, entry = own_path(name), catalogue.find(name)
         copies = [own] if own in paths else []
         if entry and not entry.converted_bytes:
