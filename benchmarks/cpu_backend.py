@@ -1,6 +1,6 @@
 """A whole model on the CPU alone, beside llama.cpp on the same file: prompt and decode speeds.
 
-    python -m benchmarks.cpu_alone GRANITE-Q8_0.gguf GRANITE-Q4_K_M.gguf [--threads 2]
+    python -m benchmarks.cpu_backend GRANITE-Q8_0.gguf GRANITE-Q4_K_M.gguf [--threads 2]
 
 Needs llama-cpp-python, built for this CPU. Both engines stay loaded and take turns at the same tokens, llama.cpp with
 repacked weights and without flash attention. Each figure is the median of the turns, with their range.

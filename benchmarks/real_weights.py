@@ -4,7 +4,7 @@
 The first reply has swaps, Foresight and lookup drafts, and the second none of them. Their logits must be the same
 bytes, and within the accuracy bar of the reference backend.
 
-    python -m benchmarks.real_run granite-Q4_K_M.gguf [--device cpu]
+    python -m benchmarks.real_weights granite-Q4_K_M.gguf [--device cpu]
 """
 
 import argparse

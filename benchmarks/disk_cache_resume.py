@@ -18,8 +18,8 @@ from threading import Event
 
 import numpy as np
 
-from benchmarks.context_run import walk
 from benchmarks.engines import load
+from benchmarks.long_context import walk
 from greenroom.cache_folders import cache_root, used_bytes
 from greenroom.experts.slot_memory import RamSlots
 from greenroom.generation.sampling import GREEDY
