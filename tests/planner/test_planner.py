@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import replay
+from benchmarks.acted.pcs import PCS
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes, can_fetch, host_copy_bytes, most_foresight_slots
 from greenroom.experts.policy import DecayedLfu
@@ -387,6 +388,8 @@ def test_the_context_is_ample_and_no_other_context_or_chunk_is_much_faster(name)
     for tokens in 16_384 if context == 16_384 else 2048, 65_536:
         other = plan(machine(name), LARGE, {"max_context": tokens})
         assert other.expected_decode_tok_s <= 1.05 * chosen.expected_decode_tok_s
+    ample = plan(machine(name), LARGE, {"max_context": min(context, 32_768)})
+    assert chosen.expected_prompt_tok_s >= 0.9 * ample.expected_prompt_tok_s
     for tokens in 512, 2048, 4096:
         other = plan(machine(name), LARGE, {"max_context": context, "prefill": tokens})
         assert other.expected_decode_tok_s <= 1.02 * chosen.expected_decode_tok_s
@@ -575,3 +578,19 @@ def test_foresight_gives_way_to_keeping_the_experts_pinned():
 
     modes = [(mode(tenths / 10), mode(tenths / 10, foresight_slots=1)) for tenths in range(256, 276, 2)]
     assert set(modes) == {("mmap", "mmap"), ("resident", "resident")}
+
+
+@pytest.mark.parametrize(
+    ("name", "decode", "prompts"),
+    [
+        ("5070", 74.2, {512: 490, 1024: 800, 4096: 2766, 30_000: 2913}),
+        ("4060ti", None, {512: 310, 16_000: 1815}),
+        ("4090-48", None, {512: 3441, 4096: 6141}),
+    ],
+)
+def test_the_estimates_are_near_what_the_acted_pcs_measured(name, decode, prompts):
+    pc = PCS[name]
+    planned = plan(pc.described(), LARGE, {"link_limit": pc.link_gb_s, "prompt_cache": 0, "max_context": 32_768})
+    assert decode is None or planned.expected_decode_tok_s == pytest.approx(decode, rel=0.15)
+    expected = {n: expected_prompt_tok_s(pc.described(), LARGE, planned.settings, 0, n) for n in prompts}
+    assert expected == pytest.approx(prompts, rel=0.15)

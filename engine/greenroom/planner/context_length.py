@@ -1,4 +1,4 @@
-"""Chooses the context length and the prefill chunk. Of the two, only the context costs much decode speed."""
+"""Chooses the context length and the prefill chunk."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ MODEST_COST = 0.15
 """The most of the best decode speed that it may cost on the CPU, where it can send weights to disk."""
 
 CONTEXT_COST = 0.04
-"""The most of the best decode speed that a longer context may cost. One beyond `AMPLE_CONTEXT` may cost half."""
-AMPLE_CONTEXT = 32768
+"""The most of the best decode speed that a longer context may cost."""
+AMPLE_CONTEXT, AMPLE_DECODE_COST, AMPLE_PROMPT_COST = 32768, 0.02, 0.1
+"""A context beyond this one may cost less, and little prefill speed: it can take the RAM that a span needs."""
 CHUNK_COST = 0.01
 """The same for the chunk. A sliding window's KV cache grows with it, as do buffers that the cache cannot lend."""
 PROMPT_COST = 0.03
@@ -59,8 +60,15 @@ def _choose_context(device: str, outcomes: dict[int, Outcome]) -> int:
     floor = (1 - MODEST_COST) * fastest if device == "cpu" else 0
     kept = [context for context, outcome in outcomes.items() if outcome.tok_s >= floor]
     least = next((context for context in kept if context <= MODEST_CONTEXT), kept[-1])
-    costs = {context: 1 - outcomes[context].tok_s / fastest for context in kept}
-    cheap = (context for context, cost in costs.items() if cost <= CONTEXT_COST / (1 + (context > AMPLE_CONTEXT)))
+    fastest_prompt = max(outcomes[context].prompt_tok_s for context in kept)
+
+    def is_cheap(context: int) -> bool:
+        cost, outcome = 1 - outcomes[context].tok_s / fastest, outcomes[context]
+        if context <= AMPLE_CONTEXT:
+            return cost <= CONTEXT_COST
+        return cost <= AMPLE_DECODE_COST and outcome.prompt_tok_s >= (1 - AMPLE_PROMPT_COST) * fastest_prompt
+
+    cheap = filter(is_cheap, kept)
     return max([least, *(context for context in cheap if _is_placed_as_well(outcomes[context], outcomes[least]))])
 
 

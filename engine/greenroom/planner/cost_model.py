@@ -38,6 +38,7 @@ WORKER_GB_S = 6.7  # packed weights that one thread multiplies
 TENSOR_EFFICIENCY = 0.8  # of the tensor cores' rated peak
 OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for a token, a layer and a hidden value
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
+HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 WORKER_GFLOPS = 75  # of one thread, on the CPU backend
@@ -269,7 +270,8 @@ def _gpu_prefill_s(hardware: Hardware, model: Model, settings: Settings, disk_by
         both = min(hardware.ram_gb_s / (1 + 2 * staged), pcie + _pool_gb_s(hardware, model, settings, rows))
         ring = taken.expert_slots * experts / model.experts_per_layer
         left = uncached - min(mixers_s * pcie * 1e9, ring / 2, uncached * (1 - staged))  # the rest is prefetched
-        return mixers_s + max(experts_s, left * max(asked / both, many / pcie) / 1e9) + asked * disk_s
+        host_s = HOST_EXPERT_SECONDS * model.expert_count * asked * uncached / experts
+        return mixers_s + max(experts_s, host_s, left * max(asked / both, many / pcie) / 1e9) + asked * disk_s
 
     copies_s, seconds = uncached / (pcie * 1e9) + disk_s, 0.0
     layers_held = taken.expert_slots / max(1, model.experts_per_layer * uncached / experts)
