@@ -1,1 +1,1 @@
-"""Serves a loaded model over HTTP, through OpenAI's and Anthropic's APIs."""
+"""Serves models over HTTP, through OpenAI's, Anthropic's and Ollama's APIs."""
