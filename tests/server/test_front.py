@@ -100,6 +100,7 @@ def test_the_access_rules_and_cors_cover_what_is_forwarded(front):
     body = SHORT | {"model": "a", "stream": True}
     refused = {}, KEY | {"Origin": "https://other.example"}, KEY | {"Host": "other.example"}
     assert [front.ask(COMPLETE, body, headers)[0] for headers in refused] == [401, 403, 403]
+    assert (front.ask("/health")[0], front.ask("/health", body)[0]) == (200, 401)
     with closing(front.send(COMPLETE, body, KEY | {"Origin": SITE})) as connection:
         response = connection.getresponse()
         assert response.getheader("Access-Control-Allow-Origin") == SITE and response.read().endswith(b"[DONE]\n\n")

@@ -19,7 +19,7 @@ def check_access(request: web.Request, listener: Listener) -> None:
     if foreign and origin not in listener.origins:
         refusal = "Web pages of other sites may not use this server, unless --allow-origin or the app names them."
         raise ApiError(403, refusal, "forbidden_origin")
-    if listener.api_key and request.path != "/health":
+    if listener.api_key and not (request.path == "/health" and request.method in ("GET", "HEAD")):
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
         pairs = product(filter(str.isascii, keys), (listener.api_key, listener.local_key))
