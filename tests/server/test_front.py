@@ -75,7 +75,8 @@ def test_it_lists_the_models_and_no_path_or_download_selects_one(front, pc):
     assert "greenroom pull" in front.ask("/api/pull", {"model": "a"}, KEY)[1]["error"]
     assert "cannot be run" in complete(front, "damaged")[1]["error"]["message"]
     assert "more than this model supports" in complete(front, "short")[1]["error"]["message"]
-    assert [front.ask(COMPLETE, body, KEY)[0] for body in (b"{", {"model": 1}, {"keep_alive": "soon"})] == [400] * 3
+    for body in b"{", {"model": 1}, {"model": "x" * 4097}, {"keep_alive": "soon"}:
+        assert front.ask(COMPLETE, body, KEY)[0] == 400
     assert front.ask("/stats", headers=KEY)[0] == 404 and set(states(front).values()) == {"unloaded"}
 
 

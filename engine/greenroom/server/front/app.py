@@ -34,6 +34,7 @@ T = TypeVar("T")
 _EMBEDDING_ROUTES = "/v1/embeddings", "/api/embed", "/api/embeddings"
 _EMBEDDING_SETTINGS = "pool_workers", "cpu_isa"
 _STORE_ROUTES = "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"
+_LONGEST_NAME = 4096  # the event loop compares it with every model's
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class _Request:
     def parse(cls, data: bytearray) -> "_Request":
         kept, body = bytes(data), parse_object(data)
         name = body.get("model", body.get("name"))  # Ollama's older clients send the second
-        if not isinstance(name, str | None):
-            raise InvalidField("must be a string", "model")
+        if not isinstance(name, str | None) or len(name or "") > _LONGEST_NAME:
+            raise InvalidField(f"must be a string of at most {_LONGEST_NAME:,} characters", "model")
         is_empty = not (body.get("prompt") or body.get("messages"))
         return cls(kept, name or "", keep_alive_seconds(body.get("keep_alive")), is_empty)
 
