@@ -82,14 +82,15 @@ def test_a_converted_model_goes_by_its_repository_and_rm_leaves_its_source(cli, 
 
 def test_rm_deletes_a_model_with_its_shards_checksums_and_unfinished_parts(cli, pc):
     folders.remember_folder(catalogue.STARTER.repository, pc.root / "drive")
-    names = "big-00001-of-00002.gguf", "big-00002-of-00002.gguf", "big-00002-of-00002.gguf.sha256"
+    big, first, converted = catalogue.ENTRIES[0], own_path("qwen3-30b"), "tuned-0123456789ab-Q8_0.v1"
+    names = f"{converted}.gguf", *(f"{big.name}/{file.name}{end}" for file in big.files for end in ("", ".sha256"))
     kept = pc.put(pc.models / "big.gguf.old"), pc.put(pc.models / "bigger.gguf"), pc.put(pc.root / "drive" / "my.gguf")
-    first = own_path("qwen3-30b")
-    for path in own_path("granite"), first.with_name(f"{first.name}.part"), *(pc.models / name for name in names):
-        pc.put(path)
+    for path in *map(own_path, ["granite", "demo"]), f"{first}.part", *names:
+        pc.put(pc.models / path)
     with FileLock(f"{first}.lock"):
         assert "being downloaded" in cli("rm", "qwen3-30b").err
-    assert cli("rm", "big", "granite:latest", "qwen3-30b").status == 0
+    shards = big.files[0].name.partition("-00001")[0]
+    assert cli("rm", shards, converted, "demo", "granite:latest", "qwen3-30b").status == 0
     assert {*pc.models.iterdir(), *(pc.root / "drive").iterdir()} == {*kept}
 
 
@@ -97,10 +98,11 @@ def test_rm_deletes_a_model_with_its_shards_checksums_and_unfinished_parts(cli, 
 def test_rm_never_touches_what_is_not_greenrooms(cli, pc):
     folders.remember_folder("qwen3-30b", pc.root / "drive")
     foreign = [pc.hub / "hub.gguf", pc.lm_studio / "studio.gguf", pc.root / "drive" / "my.gguf"]
+    foreign += [pc.models / "tuned-Q8_0.v2.gguf", pc.models / "mine" / "copied.gguf"]
     foreign = [*map(pc.put, [*foreign, pc.root / "elsewhere" / "linked.gguf"])]
-    own, target = pc.put(pc.models / "own.gguf"), pc.put(pc.root / "target.gguf")
+    own, target = pc.put(own_path("owner/own")), pc.put(pc.root / "target.gguf")
     (pc.models / "folder").symlink_to(pc.root / "elsewhere")
-    (pc.models / "link.gguf").symlink_to(target)
+    own_path("owner/link").symlink_to(target)
     for path in foreign:
         result = cli("rm", "own", path.stem)
         assert result.status == 2 and "not Greenroom's own" in result.err

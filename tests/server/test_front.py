@@ -12,6 +12,7 @@ import pytest
 
 from greenroom.cli.models import run_ps, run_rm, run_stop
 from greenroom.errors import UserError
+from greenroom.hub.resolve import own_path
 from greenroom.server.limits import QUEUE_LIMIT
 from tests.support.commands import server_process, wait_until
 from tests.support.own_pc import own_pc
@@ -29,7 +30,7 @@ CONTEXT = 2**17
 def pc(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         pc = own_pc(patch, tmp_path_factory.mktemp("pc"))
-        pc.paths = {"a": pc.models / "a.gguf", "b": pc.lm_studio / "b.gguf", "c": pc.models / "c.gguf"}
+        pc.paths = {"a": pc.models / "a.gguf", "b": pc.lm_studio / "b.gguf", "c": own_path("owner/c")}
         for seed, path in enumerate(pc.paths.values()):
             write_tiny(path, "granitemoe", seed=seed, context=CONTEXT)
         write_tiny(pc.models / "short.gguf", "granitemoe", context=64)

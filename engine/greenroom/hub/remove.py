@@ -9,10 +9,8 @@ from filelock import FileLock, Timeout
 from greenroom.errors import UserError
 from greenroom.files import size_of
 from greenroom.hub import catalogue, checksums, folders
-from greenroom.hub.discover import shards_of
 from greenroom.hub.installed import Installed, find_named, plain_name, unknown_model
-from greenroom.hub.resolve import own_path
-from greenroom.paths import default_models_folder
+from greenroom.hub.resolve import is_generated
 
 
 def own_files(name: str, models: Sequence[Installed]) -> list[Path]:
@@ -23,13 +21,14 @@ def own_files(name: str, models: Sequence[Installed]) -> list[Path]:
         folder = folders.folder_of(published.name) / published.name
         files = [folder / file.name for file in published.files]
         begun = any(path.is_file() for file in files for path in _with_companions(file))
-        if plain_name(name) == published.name and begun and not folder.is_symlink():
+        named = name == published.name or (plain_name(name) == published.name and not model)
+        if (named or (model and model.path == files[0].absolute())) and begun and not folder.is_symlink():
             return files
     if model is None:
         raise unknown_model(name)
-    if not _is_own(model):
-        raise UserError(f"{model.name} is not Greenroom's own file, so it stays. It is {model.path} ({model.source}).")
-    return shards_of(model.path)
+    if not is_generated(model.path):
+        raise UserError(f"{model.name} is not Greenroom's own file, so it stays. It is {model.path}.")
+    return [model.path]
 
 
 def remove(files: Sequence[Path]) -> int:
@@ -54,11 +53,3 @@ def remove(files: Sequence[Path]) -> int:
 
 def _with_companions(file: Path) -> list[Path]:
     return [file.with_name(f"{file.name}.part"), file, checksums.checksum_file(file)]
-
-
-def _is_own(model: Installed) -> bool:
-    """A folder that the user chose for downloads may hold other files too, and a link may lead anywhere."""
-    if model.source != "Greenroom":
-        return False
-    home = default_models_folder().resolve()
-    return model.path.parent.resolve().is_relative_to(home) or model.path in map(own_path, folders.pulled_names())

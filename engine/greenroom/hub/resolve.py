@@ -94,6 +94,14 @@ def repository_of(path: Path) -> str | None:
     return repository if re.fullmatch(_REPOSITORY, repository, re.ASCII) and own_path(repository) == path else None
 
 
+def is_generated(path: Path) -> bool:
+    """Whether Greenroom made this file, and can again. The user may keep other models in the same folder."""
+    names = r"(?:synthetic-demo|.*(?:--.+|-[0-9a-f]{12})-(?:F16|Q8_0))\.v\d+\.gguf"
+    if path.absolute().parent == default_models_folder().absolute():
+        return bool(re.fullmatch(names, path.name))
+    return repository_of(path) is not None
+
+
 def _look_up(name: str, folder: Path | None) -> Path | Recipe:
     if name == catalogue.DEMO:
         return Recipe(own_path(name), demo.write_demo)
