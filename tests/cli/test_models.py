@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from greenroom.cli.agents import AGENTS, Endpoint
 from greenroom.hub import catalogue, folders
+from greenroom.hub.installed import Inventory, find_named
 from greenroom.hub.resolve import own_path
 from greenroom.server.registry import running_servers
 from tests.support.commands import command_line, wait_until
@@ -56,6 +57,13 @@ def test_commands_take_a_listed_name_unless_a_file_has_it(cli, pc, monkeypatch):
     assert cli("pull", "mine").out.strip() == str(path) and cli("plan", "mine").status == 0
     pc.put(pc.root / "mine")
     assert cli("pull", "mine").out.strip() == "mine" and "Check the path" in cli("plan", "other").err
+
+
+def test_another_file_with_a_catalogue_name_is_listed_so_that_commands_take_it(cli, pc):
+    path, part = pc.put(pc.lm_studio / "qwen3-30b.gguf"), pc.put(pc.models / f"{own_path('qwen3-30b')}.part")
+    (name,) = listed(cli)
+    assert cli("pull", name).out.strip() == str(path) and find_named(Inventory().scan(), "qwen3:30b").path == path
+    assert "not Greenroom's own" in cli("rm", name).err and part.exists()
 
 
 def test_ollamas_models_are_listed_by_their_manifests_and_never_deleted(cli, pc):

@@ -27,7 +27,7 @@ _SHORT_NAMES = *(entry.name for entry in catalogue.ENTRIES), *catalogue.EMBEDDIN
 
 @dataclass(frozen=True)
 class Installed:
-    name: str  # letters, digits and `_.+-`, so that it is safe in a log, a URL and a command line
+    name: str  # letters, digits and `_.+-:`, so that it is safe in a log, a URL and a command line
     path: Path  # of the first shard, absolute
     size_bytes: int
     modified: float  # seconds since 1970
@@ -63,6 +63,8 @@ class Inventory:
             if taken[model.name.lower()] > 1 and model.path not in short_names:
                 suffix = digest_of_path(model.path)[:6]
                 models[at] = replace(model, name=f"{model.name}-{suffix}")
+            elif model.name in _SHORT_NAMES and model.path not in short_names:
+                models[at] = replace(model, name=f"{model.name}:latest")  # a command takes the bare name to download
         return sorted(models, key=lambda model: model.name.lower())
 
 
