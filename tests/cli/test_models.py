@@ -10,6 +10,7 @@ import tomllib
 import pytest
 from filelock import FileLock
 
+from greenroom import Engine
 from greenroom.cli.agents import AGENTS, Endpoint
 from greenroom.hub import catalogue, folders
 from greenroom.hub.installed import Inventory, find_named
@@ -57,6 +58,12 @@ def test_commands_take_a_listed_name_unless_a_file_has_it(cli, pc, monkeypatch):
     assert cli("pull", "mine").out.strip() == str(path) and cli("plan", "mine").status == 0
     pc.put(pc.root / "mine")
     assert cli("pull", "mine").out.strip() == "mine" and "Check the path" in cli("plan", "other").err
+
+
+def test_a_script_takes_a_listed_name_too(pc):
+    pc.put(pc.lm_studio / "mine.gguf")
+    with Engine.load("mine", device="cpu", pool_workers=1) as engine:
+        assert engine.model.architecture == "granitemoe"
 
 
 def test_another_file_with_a_catalogue_name_is_listed_so_that_commands_take_it(cli, pc):

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from os import PathLike, fspath
+from os.path import lexists
 from threading import Event
 from time import perf_counter
 from typing import Any, Self
@@ -31,6 +32,7 @@ from greenroom.generation.reply_stream import ReplyStream, conversation_of, stop
 from greenroom.generation.sampling import Sampler, Sampling, default_sampling
 from greenroom.generation.speculative.policy import AdaptivePolicy, Policy
 from greenroom.hub.checksums import verify
+from greenroom.hub.installed import listed_path
 from greenroom.kvcache.persistent_cache import PersistentCache
 from greenroom.kvcache.prompt_cache import NoCache, PromptCache
 from greenroom.kvcache.segments import Prompt
@@ -95,7 +97,8 @@ class Engine:
         `progress` is called with a stage's name, the amount done and the total.
         """
         overrides = checked_values(settings)  # before a download
-        opened = open_model(fspath(model), progress)
+        is_name = isinstance(model, str) and not lexists(model)
+        opened = open_model(listed_path(fspath(model)) if is_name else fspath(model), progress)
         return cls(opened.file, fitting_plan(opened.model, overrides).settings, progress)
 
     def open_backend(self, progress: Progress) -> Backend[Any]:
