@@ -17,11 +17,13 @@ from itertools import cycle, islice
 from math import ceil
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import psutil
 
 from greenroom.hub.catalogue import STARTER
+from greenroom.hub.convert import convert_safetensors
 from greenroom.hub.safetensors_download import fetch_safetensors
 from greenroom.installation import TORCH_VERSION
 from greenroom.native import supported_isas
@@ -30,6 +32,7 @@ from tests.installer.wine_pc import APPS_KEY, ROOT, USER, eventually, wine_pc
 from tests.support.commands import Client, greenroom
 from tests.support.runtimes import local_index, nvml, torch_wheel
 from tests.support.tiny import FAMILIES, write_tiny
+from tests.support.tiny_bert import write_bert
 
 FOLDER = "C:\\Mes applications\\Grëenroom à moi"
 WHEEL = f"torch-{TORCH_VERSION}+{{}}-cp312-cp312-win_amd64.whl"
@@ -209,6 +212,32 @@ class Life:
         assert json.loads(text["content"]) == json.loads(call["function"]["arguments"]) == {"city": "Paris"}
         assert server.returncode == 0
 
+    def serve_several_models_and_resume_from_disk(self):
+        cache, bert = self.data / "prompt-cache", self.data / "models" / "tiny-bert.gguf"
+        assert any(path.stat().st_size for path in cache.rglob("*") if path.is_file()), "the app's chats left nothing"
+        shutil.rmtree(cache)
+        with TemporaryDirectory() as folder:
+            convert_safetensors(write_bert(Path(folder) / "tiny-bert"), bert, kind=TYPES["F32"])
+        serve = f"{FOLDER}\\bin\\greenroom.exe", "serve", "--port", "0", "--max-context", "1024", "--disk-cache", "all"
+        line, pipes = self.pc.host.command([*serve, "--exit-with-stdin"]), {"stdin": PIPE, "stdout": PIPE}
+        text = "Paris lies on the Seine. " * 50 + "What is the capital of France?"
+        question = {"model": "granite", "messages": [{"role": "user", "content": text}], "temperature": 0}
+        with subprocess.Popen(line, env=self.pc.host.env, text=True, stderr=DEVNULL, **pipes) as server:
+            client = Client(server.stdout.readline().removeprefix("Listening on ").strip())
+            status, first = client.ask("/v1/chat/completions", question | {"max_tokens": 12})
+            assert status == 200, first
+            status, vectors = client.ask("/api/embed", {"model": "tiny-bert", "input": ["a b", "c"]})
+            assert status == 200 and np.linalg.norm(vectors["embeddings"], axis=1).round(3).tolist() == [1, 1]
+            assert {"granite", "tiny-bert"} <= set(self.greenroom("ps").stdout.split())
+            self.greenroom("stop", "granite")
+            assert "granite" not in self.greenroom("ps").stdout
+            _, again = client.ask("/v1/chat/completions", question | {"max_tokens": 12})
+        assert again["choices"] == first["choices"] and again["usage"]["prompt_tokens_details"]["cached_tokens"] > 256
+        assert server.returncode == 0
+        eventually(lambda: not self.pc.processes(FOLDER))
+        bert.unlink()
+        return first["choices"][0]["message"]["content"]
+
     def give_the_same_bits_as_linux(self):
         (granite,) = self.data.rglob("*granite*.gguf")
         folder = self.pc.work / "modèles 模型"
@@ -333,6 +362,7 @@ STEPS = (
     Life.probe_what_is_left_to_commit,
     Life.read_a_chat_from_files,
     Life.enforce_schemas,
+    Life.serve_several_models_and_resume_from_disk,
     Life.give_the_same_bits_as_linux,
     Life.survive_bad_downloads_of_torch,
     Life.fetch_the_runtime_in_the_wizard,
