@@ -110,6 +110,7 @@ def test_the_page_and_the_side_panel_show_what_the_engine_reports(open_window):
         assert not shown(view.warnings)
         assert f"Prompt tokens reused\n{counters['prompt_tokens_reused']}\n" in shown(view)
     assert request["cached_tokens"] > 0
+    user.wait(lambda: page.requests.rowCount() == 2)  # a request is listed a moment after its last step is counted
     assert [page.requests.item(0, at).text() for at in (1, 2, 3, 4, 7)] == [
         "/v1/chat/completions",
         str(request["prompt_tokens"]),
