@@ -460,3 +460,15 @@ def test_forgetting_empties_the_shared_folder_and_spares_the_apps_chats(start, r
     ours, theirs = stored(start, text(1, 700)), stored(start, text(2, 700), "a")
     (engine := start()).forget()
     assert (reused(engine, ours), reused(engine, theirs, chat="a")) == (0, 719)
+
+
+def test_a_chat_does_not_store_a_checkpoint_that_has_the_end_of_another_prompt(start, root):
+    """A checkpoint serves each row of its step, and so holds the state of them all."""
+    shared = text(1, 600)
+    make_folder(folder := chat_folder(root, "mine"))
+    with start(disk_cache="chats") as engine:
+        turn(engine, shared + text(2, 4))
+        turn(engine, shared + text(3, 300), chat="mine")
+        assert engine.prompt_tokens_reused == 600
+    (index,) = map(disk_format.read_index, folder.glob("*.index"))
+    assert index.checkpoints and all(point.first > 600 for point in index.checkpoints)

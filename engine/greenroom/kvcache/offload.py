@@ -24,6 +24,8 @@ class Piece:
     data: Any = None  # None for a page that only the device holds
     nbytes: int = 0  # of `data`
     users: int = 0
+    position: int = 0  # up to which a checkpoint holds state, whatever part of it a prefix shares
+    made_for: Path | None = None  # the folder of the request that a checkpoint was taken in
     files: dict[tuple[Path, int], StateFile] = field(default_factory=dict)  # on disk, by folder and a page's tokens
 
 

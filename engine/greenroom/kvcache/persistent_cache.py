@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -83,6 +83,7 @@ class PersistentCache(PromptCache):
         self._folder: Path | None = None  # this and the next two are the running request's
         self._cancel = Event()
         self._loaded: Index | None = None
+        self._state_folder: Path | None = None  # that of the request whose state the sequence has
 
     def serve(self, reply: Generator[T, None, None], chat: str | None, cancel: Event) -> Generator[T, None, None]:
         folder = self._shared if chat is None else chat_folder(self._store.root, chat)
@@ -99,7 +100,7 @@ class PersistentCache(PromptCache):
         diverged_at = self._load_longest(self._folder, prompt.hashes) if self._folder else 0
         super().begin(prompt)
         self.diverged_at = max(self.diverged_at, diverged_at)
-        self._live.bound_for = self._folder
+        self._live.bound_for = self._state_folder = self._folder
         if self._folder and not self._sequence.position:  # a sliding window's ring still holds other conversations
             self._memory.clear_recurrent()
 
@@ -115,6 +116,9 @@ class PersistentCache(PromptCache):
             can_write = any(prefix.bound_for for prefix in self._offload.prefixes) and self._has_key()
         self._writer.close(CLOSE_SECONDS if can_write else 0)
         super().close()
+
+    def _new_checkpoint(self) -> Piece:
+        return replace(super()._new_checkpoint(), made_for=self._state_folder)
 
     # Reading, on the request's thread.
 
@@ -153,6 +157,7 @@ class PersistentCache(PromptCache):
         live.prompt_length, self._loaded = 0, index  # no request has been made of it yet
         if old in self._offload.prefixes:
             self._checkpoint(old)
+        self._state_folder = self._folder
         with suppress(OSError, Interrupted), closing(self._read(index, pages_for(start), point)) as states:
             state = next(states) if point else None
             for number, data in enumerate(states):
@@ -172,7 +177,7 @@ class PersistentCache(PromptCache):
         checkpoint.set_result(state)
         self._memory.restore(checkpoint)
         if self.takes_checkpoints:
-            piece = Piece(users=1, files={(folder, 0): point.file})
+            piece = Piece(users=1, position=point.last, made_for=folder, files={(folder, 0): point.file})
             live.checkpoints.append(Checkpoint(point.first, live.length, piece))
             self._save(piece, lambda: checkpoint, state.nbytes)
 
@@ -224,7 +229,11 @@ class PersistentCache(PromptCache):
 
     def _snapshot(self, prefix: CachedPrefix) -> _Snapshot:
         assert prefix.bound_for
-        points = [_Point(first, last, _Part(it, 0, partial(self._held, it))) for first, last, it in prefix.checkpoints]
+        points = [
+            _Point(first, last, _Part(piece, 0, partial(self._held, piece)))
+            for first, last, piece in prefix.checkpoints
+            if piece.position <= last or piece.made_for == prefix.bound_for  # or it has another conversation's tokens
+        ]
         if self._is_recurrent and prefix is self._live and prefix.length > prefix.saved_to:
             points.append(_Point(self._sequence.earliest, prefix.length, _Part(Piece(), 0, self._copy_recurrent)))
         length = max((last for _, last, _ in points), default=0) if self._is_recurrent else prefix.length

@@ -164,9 +164,12 @@ class PromptCache(NoCache):
     def _checkpoint(self, prefix: CachedPrefix) -> None:
         """Of the sequence's recurrent state, which must be this prefix's."""
         if self.takes_checkpoints and prefix.length > prefix.saved_to:
-            piece = Piece(users=1)
+            piece = self._new_checkpoint()
             prefix.checkpoints.append(Checkpoint(self._sequence.earliest, prefix.length, piece))
             self._save(piece, self._memory.checkpoint, self._memory.checkpoint_bytes)
+
+    def _new_checkpoint(self) -> Piece:
+        return Piece(users=1, position=self._sequence.position)
 
     def _vacate(self, index: int) -> None:
         page = self._device[index]
