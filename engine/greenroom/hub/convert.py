@@ -22,12 +22,7 @@ FORMAT_VERSION = 1
 
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32}
 
-_SIZES = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
+_SIZES = safetensors_folder.SIZES | {
     "attention.head_count_kv": "num_key_value_heads",
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -104,12 +99,7 @@ def _model_keys(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise refuse("rope_scaling")
     if isinstance(rope := config.get("rope_parameters"), dict):  # where transformers 5 keeps RoPE's fields
         config = config | rope
-    for field, only in _ONLY.items():
-        if config.get(field, only) != only:
-            raise refuse(field)
-    for field in _SIZES.values():
-        if type(size := config.get(field)) is not int or not 0 < size < 2**31:
-            raise refuse(field)
+    safetensors_folder.check_config(folder, config, _ONLY, _SIZES.values())
     for field in _NUMBERS.values():
         if not isinstance(number := config.get(field), int | float) or not isfinite(number) or number <= 0:
             raise refuse(field)

@@ -10,38 +10,35 @@ import numpy as np
 
 from greenroom.errors import UserError
 from greenroom.hub.convert_tokenizer import CONTROL, NORMAL, UNUSED
-from greenroom.hub.safetensors_folder import LENGTH, MODULES, POOLING, read_json, read_text, unsupported_field
+from greenroom.hub.safetensors_folder import (
+    LENGTH,
+    MODULES,
+    POOLING,
+    SIZES,
+    check_config,
+    read_json,
+    read_text,
+    unsupported_field,
+)
 from greenroom.hub.safetensors_weights import Weights, copied
 from greenroom.models.bert import POOLING_TYPES, TRAINED_LENGTH
 from greenroom.weights.gguf_writer import TensorSource
 from greenroom.weights.types import TYPES, QuantType
 
-_SIZES = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-}
 _ONLY = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False, "quantization_config": None}
 _POOLING_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _ROLES = {"bos": "cls", "eos": "sep", "seperator": "sep", "unknown": "unk", "padding": "pad", "mask": "mask"}  # sic
 
 
 def model_keys(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    for field, only in _ONLY.items():
-        if config.get(field, only) != only:
-            raise unsupported_field(folder, config, field)
-    for field in *_SIZES.values(), "vocab_size", "type_vocab_size":
-        if type(size := config.get(field)) is not int or not 0 < size < 2**31:
-            raise unsupported_field(folder, config, field)
+    check_config(folder, config, _ONLY, [*SIZES.values(), "vocab_size", "type_vocab_size"])
     for field in "hidden_size", "intermediate_size":
         if config[field] % TYPES["Q8_0"].block_values:
             raise unsupported_field(folder, config, field)
     if not isinstance(epsilon := config.get("layer_norm_eps"), float) or not isfinite(epsilon) or epsilon <= 0:
         raise unsupported_field(folder, config, "layer_norm_eps")
     _check_modules(folder)
-    return {key: config[field] for key, field in _SIZES.items()} | {
+    return {key: config[field] for key, field in SIZES.items()} | {
         "attention.layer_norm_epsilon": epsilon,
         "attention.causal": False,
         "pooling_type": _pooling_type(folder),

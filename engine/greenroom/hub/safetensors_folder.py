@@ -1,6 +1,7 @@
 """The files of a Hugging Face model folder."""
 
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ MODULES, POOLING, LENGTH = (
 OPTIONAL = ("chat_template.jinja", MODULES, LENGTH, WEIGHT_INDEX)
 
 MAX_TEXT_BYTES = 64 * 2**20
+
+SIZES = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+"""The GGUF keys that every architecture has, and their fields in the config."""
 
 
 def read_text(path: Path) -> str:
@@ -53,6 +63,16 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 def unsupported_field(folder: Path, config: dict[str, Any], field: str) -> UserError:
     found = f"{field} = {str(config[field])[:80]}" if field in config else f"no {field}"
     return UserError(f"{folder / CONFIG} has {found}, which is not supported. Choose another model.")
+
+
+def check_config(folder: Path, config: dict[str, Any], only: Mapping[str, object], sizes: Iterable[str]) -> None:
+    """The fields in `only` may have no other value, and those in `sizes` must be positive integers."""
+    for field, value in only.items():
+        if config.get(field, value) != value:
+            raise unsupported_field(folder, config, field)
+    for field in sizes:
+        if type(size := config.get(field)) is not int or not 0 < size < 2**31:
+            raise unsupported_field(folder, config, field)
 
 
 def holds_bert(folder: Path) -> bool:
