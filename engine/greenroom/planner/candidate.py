@@ -1,10 +1,11 @@
 """One candidate plan: every other setting, for a given device, context length and prefill chunk."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from greenroom.experts.layout import cache_bytes, can_fetch, host_copy_bytes, most_foresight_slots
+from greenroom.experts.layout import ahead_slots, cache_bytes, can_fetch, host_copy_bytes, most_foresight_slots
 from greenroom.hardware.description import Hardware
 from greenroom.models.blocks import Model
 from greenroom.planner import memory, swap_rate
@@ -212,8 +213,8 @@ class Candidate:
             self.choose("pcie_frac", 0.0, "The cache is too small to spare staging slots.")
         fitting = int(idle_pcie_experts(self.hardware, self.model, self.settings))
         ahead = min(fitting, most_ahead, int(AHEAD_SHARE * slots / layers))
-        # The fewest slots of which the look-ahead has that many.
-        chosen = min(ahead + max(ahead - 1, 0) // 2, most_foresight_slots(self.model, slots))
+        fewest = next(each for each in itertools.count() if ahead_slots(each) >= ahead)
+        chosen = min(fewest, most_foresight_slots(self.model, slots))
         if chosen:
             reason = f"PCIe has idle time for {fitting} in each layer. Slots that do not pay go to the cache."
         elif fitting:
