@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Record the stand-in's routing along its walk with the CPU backend, as a trace for replay.py.
 
-standin-routing.npz comes from `standin.py PATH --layers 8` and this script's defaults.
+standin-routing.npz comes from `standin PATH --layers 8` and this script's defaults.
 """
 
 import argparse
