@@ -1,4 +1,4 @@
-"""Engines for the benchmarks on the stand-in. Several can be loaded at once, sharing one copy of the experts in RAM."""
+"""Engines for the benchmarks on a stand-in. Several can be loaded at once, sharing one copy of the experts in RAM."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,13 +24,19 @@ class SharedPool(Pool):
         """It ends with its last user."""
 
 
+def slot_count(model, slots):
+    """Of a number, "all", or a share such as "25%"."""
+    text = "100%" if slots == "all" else str(slots)
+    return round(model.expert_count * float(text[:-1]) / 100) if text.endswith("%") else int(text)
+
+
 def load(file, slots, **overrides):
     """The standard run's settings, but for `overrides`, where None stands for a governed setting. The plan is for the
     machine as it was before the first engine."""
     model = load_model(file)
     _HARDWARE[:] = _HARDWARE or [probe()]
-    cache = model.expert_count if slots == "all" else int(slots)
-    chosen = plan(_HARDWARE[0], model, STANDARD | {"expert_cache": cache} | overrides)
+    own = {"expert_cache": slot_count(model, slots), "max_context": min(STANDARD["max_context"], model.context)}
+    chosen = plan(_HARDWARE[0], model, STANDARD | own | overrides)
     if not chosen.fits:
         raise SystemExit(chosen.problem)
     governed = {name: None for name in ("pcie_frac", "spec") if overrides.get(name, 0) is None}

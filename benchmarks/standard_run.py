@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time Greenroom's standard run on the stand-in, as peer_freetoken.sh does for FreeToken. Prints a JSON line a run.
+"""Time Greenroom's standard run on a stand-in. Prints a JSON line a run.
 
 After each cache size's timed runs, one more run hashes every token's logits: the digests of all sizes must agree.
 """
@@ -12,7 +12,10 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from benchmarks.engines import load
+from benchmarks.limit import MACHINES, beside, limit_tok_s
 from benchmarks.timeline import time_by_kernel
 from benchmarks.vram_meter import Vram
 from greenroom.cli import bench
@@ -108,7 +111,7 @@ def profile(engine: Engine) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("slots", nargs="+", help="cache sizes, or 'all'")
+    parser.add_argument("slots", nargs="+", help="cache sizes: a number, a share such as 25%%, or 'all'")
     parser.add_argument("--profile", action="store_true", help="also print the time by kernel; it slows later runs")
     parser.add_argument("--ram-mode", help="instead of the planner's")
     parser.add_argument("--link-limit", type=float)
@@ -120,11 +123,14 @@ def main() -> None:
         start, vram = time.perf_counter(), Vram()
         with RamWatch() as ram, load(GgufFile(args.model), slots, **overrides) as engine:
             load_s = round(time.perf_counter() - start, 1)
+            card = MACHINES["h200" if "H200" in torch.cuda.get_device_name() else "h100"]
             measure(engine, WARM_UP)
             for first in STRETCHES:
-                print(json.dumps({"slots": slots, **measure(engine, first)}), flush=True)
+                run = measure(engine, first)
+                limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], PROMPT + GENERATE // 2)
+                print(json.dumps({"slots": slots, **run, **beside(run["decode_tok_s"], limit)}), flush=True)
             whole = {"load_s": load_s, "logits": digest(engine), "idle_core_share": idle_core_share()}
-            whole["vram_gib"] = vram.held_gib()
+            whole |= {"vram_gib": vram.held_gib(), "expert_cache": engine.settings.expert_cache}
             print(json.dumps({"slots": slots, **whole, **ram.figures(engine)}), flush=True)
             if args.profile:
                 profile(engine)

@@ -19,6 +19,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks import parallel_requests
+from benchmarks.limit import Bandwidths, beside, limit_tok_s
+from benchmarks.standin.walk import stretch
 from benchmarks.timeline import time_by_kernel
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
@@ -40,18 +42,21 @@ SAMPLINGS = {"usual": USUAL, "presence": replace(USUAL, presence_penalty=1.5), "
 
 def reply(engine, first, prompt, tokens, sampling=GREEDY):
     at_start = engine.counters
-    generated = engine.generate(range(first, first + prompt), tokens + 1, sampling)
+    generated = engine.generate(stretch(first, prompt), tokens + 1, sampling)
     ids = [next(generated).id]
     before = engine.counters
     ids += [token.id for token in generated]
     counters = counted_since(engine.counters, before)
     steps = max(tokens - counters.drafts_accepted, 1)
+    pc, hits, rows = engine.pc, hit_rate(counters), 1 + counters.drafts_offered / steps
+    step = Bandwidths(pc.vram_gb_s, pc.ram_gb_s), hits, prompt + tokens // 2, rows, tokens / steps
     return {
         "prompt_tok_s": round(engine.timings.prompt_tok_s),
         "decode_tok_s": round(engine.timings.decode_tok_s, 1),
-        "hits": round(hit_rate(counters), 3),
+        **beside(engine.timings.decode_tok_s, limit_tok_s(engine.model, engine.settings, *step)),
+        "hits": round(hits, 3),
         "tokens_a_step": round(tokens / steps, 2),
-        "rows_a_step": round(1 + counters.drafts_offered / steps, 2),
+        "rows_a_step": round(rows, 2),
         **{
             name: round(asdict(counters)[name] / steps, 1)
             for name in (
@@ -67,7 +72,7 @@ def reply(engine, first, prompt, tokens, sampling=GREEDY):
         # The share of the time in which the disk was reading. At 1 only fewer reads could be faster.
         "prompt_disk_busy": disk_busy(before.disk_bytes - at_start.disk_bytes, prompt / engine.timings.prompt_tok_s),
         "decode_disk_busy": disk_busy(counters.disk_bytes, tokens / engine.timings.decode_tok_s),
-        "counted_right": ids == list(range(first + prompt, first + prompt + tokens + 1)),
+        "counted_right": ids == stretch(first + prompt, tokens + 1),
     }
 
 
@@ -133,9 +138,8 @@ def time_plan(partition, file, changes, args):
                 for card in engine.cards:
                     card.pace.slows_prefill = name == "slowed"
                 run = reply(engine, 1100, prompt, 48)
-                rates[name] = {
-                    key: run[key] for key in ("prompt_tok_s", "prompt_disk_busy", "decode_tok_s", "counted_right")
-                }
+                shown = "prompt_tok_s", "prompt_disk_busy", "decode_tok_s", "limit_tok_s", "of_limit", "counted_right"
+                rates[name] = {key: run[key] for key in shown}
             expected = round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, prompt))
             say("prompt", tokens=prompt, **rates, expected=expected)
         for card in engine.cards:
@@ -152,7 +156,7 @@ def time_plan(partition, file, changes, args):
         if args.digest:
             say("logits", digest=digest(engine))
         for prompt in args.profile:
-            tokens = engine.generate(range(23000, 23000 + prompt), 200, GREEDY)
+            tokens = engine.generate(stretch(23000, prompt), 200, GREEDY)
             time_by_kernel(tokens.__next__, 1, shown=16)
             if prompt == args.profile[-1]:
                 time_by_kernel(tokens.__next__, 48, shown=24)

@@ -1,10 +1,12 @@
 """The CUDA backend, held to a PC's VRAM bandwidth, tensor cores and RAM bandwidth."""
 
 import time
+from math import prod
 
 import numpy as np
 import torch
 
+from benchmarks.limit import index_bytes, state_bytes
 from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.backends.cuda.cpu_prefill import CpuShare
 from greenroom.backends.cuda.decode_ops import DecodeOps
@@ -14,11 +16,11 @@ from greenroom.backends.cuda.stage import Operations
 from greenroom.backends.cuda.tower import CudaTowerOps
 from greenroom.experts.layout import ExpertLayout
 from greenroom.generation.engine import Engine
+from greenroom.planner.cuda_memory import record_bytes
 
 from .gpu import DELAYS
 
 VRAM_REACHED, TENSOR_CORES_REACHED = 0.9, 0.85  # of a GPU's rated figures
-STATE_BYTES = 6e6  # a layer's recurrent state, or the KV cache that it attends to
 
 
 class Pace:
@@ -49,11 +51,37 @@ class Owing:
 
 
 class ActedDecodeOps(Owing, DecodeOps):
+    """What a sequence's state and KV cache take depends on its position, so the GPU adds that up."""
+
+    owed_state, owed_keys = 0, (0, 0, 0)  # as in delays.cuh's ContextReads
+
     def submit(self, launch):
         if launch.kernel.name.startswith(("dispatch_experts", "route_rows", "prepare_heads")):
-            self.owed_bytes += STATE_BYTES * (launch.kernel.file != "heads")
             self.spend()
         super().submit(launch)
+
+    def spend(self):
+        reads, pace = (self.owed_state, *self.owed_keys, round(self.pace.extra_ns_a_byte * 1e6)), self.pace
+        self.owed_state, self.owed_keys = 0, (0, 0, 0)
+        owed = self.take_owed_ns(), reads, self.place, self.rows
+        self.run(DELAYS, "spend_in_step", (1,), 32, *owed, pace.links, pace.marks)
+
+    def delta_net(self, block, *inputs):
+        self.owed_state += state_bytes(block)
+        return super().delta_net(block, *inputs)
+
+    def attend(self, block, *inputs):
+        settings = self.loaded.settings
+        self.owed_keys = record_bytes(block, settings), block.attended_tokens(settings.max_context), index_bytes(block)
+        return super().attend(block, *inputs)
+
+    def feed_forward(self, block, x):
+        self.owed_bytes += sum(matrix.nbytes for matrix in block.matrices)
+        return super().feed_forward(block, x)
+
+    def project_heads(self, x, stack):
+        self.owed_bytes += stack.nbytes
+        return super().project_heads(x, stack)
 
     def project(self, x, *matrices):
         outputs = super().project(x, *matrices)
@@ -94,14 +122,44 @@ class ActedPrefillOps(Owing, PrefillOps):
         return buffer
 
     def project(self, x, *matrices):
-        # The weights are read, and written as halves. The product reads those and writes floats while it computes.
-        self.owed_bytes += sum(m.nbytes + 2 * m.rows * m.columns + 4 * self.rows * m.rows for m in matrices)
-        products = sum(self.rows * matrix.rows * matrix.columns for matrix in matrices)
-        return self.on_tensor_cores(products, super().project, x, *matrices)
+        return self.on_tensor_cores(self.owe_for(matrices, self.rows), super().project, x, *matrices)
+
+    def project_streams(self, x, matrix):
+        return self.on_tensor_cores(
+            self.owe_for([matrix], self.rows * self.streams), super().project_streams, x, matrix
+        )
+
+    def project_heads(self, x, stack):
+        return self.on_tensor_cores(self.owe_for([stack], self.rows), super().project_heads, x, stack)
+
+    def mix_experts(self, block, x):
+        if block.router:
+            return super().mix_experts(block, x)
+        return self.on_tensor_cores(self.owe_for(block.experts.matrices, self.rows), super().mix_experts, block, x)
+
+    def attend(self, block, *inputs):
+        contexts = self._position + 1 + np.arange(self.rows)
+        keys = np.minimum(contexts, block.attended_tokens(contexts[-1])).sum()
+        return self.on_tensor_cores(2 * block.heads * block.head_size * int(keys), super().attend, block, *inputs)
+
+    def owe_for(self, matrices, rows):
+        """The weights are read, and written as halves. The product reads those and writes floats while it computes.
+        Gives its multiplications."""
+        self.owed_bytes += sum(m.nbytes + 2 * prod(m.shape) + 4 * rows * prod(m.shape[:-1]) for m in matrices)
+        return rows * sum(prod(matrix.shape) for matrix in matrices)
 
     def run_on_tensor_cores(self, block, wave, *rest):
         products = wave.tensor_core_pairs * sum(matrix.rows * matrix.columns for matrix in block.experts.matrices)
         self.on_tensor_cores(products, super().run_on_tensor_cores, block, wave, *rest)
+
+    def _run_exactly(self, block, wave, *rest):
+        """It ends a wave, which takes at least as long as reading its experts."""
+        if self.pace.slows_prefill and not wave.tensor_core_pairs:
+            self.spend()
+        super()._run_exactly(block, wave, *rest)
+        if self.pace.slows_prefill:
+            ns = wave.experts * ExpertLayout.of(block.experts).nbytes / (VRAM_REACHED * self.pace.pc.vram_gb_s)
+            self.run(DELAYS, "last_at_least", (1,), 32, round(ns), self.pace.marks)
 
     def on_tensor_cores(self, products, work, *arguments):
         if not self.pace.slows_prefill:
@@ -163,7 +221,7 @@ class ActedBackend(CudaBackend):
 
 class ActedEngine(Engine):
     def __init__(self, file, settings, partition):
-        self.cards = partition.open_cards(len(settings.gpus))
+        self.pc, self.cards = partition.pc, partition.open_cards(len(settings.gpus))
         for card, read_gb_s in zip(self.cards, partition.read_gb_s, strict=False):
             with card.working():
                 card.pace = Pace(partition.pc, read_gb_s, card, next((c for c in self.cards if c is not card), None))

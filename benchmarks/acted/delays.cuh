@@ -23,12 +23,37 @@ struct Links {
     }
 };
 
+GR_FN void mark_at(int64_t end, const Links &links, Marks *marks) {
+    wait_until(end - LAUNCH_NS);
+    marks->began = nanoseconds(), marks->link_bytes = links.bytes(marks->began);
+}
+
 // Takes `ns`, and then marks the time and PCIe's progress.
 __global__ void spend(int64_t ns, Links links, Marks *marks) {
     await_inputs();
+    if (threadIdx.x == 0) mark_at(nanoseconds() + ns, links, marks);
+}
+
+// Of each sequence in a step. Its rows share them.
+struct ContextReads {
+    int64_t state_bytes;
+    int64_t key_bytes, most_keys;  // of a token that is attended to
+    int64_t index_bytes;           // of every token
+    int64_t extra_fs;              // a byte
+};
+
+// The same, with the extra time for those reads.
+__global__ void spend_in_step(int64_t ns, ContextReads reads, Places places, int rows, Links links, Marks *marks) {
+    await_inputs();
     if (threadIdx.x > 0) return;
-    wait_until(nanoseconds() + ns - LAUNCH_NS);
-    marks->began = nanoseconds(), marks->link_bytes = links.bytes(marks->began);
+    int64_t start = nanoseconds(), bytes = 0;
+    for (int row = 0; row < rows;) {
+        Place place = places[row];
+        int64_t tokens = place.position + place.rows;
+        bytes += reads.state_bytes + min(tokens, reads.most_keys) * reads.key_bytes + tokens * reads.index_bytes;
+        row += max(place.rows, 1);
+    }
+    mark_at(start + ns + bytes * reads.extra_fs / 1000000, links, marks);
 }
 
 // Ends no sooner than `ns` after the last `spend`.
