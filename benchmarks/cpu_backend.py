@@ -1,19 +1,27 @@
-"""A whole model on the CPU alone, beside llama.cpp on the same file: prompt and decode speeds.
+"""A whole model on the CPU alone, beside llama.cpp on the same file: a line of JSON for each, in tokens a second.
 
-    python -m benchmarks.cpu_backend GRANITE-Q8_0.gguf GRANITE-Q4_K_M.gguf [--threads 2]
+    python -m benchmarks.cpu_backend GRANITE-Q8_0.gguf GRANITE-Q4_K_M.gguf [--threads 2] [--isa avx2]
 
-Needs llama-cpp-python, built for this CPU. Both engines stay loaded and take turns at the same tokens, llama.cpp with
-repacked weights and without flash attention. Each figure is the median of the turns, with their range.
+Needs llama-cpp-python, with LLAMA_CPP_LIB_PATH at a build for the same instruction set. Both engines stay loaded and
+take turns at the same tokens. llama.cpp repacks its weights, and runs with and without flash attention: the faster
+counts. A turn's decode speed is that of its median token, and each figure is the median of the turns. `decode_gb_s` is
+the weights that our decoding reads, and `ram_gb_s` what as many threads can read at all.
 """
 
 import argparse
+import json
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peer_llama_cpp import Peer
+from benchmarks.peer_llama_cpp import Peer, instruction_set
+from greenroom import native
 from greenroom.generation.inputs import embed
+from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
+from greenroom.planner.decode_cost import routed_bytes
+from greenroom.weights.gguf import GgufFile
 from tests.support.feeding import load, opened
 
 
@@ -23,48 +31,64 @@ def our_feed(backend, model):
         if start:
             backend.decode(step).logits()
         else:
-            backend.prefill(step)
+            backend.prefill(step)()
             backend.end_prefill()
 
     return feed
 
 
-def speeds(feed, tokens, prompt, clock):
+def speeds(feed, tokens, prompt):
     time.sleep(0.05)  # for the other engine's threads to stop spinning
-    started = clock()
-    feed(tokens, 0, prompt)
-    read = clock()
-    for position in range(prompt, len(tokens)):
-        feed(tokens, position, position + 1)
-    return prompt / (read - started), (len(tokens) - prompt) / (clock() - read)
+    times = [time.perf_counter()]
+    for stop in range(prompt, len(tokens) + 1):
+        feed(tokens, 0 if stop == prompt else stop - 1, stop)
+        times.append(time.perf_counter())
+    prefill, *steps = np.diff(times)
+    return prompt / prefill, 1 / np.median(steps)
+
+
+def bytes_a_token(path, model):
+    """The head is read whole, and a table of embeddings only by the row."""
+    layers = (tensor for name, tensor in GgufFile(path).tensors.items() if name.startswith("blk."))
+    return sum(t.nbytes for t in layers if "_exps." not in t.name) + model.head.nbytes + routed_bytes(model)
 
 
 def compare(path, options):
     total, model = options.prompt + options.generate, load(path)
-    clock = time.process_time if options.cpu_time else time.perf_counter
-    peer = Peer(path, options.threads, total)
-    tokens = peer.tokenize((Path(__file__).parents[1] / "docs/architecture.md").read_bytes(), total)
-    with opened(model, pool_workers=options.threads, max_context=total, prefill=options.prompt) as backend:
-        feeds = our_feed(backend, model), peer.feed
-        turns = [[speeds(feed, tokens, options.prompt, clock) for feed in feeds] for _ in range(options.turns + 1)]
-    peer.close()
-    for work, figures in zip(("prompt", "decode"), np.transpose(turns[1:]), strict=True):
-        ours, theirs = (f"{np.median(side):.1f} ({side.min():.1f} to {side.max():.1f})" for side in figures)
-        print(f"{path.name} | {work} | {ours} | {theirs} | {np.median(figures[0] / figures[1]):.2f}", flush=True)
+    settings = {"pool_workers": options.threads, "cpu_isa": options.isa, "prefill": options.prompt}
+    with (
+        closing(Peer(path, options.threads, total)) as plain,
+        closing(Peer(path, options.threads, total, flash_attention=True)) as flash,
+        opened(model, max_context=total, **settings) as backend,
+    ):
+        tokens = plain.tokenize((Path(__file__).parents[1] / "docs/architecture.md").read_bytes(), total)
+        feeds, turns, ram = (our_feed(backend, model), plain.feed, flash.feed), [], []
+        for feed in feeds:
+            speeds(feed, tokens[:33], 32)  # brings the weights in
+        for _ in range(options.turns):
+            turns.append([speeds(feed, tokens, options.prompt) for feed in feeds])
+            ram.append(measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES))
+    ours, *peers = np.median(turns, 0)
+    line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}
+    for work, our, their in zip(("prefill", "decode"), ours, np.max(peers, 0), strict=True):
+        line[work] = {"greenroom": round(our, 1), "llama_cpp": round(their, 1), "ratio": round(our / their, 2)}
+    return line | {"decode_gb_s": round(ours[1] * bytes_a_token(path, model) / 1e9, 1), "ram_gb_s": np.median(ram)}
 
 
 def main():
+    isas = native.supported_isas()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--isa", choices=isas, default=isas[-1])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--generate", type=int, default=64)
-    parser.add_argument("--turns", type=int, default=5, help="after one to warm up")
-    parser.add_argument("--cpu-time", action="store_true", help="instead of the wall's: for one thread on a busy PC")
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
-    print("file | work | Greenroom, tok/s | llama.cpp, tok/s | ratio")
+    if instruction_set() != options.isa:
+        raise SystemExit(f"This llama.cpp was built for {instruction_set()}. Use a build for {options.isa}.")
     for path in options.models:
-        compare(path, options)
+        print(json.dumps(compare(path, options)), flush=True)
 
 
 if __name__ == "__main__":

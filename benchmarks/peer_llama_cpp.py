@@ -5,8 +5,15 @@ import llama_cpp as llama
 QUIET = llama.llama_log_callback(lambda *_: None)
 
 
+def instruction_set():
+    """What its CPU backend was built for, by our names."""
+    features = llama.llama_print_system_info().decode()
+    names = {"AVX512": "avx512", "AVX_VNNI": "avxvnni", "AVX2": "avx2"}
+    return next((name for feature, name in names.items() if f" {feature} = 1" in features), "scalar")
+
+
 class Peer:
-    def __init__(self, path, threads, context, repacks=True):
+    def __init__(self, path, threads, context, repacks=True, flash_attention=False):
         llama.llama_log_set(QUIET, None)
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
@@ -16,7 +23,9 @@ class Peer:
             raise SystemExit(f"llama.cpp cannot load {path}")
         setup = llama.llama_context_default_params()
         setup.n_ctx, setup.n_threads, setup.n_threads_batch = context, threads, threads
-        setup.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED  # its CPU decodes faster without
+        setup.flash_attn_type = (
+            llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         self._context = llama.llama_init_from_model(self._model, setup)
 
     def tokenize(self, text, count):
