@@ -16,6 +16,7 @@ import greenroom
 from greenroom.backends.base import Backend
 from greenroom.hub.checksums import content_digest
 from greenroom.kvcache.device_state import SequenceMemory
+from greenroom.native.cuda_sources import sources_digest
 from greenroom.native.library import FILE_NAME
 from greenroom.progress import Progress
 from greenroom.settings import Settings
@@ -68,11 +69,8 @@ def _cuda_build() -> list[str]:
 
     import torch
 
-    from greenroom.backends.cuda.compiler import source_folder
-
-    sources = (path for pattern in ("*.cuh", "*.h") for path in source_folder().parent.rglob(pattern))
     libraries = (found.version for name in ("nvidia-cuda-nvrtc", "nvidia-cublas") for found in distributions(name=name))
-    return [_digest(sources), str(torch.__version__), *libraries]
+    return [sources_digest(), str(torch.__version__), *libraries]
 
 
 def _digest(paths: Iterable[Path]) -> str:

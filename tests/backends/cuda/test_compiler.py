@@ -9,8 +9,9 @@ import torch
 
 from greenroom.backends.cuda import compiler
 from greenroom.backends.cuda.backend import CudaBackend
-from greenroom.backends.cuda.compiler import cached_kernel, compile_kernel, source_folder
+from greenroom.backends.cuda.compiler import cached_kernel, compile_kernel
 from greenroom.backends.cuda.launch import Kernel
+from greenroom.native.cuda_sources import source_folder
 from greenroom.settings import Settings
 from greenroom.weights.types import TYPES
 from tests.support.emulator import EmulatedGpu

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from greenroom.backends.cuda.compiler import source_folder
 from greenroom.backends.cuda.gpu import QUAD, paced_link
+from greenroom.native.cuda_sources import source_folder
 from tests.support.tiers import SpoilingSlots
 
 HERE = Path(__file__).parent

@@ -9,9 +9,9 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
-import greenroom.native
 from greenroom.backends.cuda.launch import Kernel
 from greenroom.files import atomic_write
+from greenroom.native.cuda_sources import source_folder
 from greenroom.paths import data_home
 
 _CACHE_FORMAT = "1"
@@ -22,12 +22,6 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 class Cubin:
     symbol: bytes
     image: bytes
-
-
-def source_folder() -> Path:
-    """The checkout's kernel sources when running from one, else the wheel's."""
-    checkout = Path(__file__).resolve().parents[4] / "native" / "cuda"
-    return checkout if (checkout / "common.cuh").is_file() else Path(greenroom.native.__file__).parent / "cuda"
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Cubin:
