@@ -18,6 +18,9 @@ RING_ROWS = 2 * MAX_STEP_ROWS
 IMAGE_TOKENS = 1024
 """The most tokens that an image takes by default. A 1080p screenshot is then scaled to 1344 by 768 pixels."""
 
+NO_PREFILL = 16_777_216
+"""The `--short-read` with which every prompt runs as decode steps."""
+
 AUTO = "auto"
 """What `--device` takes to leave the choice to the planner."""
 
@@ -332,7 +335,7 @@ class Settings:
         About(
             "Prompt",
             "A prompt of up to this many tokens runs as decode steps, without a prefill.",
-            limits=(0, 16_777_216),
+            limits=(0, NO_PREFILL),
         ),
     ] = 64
     kv: Annotated[

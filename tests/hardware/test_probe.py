@@ -191,6 +191,20 @@ def test_each_card_is_measured_and_remembered_in_cudas_order(pc):
 
 
 @pytest.mark.parametrize(
+    ("first", "card", "words"),
+    [
+        (RTX_4090 | {"UUID": "GPU-bbbb"}, {"error": "CUDA_ERROR_OUT_OF_MEMORY"}, "Close other programs"),
+        (GTX_1080, {}, "GTX 1080 is too old"),
+    ],
+)
+def test_a_first_gpu_that_cannot_be_used_does_not_cost_the_second(pc, first, card, words):
+    pc.devices, pc.report = [first, RTX_4090], {"gpus": [{"uuid": "bbbb"} | card, {"uuid": "aaaa", "pcie_gb_s": 9.0}]}
+    hardware = probe(measure=True)
+    assert (hardware.usable_gpus, hardware.usable_gpu.pcie_gb_s, hardware.estimated) == ((1,), 9.0, ())
+    assert words in hardware.notes[0] and "CPU" not in hardware.notes[0]
+
+
+@pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"init_error": pynvml.NVML_ERROR_LIBRARY_NOT_FOUND}, "No NVIDIA driver"),
@@ -201,6 +215,7 @@ def test_each_card_is_measured_and_remembered_in_cudas_order(pc):
         ({"driver_cuda": 12080, "torch_cuda": None}, "Update the driver"),
         ({"torch_cuda": None}, "not a CUDA build"),
         ({"report": {"error": "no kernel image"}}, "no kernel image"),
+        ({"report": {"gpus": [{"uuid": "aaaa", "error": "no context"}]}}, "RTX 4090 (no context)"),
     ],
 )
 def test_an_unusable_gpu_is_explained(pc, change, words):

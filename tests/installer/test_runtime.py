@@ -209,6 +209,7 @@ def test_a_killed_download_leaves_a_working_engine_and_the_doctor_names_the_way_
 
         assert json.loads(run(pc, "runtime", "--json").stdout.splitlines()[-1])["torch"] == VERSION
     checks = doctor(pc)
+    assert checks.pop("self-check").startswith("failed: ")  # the stand-in for torch cannot run a model
     assert {found.partition(":")[0] for found in checks.values()} == {"ok"}
     assert "581.29" in checks["driver"] and VERSION in checks["torch"]
 

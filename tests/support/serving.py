@@ -20,13 +20,13 @@ TWO_CALLS = (
 
 
 @contextmanager
-def server_thread(model, api_key=None, max_context=256, origins=(), image_hosts=()):
+def server_thread(model, api_key=None, max_context=256, origins=(), image_hosts=(), device="cpu"):
     listener, stop = listen("127.0.0.1", 0, api_key, origins, image_hosts), threading.Event()
 
     async def serve():
         worker = Worker()
         async with serving(worker, listener):
-            await worker.load(str(model), {"device": "cpu", "max_context": max_context, "pool_workers": 1}, silent)
+            await worker.load(str(model), {"device": device, "max_context": max_context, "pool_workers": 1}, silent)
             await asyncio.to_thread(stop.wait)
 
     thread = threading.Thread(target=asyncio.run, args=(serve(),))

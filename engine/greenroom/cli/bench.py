@@ -161,7 +161,7 @@ class _Bench:
             "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,
             "settings": _shareable(asdict(settings)),
             "disk_bytes": plan.disk_bytes,
-            "notices": notices,
+            "notices": [*plan.notices, *notices],
             "runs": runs,
         }
 

@@ -64,8 +64,8 @@ def run_chat(
         opened = open_model(name, progress, overrides)
         sampling = opened.sampling.changed(temperature=temperature, seed=seed)
         opened.chat.encode([{"role": "user", "content": "Hello"}])  # a file that cannot chat fails before it loads
-        settings = fitting_plan(opened.model, overrides).settings
-        engine = Engine(opened.file, settings, progress)
+        plan = fitting_plan(opened.model, overrides, progress=progress)
+        engine = Engine(opened.file, settings := plan.settings, progress, plan.notices)
     with engine:
         held = f"{settings.expert_cache} of {opened.model.expert_count} experts cached, "
         if opened.model.is_dense:

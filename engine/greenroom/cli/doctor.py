@@ -12,15 +12,18 @@ from greenroom.hardware.nvidia import find_gpus, torch_cuda_major
 from greenroom.installation import from_checkout, reinstall_remedy, runtime_folder, torch_remedy
 from greenroom.native.pool import Pool, supported_isas
 from greenroom.paths import data_home
+from greenroom.runtime.self_check import run_self_check
 from greenroom.runtime.self_test import run_self_test
 
 _UPDATE_DRIVER = "Update the NVIDIA driver and restart the PC."
+
+Status = Literal["ok", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    status: Literal["ok", "failed", "skipped"]  # skipped: this PC does not need it, or an earlier failure is in the way
+    status: Status  # skipped: this PC does not need it, or an earlier failure is in the way
     message: str  # after a failure, the cause and then the remedy
 
 
@@ -41,7 +44,12 @@ def _checks() -> Iterator[Check]:
     yield _native_library()
     yield _data_folder()
     yield (driver := _driver())
-    yield from _torch_and_kernels(has_gpu=driver.status == "ok")
+    for last in _torch_and_kernels(has_gpu=driver.status == "ok"):
+        yield last
+    if driver.status == last.status == "ok":
+        yield _self_check()
+    else:
+        yield Check("self-check", "skipped", "It needs a GPU, a working torch and the kernels.")
 
 
 def _native_library() -> Check:
@@ -73,6 +81,22 @@ def _driver() -> Check:
         return Check("driver", "ok", f"{found.gpus[0].driver}, for {' and '.join(cards)}.")
     absent = not found.gpus and "does not answer" not in found.problem
     return Check("driver", "skipped" if absent else "failed", f"{found.problem} The engine runs on the CPU.")
+
+
+def _self_check() -> Check:
+    """Runs it afresh on every GPU, and so replaces the stored verdicts."""
+    found = find_gpus(measure=False)
+    failures, postponed, passed = [*filter(None, [found.problem])], [], []
+    for index, gpu in enumerate(found.gpus):
+        if gpu.usable:
+            outcome = run_self_check(gpu, index)
+            failures += outcome.verdict.notices(gpu.name)
+            if outcome.postponed:
+                postponed.append(f"The {gpu.name} cannot be checked now ({outcome.postponed}).")
+            elif not outcome.verdict.failures:
+                passed.append(f"The {gpu.name} agrees with the CPU on a small model.")
+    status: Status = "failed" if failures else "skipped" if postponed else "ok"
+    return Check("self-check", status, " ".join([*failures, *postponed, *passed, *found.left_out]))
 
 
 def _torch_and_kernels(has_gpu: bool) -> Iterator[Check]:

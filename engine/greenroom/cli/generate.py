@@ -88,8 +88,8 @@ def run_generate(
         sampling = opened.sampling.changed(temperature=temperature, seed=seed)
         asked = Conversation([{"role": "user", "content": "".join([*images, prompt or ""])}], images=images)
         given = Prompt(_expanded(ranges, opened.model)) if ranges else Prompt(*opened.chat.prompt(asked).parts)
-        settings = plan_for_prompt(opened.model, overrides, given.tokens, max_tokens).settings
-        engine = Engine(opened.file, settings, progress)
+        plan = plan_for_prompt(opened.model, overrides, given.tokens, max_tokens, progress)
+        engine = Engine(opened.file, plan.settings, progress, plan.notices)
 
     rows: list[Floats] = []
     with engine, progress_bars() as progress:

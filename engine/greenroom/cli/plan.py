@@ -86,6 +86,7 @@ def _plan_lines(chosen: Plan, hardware: Hardware) -> list[str]:
         disk, source = hardware.disk or UNTIMED_DISK, hardware.sources["disk"].replace("unavailable", "assumed")
         lines.append(f"Runs from disk: {amount(chosen.disk_bytes)} of the weights have no room in RAM.")
         lines.append(chosen.disk_warning or f"The {disk.name} reads {disk.read_gb_s:g} GB/s ({source}).")
+    lines += chosen.notices
     tokens = min(PROMPT_TOKENS, chosen.settings.max_context)
     return [
         *lines,

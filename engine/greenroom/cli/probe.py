@@ -48,5 +48,6 @@ def _hardware_lines(hardware: Hardware) -> list[str]:
             f"     PCIe {gpu.pcie_link or 'link unavailable'}, {pcie}",
             f"     driver {gpu.driver or 'unavailable'}, compute capability {gpu.compute_capability or 'unavailable'}",
             *([f"     used by {holders(gpu)}"] if gpu.holders else []),
+            *(f"     {line}" for line in (gpu.self_check.notices(gpu.name) if gpu.usable and gpu.self_check else ())),
         ]
     return [*lines, *([] if hardware.gpus else ["GPU  none"]), *hardware.notes]

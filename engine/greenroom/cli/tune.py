@@ -8,7 +8,7 @@ from greenroom.cli.terminal import progress_output, show, show_json
 from greenroom.cli.timed_engine import timed_engine
 from greenroom.errors import UserError
 from greenroom.flags import to_flags
-from greenroom.generation.loading import OpenedModel, Overrides, open_model
+from greenroom.generation.loading import OpenedModel, Overrides, fitting_plan, open_model
 from greenroom.generation.sampling import Sampling
 from greenroom.hardware.probe import probe
 from greenroom.planner.search import plan
@@ -31,6 +31,7 @@ def run_tune(name: str, overrides: Overrides, as_json: bool) -> None:
     device = overrides.get("device")
     with nullcontext() if device == "cpu" else lock_gpu(device), progress_output(as_json) as progress:
         opened = open_model(name, progress)
+        fitting_plan(opened.model, overrides, progress=progress)  # for its self-check, whose verdict the probe reads
         progress("Measuring this PC", 0, 0)
         hardware, model = probe(opened.file.path, measure=True), opened.model
         if problem := plan(hardware, model, overrides).problem:

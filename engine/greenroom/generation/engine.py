@@ -67,7 +67,11 @@ class Engine:
     One thread at a time may generate. Any thread may read the rates, the counters and `report`.
     """
 
-    def __init__(self, file: GgufFile, settings: Settings, progress: Progress = silent) -> None:
+    def __init__(
+        self, file: GgufFile, settings: Settings, progress: Progress = silent, notices: abc.Sequence[str] = ()
+    ) -> None:
+        """`notices` are the plan's."""
+        self._plan_notices = notices
         draft = GgufFile(settings.draft) if settings.draft else None
         for path in filter(None, (settings.draft, settings.mmproj)):
             verify(Path(path), progress)
@@ -104,7 +108,8 @@ class Engine:
         overrides = checked_values(settings)  # before a download
         is_name = isinstance(model, str) and not lexists(model)
         opened = open_model(listed_path(fspath(model)) if is_name else fspath(model), progress, overrides)
-        return cls(opened.file, fitting_plan(opened.model, overrides).settings, progress)
+        plan = fitting_plan(opened.model, overrides, progress=progress)
+        return cls(opened.file, plan.settings, progress, plan.notices)
 
     def open_backend(self, progress: Progress) -> Backend[Any]:
         return open_backend(self.model, self.settings, progress)
@@ -155,7 +160,8 @@ class Engine:
 
     @property
     def notices(self) -> list[str]:
-        return [worded(notice, self.model.is_dense) for notice in self._backend.notices] + self._cache.notices
+        of_backend = (worded(notice, self.model.is_dense) for notice in self._backend.notices)
+        return [*self._plan_notices, *of_backend, *self._cache.notices]
 
     def expert_map(self) -> ExpertMap:
         """A backend without an expert cache has every expert in RAM, and counts no uses."""

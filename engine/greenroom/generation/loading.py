@@ -1,6 +1,6 @@
 """What comes before loading weights: finding the file, reading its header and choosing a plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,6 +8,7 @@ from greenroom.chat.prompt import ChatFormat
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.errors import PromptTooLong, UserError
 from greenroom.generation.sampling import Sampling, default_sampling
+from greenroom.generation.self_check import checked_plan
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.probe import probe
 from greenroom.hub.pull import load_complete, obtain_model
@@ -15,7 +16,7 @@ from greenroom.models.blocks import Model
 from greenroom.planner.overrides import checked_values, chosen_tower
 from greenroom.planner.quantisations import best_quantisation
 from greenroom.planner.search import Plan, plan
-from greenroom.progress import Progress
+from greenroom.progress import Progress, silent
 from greenroom.settings import IMAGE_TOKENS
 from greenroom.vision.projector import Projector, projector_for
 from greenroom.weights.gguf import GgufFile
@@ -82,14 +83,21 @@ def check_prompt(model: Model, prompt_ids: Sequence[int], context: int) -> None:
             raise UserError(f"Token id {token} is outside this model's vocabulary. Use ids 0 to {model.vocab - 1}.")
 
 
-def fitting_plan(model: Model, overrides: Overrides, hardware: Hardware | None = None) -> Plan:
-    """The plan for this PC as it is now, or UserError."""
-    return _insist(plan(hardware or _probe_for(model), model, overrides))
+def fitting_plan(
+    model: Model, overrides: Overrides, hardware: Hardware | None = None, progress: Progress = silent
+) -> Plan:
+    """The plan for this PC as it is now, or UserError. Without `hardware`, the plan's GPUs are checked first."""
+    return _planned(lambda pc: plan(pc, model, overrides), model, hardware, progress)
 
 
-def serving_plan(model: Model, overrides: Overrides, hardware: Hardware | None = None) -> Plan:
+def serving_plan(
+    model: Model, overrides: Overrides, hardware: Hardware | None = None, progress: Progress = silent
+) -> Plan:
     """Like `fitting_plan`, but a context left to the planner is long enough for agents, if the memory allows."""
-    hardware = hardware or _probe_for(model)
+    return _planned(lambda pc: _with_agent_context(pc, model, overrides), model, hardware, progress)
+
+
+def _with_agent_context(hardware: Hardware, model: Model, overrides: Overrides) -> Plan:
     usual = _insist(plan(hardware, model, overrides))
     for context in (min(tokens, model.context) for tokens in (AGENT_CONTEXT, AGENT_CONTEXT // 2)):
         if overrides.get("max_context") is not None or usual.settings.max_context >= context:
@@ -103,25 +111,34 @@ def serving_plan(model: Model, overrides: Overrides, hardware: Hardware | None =
     return usual
 
 
-def plan_for_prompt(model: Model, overrides: Overrides, prompt_ids: Sequence[int], max_tokens: int | None) -> Plan:
+def plan_for_prompt(
+    model: Model, overrides: Overrides, prompt_ids: Sequence[int], max_tokens: int | None, progress: Progress = silent
+) -> Plan:
     """Like `fitting_plan`, but a context left to the planner grows to hold this prompt and its reply."""
     given = overrides.get("max_context")
     check_prompt(model, prompt_ids, min(given, model.context) if isinstance(given, int) else model.context)
-    hardware = _probe_for(model)
+    return _planned(lambda pc: _with_room(pc, model, overrides, len(prompt_ids), max_tokens), model, None, progress)
+
+
+def _with_room(
+    hardware: Hardware, model: Model, overrides: Overrides, prompt_tokens: int, max_tokens: int | None
+) -> Plan:
     chosen = usual = plan(hardware, model, overrides)
-    if given is None:
+    if overrides.get("max_context") is None:
         reply = max_tokens or _USUAL_REPLY
         for room in (reply, min(reply, _USUAL_REPLY)):
-            context = min(len(prompt_ids) + room, model.context)
+            context = min(prompt_tokens + room, model.context)
             enough = context <= usual.settings.max_context
             chosen = usual if enough else plan(hardware, model, {**overrides, "max_context": context})
             if chosen.fits:
                 break
-    return _insist(chosen)
+    return chosen
 
 
-def _probe_for(model: Model) -> Hardware:
-    return probe(model.file.path if model.file else None)
+def _planned(plan_for: Callable[[Hardware], Plan], model: Model, hardware: Hardware | None, progress: Progress) -> Plan:
+    if hardware:
+        return _insist(plan_for(hardware))
+    return checked_plan(lambda pc: _insist(plan_for(pc)), probe(model.file.path if model.file else None), progress)
 
 
 def _insist(chosen: Plan) -> Plan:

@@ -1,7 +1,7 @@
 """A PC as the planner sees it, and its JSON form."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -13,6 +13,35 @@ MAX_FILE_BYTES = 1 << 20
 MAX_NUMBER = 1 << 60
 
 Source = Literal["measured", "estimated", "unavailable"]
+
+_TRIALS = {
+    "decode": ("", "it is not used"),
+    "prefill": (" of the prefill's kernels", "prompts run as decode steps, which is much slower"),
+    "cuda_graphs": (" of CUDA graphs", "they are off, which slows decoding"),
+    "cuda_pdl": (" of programmatic dependent launch", "that is off, which slows decoding a little"),
+}
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """How a GPU did on a small model, against the CPU: why each trial failed, or None. They run in this order."""
+
+    decode: str | None = None  # kernels that are launched one by one
+    prefill: str | None = None
+    cuda_graphs: str | None = None
+    cuda_pdl: str | None = None
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {trial: cause for trial, cause in vars(self).items() if cause}
+
+    def finding(self, gpu_name: str, trial: str) -> str:
+        return f"The {gpu_name} failed the self-check{_TRIALS[trial][0]} ({self.failures[trial]})"
+
+    def notices(self, gpu_name: str) -> list[str]:
+        """One for each failure."""
+        remedy = "Update the NVIDIA driver, or run `greenroom doctor` to check again."
+        return [f"{self.finding(gpu_name, trial)}, so {_TRIALS[trial][1]}. {remedy}" for trial in self.failures]
 
 
 @dataclass(frozen=True)
@@ -39,6 +68,12 @@ class Gpu:
     has_vram_budget: bool = False  # the engine can see other programs' needs grow, and shrink its cache for them
     multiprocessors: int | None = None
     tensor_tflops: float | None = None  # the rated peak of dense f16 products with f32 sums
+    self_check: SelfCheck | None = None  # None: not with this driver and these kernels
+    uuid: str | None = field(default=None, compare=False)  # only of this PC's own. JSON gets shared, and so has none
+
+    @property
+    def awaits_self_check(self) -> bool:
+        return bool(self.uuid) and self.self_check is None
 
 
 @dataclass(frozen=True)
@@ -69,12 +104,12 @@ class Hardware:
     disk_free_bytes: int | None = None  # in the folder for models
     commit_free_bytes: int | None = None  # on Windows: what programs may still allocate, in RAM or the page file
     estimated: tuple[str, ...] = ()  # the fields, the GPUs' included, that were not measured
-    notes: tuple[str, ...] = ()  # why the GPU cannot be used, in sentences for the user
+    notes: tuple[str, ...] = ()  # why a GPU cannot be used, in sentences for the user
     disk: Disk | None = None
 
     @property
     def usable_gpu(self) -> Gpu | None:
-        return self.gpus[0] if self.gpus and self.gpus[0].usable else None
+        return next((gpu for gpu in self.gpus if gpu.usable), None)
 
     @property
     def usable_gpus(self) -> tuple[int, ...]:
@@ -84,15 +119,17 @@ class Hardware:
     @property
     def sources(self) -> dict[str, Source]:
         """Where each value comes from, the first GPU's included. What the system reports counts as measured."""
-        values = (vars(self.gpus[0]) if self.gpus else dict.fromkeys(field.name for field in fields(Gpu))) | vars(self)
+        values = (vars(self.gpus[0]) if self.gpus else dict.fromkeys(each.name for each in fields(Gpu))) | vars(self)
         return {
             name: "unavailable" if value is None else "estimated" if name in self.estimated else "measured"
             for name, value in values.items()
-            if name not in ("gpus", "usable", "estimated", "notes")
+            if name not in ("gpus", "usable", "self_check", "uuid", "estimated", "notes")
         }
 
     def to_json(self) -> dict[str, Any]:
         listed: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        for gpu in listed["gpus"]:
+            del gpu["uuid"]
         return {"format": FORMAT, **listed, "sources": self.sources}
 
 
@@ -138,7 +175,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
     """`value` as the annotation `kind` has it, or ValueError."""
     if get_origin(kind) is UnionType:
         return None if value is None else _read(get_args(kind)[0], value, where)
-    if kind in (Hardware, Gpu, Holder, Disk):
+    if kind in (Hardware, Gpu, Holder, SelfCheck, Disk):
         _expect(isinstance(value, dict), "an object", value, where or "the whole")
         return _read_fields(kind, value, f"{where}." if where else "")
     if get_origin(kind) is tuple:
@@ -157,9 +194,9 @@ def _read(kind: Any, value: Any, where: str) -> Any:
 
 
 def _read_fields(kind: Any, given: dict[str, object], prefix: str) -> Any:
-    known = {field.name: field for field in fields(kind)}
-    for name, field in known.items():
-        if name not in given and field.default is MISSING:
+    known = {each.name: each for each in fields(kind) if each.compare}
+    for name, each in known.items():
+        if name not in given and each.default is MISSING:
             raise ValueError(f"{prefix}{name} is missing")
     for name in given.keys() - known.keys():
         raise ValueError(f"there is no field {prefix + name!r:.60}")

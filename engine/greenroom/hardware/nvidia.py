@@ -36,8 +36,9 @@ BOOST_SHARE = 0.82
 @dataclass(frozen=True)
 class Gpus:
     gpus: tuple[Gpu, ...] = ()  # in CUDA's order, and then those that are hidden from it
-    problem: str | None = None  # why the engine cannot use the first
+    problem: str | None = None  # why the engine can use none
     pcie_measured: tuple[int, ...] = ()  # indices into `gpus`
+    left_out: tuple[str, ...] = ()  # why it cannot use some that CUDA lists, while it can use others
 
 
 def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
@@ -74,17 +75,23 @@ def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
         if report and (cards := report.get("gpus")):
             # A part of a partitioned GPU has a UUID of its own.
             seen = {card["uuid"]: card for card in cards if card["uuid"] in gpus} or {first: cards[0]}
-            first = next(iter(seen))
-        cause = (report or {}).get("error") or seen[first].get("error")
-        problem = _no_start(cause) if cause else _gpu_problem(gpus[first])
+        problem = _no_start(report["error"]) if report and "error" in report else None
+    own_problems = {
+        uuid: _gpu_problem(gpus[uuid]) or (_no_start(card["error"], gpus[uuid]) if "error" in card else None)
+        for uuid, card in seen.items()
+    }
+    if not problem and all(own_problems.values()):
+        problem = next(iter(own_problems.values()))
 
     def judged(uuid: str) -> Gpu:
-        gpu, card = gpus[uuid], seen.get(uuid, {"error": "hidden"})
+        gpu, card = gpus[uuid], seen.get(uuid, {})
         pcie_gb_s = max(0.1, round(card.get("pcie_gb_s", gpu.pcie_gb_s), 1))
-        return replace(gpu, pcie_gb_s=pcie_gb_s, usable=not (problem or "error" in card or _gpu_problem(gpu)))
+        usable = uuid in seen and not (problem or own_problems[uuid])
+        return replace(gpu, pcie_gb_s=pcie_gb_s, usable=usable, uuid=uuid)
 
     measured = tuple(at for at, card in enumerate(seen.values()) if "pcie_gb_s" in card)
-    return Gpus(tuple(map(judged, {**seen, **gpus})), problem, measured)
+    left_out = () if problem else tuple(filter(None, own_problems.values()))
+    return Gpus(tuple(map(judged, {**seen, **gpus})), problem, measured, left_out)
 
 
 def _describe(handle: object) -> Gpu:
@@ -159,8 +166,9 @@ def _driver_problem(error: Any) -> str:
     return f"The NVIDIA driver does not answer ({error}). Restart the PC, or install the driver again."
 
 
-def _no_start(cause: str) -> str:
-    return f"CUDA did not start ({cause}). Update the NVIDIA driver and restart the PC."
+def _no_start(cause: str, gpu: Gpu | None = None) -> str:
+    remedy = "Close other programs that use it" if "MEMORY" in cause else "Update the NVIDIA driver and restart the PC"
+    return f"CUDA did not start{f' on the {gpu.name}' if gpu else ''} ({cause}). {remedy}."
 
 
 def _gpu_problem(gpu: Gpu) -> str | None:

@@ -11,6 +11,7 @@ from greenroom.hardware import host, nvidia
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.disk_probe import with_disk_of
 from greenroom.hardware.page_file import commit_free_bytes
+from greenroom.hardware.self_check_record import stored_verdict, with_verdict
 from greenroom.native import supported_isas
 from greenroom.paths import default_models_folder, free_bytes
 from greenroom.records import read_record, update_record
@@ -44,7 +45,7 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
     parts = list(zip(gpus, pcie_parts, strict=True))
     gpus = tuple(replace(gpu, pcie_gb_s=speeds.get(part, gpu.pcie_gb_s)) for gpu, part in parts)
 
-    links = pcie_parts[:1] + [part for gpu, part in parts if gpu.usable]
+    links = [part for gpu, part in parts if gpu.usable] or pcie_parts[:1]
     estimated = {"ram_gb_s": ram_part not in speeds, "pcie_gb_s": any(part not in speeds for part in links)}
     path = path or default_models_folder()
     hardware = Hardware(
@@ -59,8 +60,10 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
         disk_free_bytes=free_bytes(path),
         commit_free_bytes=commit_free,
         estimated=tuple(name for name, is_estimate in estimated.items() if is_estimate),
-        notes=(f"{found.problem} The engine still runs on the CPU.",) if found.problem else (),
+        notes=(f"{found.problem} The engine still runs on the CPU.",) if found.problem else found.left_out,
     )
+    for index in hardware.usable_gpus:
+        hardware = with_verdict(hardware, index, stored_verdict(gpus[index]))
     return with_disk_of(hardware, path, measure=measure)
 
 

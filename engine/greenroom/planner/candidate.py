@@ -14,6 +14,7 @@ from greenroom.planner.context_length import Lengths
 from greenroom.planner.copies import choose_copies
 from greenroom.planner.cost_model import PROMPT_TOKENS, decode_tok_s, prompt_tok_s
 from greenroom.planner.cuda_memory import kv_loan_bytes
+from greenroom.planner.fallbacks import choose_fallbacks
 from greenroom.planner.memory import amount
 from greenroom.planner.overrides import check_cache_holds
 from greenroom.planner.plans import GpuPlan, Plan
@@ -44,6 +45,7 @@ class Candidate(SharedChoices):
         self.choose("disk_limit", None, "The disk is read at its full speed.")
         self.choose("verify", False, "Reading every copy back is slow, and only needed to find a fault.")
         self.choose("short_read", Settings.short_read, "So few tokens are faster as decode steps than as a prefill.")
+        choose_fallbacks(self)
         self.choose("disk_cache", Settings.disk_cache, "Other clients' prompts reach the disk only if you say so.")
         self.choose("disk_cache_size", Settings.disk_cache_size, "Room for several long conversations.")
         self.choose("draft", str(model.mtp.path.absolute()) if model.mtp else None, "")

@@ -145,7 +145,7 @@ def _check_gpus(hardware: Hardware, device: str, gpus: tuple[int, ...]) -> None:
         )
     for index in sorted(set(gpus) - set(hardware.usable_gpus)):
         usable = " and ".join(f"cuda:{each} ({hardware.gpus[each].name})" for each in hardware.usable_gpus)
-        raise UserError(f"--device names cuda:{index}, but this PC can use only {usable}.")
+        raise UserError(" ".join([f"--device names cuda:{index}, but this PC can use only {usable}.", *hardware.notes]))
 
 
 def _check_kv_resident(hardware: Hardware, model: Model, settings: Settings, on_cpu: bool) -> None:

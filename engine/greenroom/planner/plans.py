@@ -35,6 +35,7 @@ class Plan:
     dense: bool = False  # the model has no experts, and `expert_cache` counts the layers' feed-forward blocks
     gpus: tuple[GpuPlan, ...] = ()  # in the layers' order, and then the usable ones that are left out
     disk_warning: str | None = None  # that the drive is what makes it slow, and what a faster one would give
+    notices: tuple[str, ...] = ()  # what a GPU's self-check has changed
 
     @property
     def fits(self) -> bool:

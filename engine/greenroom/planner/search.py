@@ -17,6 +17,7 @@ from greenroom.planner import memory
 from greenroom.planner.choices import GIVEN
 from greenroom.planner.cost_model import decode_tok_s
 from greenroom.planner.device_search import DeviceSearch, is_faster
+from greenroom.planner.fallbacks import fallback_notices
 from greenroom.planner.gpu_split import gpu_sets
 from greenroom.planner.memory import amount
 from greenroom.planner.overrides import checked_overrides, chosen_tower, given_gpus, with_chosen_mtp, without_mtp
@@ -47,7 +48,8 @@ def plan(hardware: Hardware, model: Model, overrides: Mapping[str, object]) -> P
     if (tower := chosen_tower(model.file, overrides)) is not model.tower:
         model = replace(model, tower=tower)
     chosen = _plan(hardware, model, given)
-    chosen = replace(chosen, disk_warning=_disk_warning(hardware, model, chosen))
+    notices = fallback_notices(hardware, chosen.settings, given)
+    chosen = replace(chosen, disk_warning=_disk_warning(hardware, model, chosen), notices=notices)
     return _for_dense(chosen) if model.is_dense else chosen
 
 

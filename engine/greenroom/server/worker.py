@@ -240,12 +240,12 @@ class Worker:
             opened = open_file(file, report, overrides)
             opened = replace(opened, model=replace(opened.model, name=self.alias or opened.model.name))
             report("Planning", 0, 0)
-            plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides)
+            plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides, progress=report)
             report("Loading the model", 0, 0)
             with suppress(UserError):  # such a file still serves token ids, and says what is wrong to other requests
                 opened.tokenizer.encode("")  # builds the merge table, which the first request should not wait for
             guides = GuideFactory(opened.tokenizer, opened.model.vocab, opened.chat.stop_tokens, TAGS)
-            self.loaded = LoadedModel(opened, plan, Engine(opened.file, plan.settings, report), guides)
+            self.loaded = LoadedModel(opened, plan, Engine(opened.file, plan.settings, report, plan.notices), guides)
 
         await self._call(work)
         return self.either_model()

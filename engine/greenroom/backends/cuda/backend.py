@@ -23,7 +23,7 @@ from greenroom.native import Pool
 from greenroom.planner.stages import split_stages
 from greenroom.planner.tower_memory import encoding_bytes
 from greenroom.progress import Progress, silent
-from greenroom.settings import MAX_STEP_ROWS, Settings
+from greenroom.settings import MAX_STEP_ROWS, NO_PREFILL, Settings
 from greenroom.vision.patches import Patches
 
 
@@ -85,7 +85,7 @@ class CudaBackend:
             cleanup.callback(self._pipeline.close)
             self._free, self._parallel = states[::-1], settings.parallel
             self._last_rows: dict[CudaSequence, range] = {}  # of the last step
-            self._warm_up(model, states[0], progress)
+            self._warm_up(model, states[0], settings.short_read < NO_PREFILL, progress)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -196,7 +196,7 @@ class CudaBackend:
         with self.stages[-1].elastic.working():
             return self._last_decoder.head(last_row)
 
-    def _warm_up(self, model: Model, state: SequenceState, progress: Progress) -> None:
+    def _warm_up(self, model: Model, state: SequenceState, prefills: bool, progress: Progress) -> None:
         """Prefills one token, which compiles the prefill's kernels and starts cuBLAS."""
         progress("Warming up", 0, 1)
         table_rows = np.ones((1, model.table_width), np.float32) if model.table_width else None
@@ -204,7 +204,7 @@ class CudaBackend:
         for stage, part in zip(self.stages, state.stages, strict=True):
             with stage.elastic.working():
                 stage.elastic.grow(part, 1)
-        for _ in self._pipeline.run(state, inputs, warms_cache=False):
+        for _ in self._pipeline.run(state, inputs, warms_cache=False) if prefills else ():
             pass
         self._pipeline.end()
         for stage in self.stages:
