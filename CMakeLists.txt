@@ -8,7 +8,6 @@ endif()
 # Loaded by ctypes. It is built for any processor of its kind, and picks its kernels at run time.
 add_library(greenroom_cpu MODULE
     native/cpu/attention.c
-    native/cpu/compare.c
     native/cpu/depth.c
     native/cpu/dequantize.c
     native/cpu/disk.c
@@ -21,6 +20,7 @@ add_library(greenroom_cpu MODULE
     native/cpu/kernels_avxvnni.c
     native/cpu/kernels_scalar.c
     native/cpu/misses.c
+    native/cpu/pieces.c
     native/cpu/pool.c
     native/cpu/project.c
     native/cpu/recurrent.c

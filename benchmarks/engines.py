@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 from greenroom.backends.cuda import backend
 from greenroom.backends.cuda.driver import CudaGpu
-from greenroom.experts import tier
+from greenroom.experts import first_placement, tier
 from greenroom.experts.host_copies import HostCopies
+from greenroom.experts.host_loader import HostLoader
 from greenroom.generation.engine import Engine
 from greenroom.hardware.probe import probe
 from greenroom.models import load_model
@@ -49,15 +50,21 @@ def side_by_side():
     pools can differ by 15% in speed. None starts from another's profile."""
     shared, gpu = [], CudaGpu()
 
-    def host_copies(model, in_ram, memory, progress, lock_limit):
-        if not in_ram.all():
-            return HostCopies(model, in_ram, memory, progress, lock_limit)
-        shared[:] = shared or [HostCopies(model, in_ram, gpu, progress)]
+    def loader(model, in_ram, *limits):
+        made = HostLoader(model, ~in_ram if in_ram.all() and shared else in_ram, *limits)
+        made.is_shared = in_ram.all()
+        return made
+
+    def host_copies(model, loader, memory, progress):
+        if not loader.is_shared:
+            return HostCopies(model, loader, memory, progress)
+        shared[:] = shared or [HostCopies(model, loader, gpu, progress)]
         return shared[0]
 
     with (
         patch.object(tier, "HostCopies", host_copies),
-        patch.object(tier, "load_profile", lambda model: None),
+        patch.object(first_placement, "HostLoader", loader),
+        patch.object(first_placement, "load_profile", lambda model: None),
         patch.object(backend, "Pool", cache(SharedPool)),
     ):
         yield

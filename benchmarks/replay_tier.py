@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.replay import COUNTED, SHARES, TRACES, named_trace, replay_better_lru
 from greenroom.backends.cpu.dispatch import decide
-from greenroom.experts import tier as tier_module
+from greenroom.experts import first_placement
 from greenroom.experts.dispatch import Placement
 from greenroom.settings import Settings
 from tests.support.feeding import load
@@ -34,7 +34,7 @@ def model_for(trace, folder):
 
 def replay_tier(trace, model, slots, **chosen):
     swaps, hits = round(Settings().adapt_swaps * trace.scale), []
-    with patch.object(tier_module, "load_profile", lambda model: None):
+    with patch.object(first_placement, "load_profile", lambda model: None):
         tier = tier_for(model, executor=LateCopies(), expert_cache=slots, adapt_lag=LAG, adapt_swaps=swaps, **chosen)
     for routed in (trace.experts % trace.per_layer).astype(np.int32).reshape(-1, trace.layers, 1, model.experts_used):
         with tier.step(1) as dispatch:

@@ -13,7 +13,7 @@
 #define GR_API __attribute__((visibility("default")))
 #endif
 
-enum { GR_ABI = 11 };  // raise it with every change to this header
+enum { GR_ABI = 12 };  // raise it with every change to this header
 enum { GR_SCALAR = 0, GR_AVX2 = 1, GR_AVX512 = 2, GR_AVXVNNI = 4 };
 typedef enum { GR_OK, GR_NO_MEMORY, GR_STALLED, GR_BUSY, GR_BAD_REQUEST, GR_READ_FAILED } gr_status;
 
@@ -24,6 +24,9 @@ GR_API int gr_supported_isas(void);
 // Rows `picks` of a matrix of `rows` rows, as floats. If one has to come from disk, the rest are read ahead.
 GR_API gr_status gr_dequantize(int type, const uint8_t *matrix, int64_t rows, int columns, const int64_t *picks,
                                int64_t count, float *out);
+
+// Copies pieces of (target, source, bytes), whose two ends do not overlap.
+GR_API void gr_copy_pieces(const int64_t (*pieces)[3], int64_t count);
 
 // Sets `differs` to 1 for each piece of (target, source, bytes) whose two ends differ, and to 0 for the others.
 GR_API void gr_compare_pieces(const int64_t (*pieces)[3], int64_t count, uint8_t *differs);

@@ -13,6 +13,7 @@ from greenroom.cli.flags import SettingFlags, with_settings
 from greenroom.cli.stdin import end_with_stdin
 from greenroom.cli.terminal import progress_bars, show
 from greenroom.errors import UserError
+from greenroom.gc_pause import gc_paused
 
 
 def _or_listed(name: str | None) -> str | None:
@@ -79,7 +80,8 @@ def chat(
     given: SettingFlags,
 ) -> None:
     """Chat in the terminal."""
-    from greenroom.cli.chat import run_chat, typed_lines
+    with gc_paused():
+        from greenroom.cli.chat import run_chat, typed_lines
 
     run_chat(model, given.overrides, typed_lines(), max_tokens, temperature, seed)
 
@@ -102,7 +104,8 @@ def generate(
     given: SettingFlags,
 ) -> None:
     """Answer one prompt."""
-    from greenroom.cli.generate import run_generate
+    with gc_paused():
+        from greenroom.cli.generate import run_generate
 
     run_generate(
         model, given.overrides, prompt, prompt_ids, max_tokens, temperature, seed, as_json, save_logits, image or []

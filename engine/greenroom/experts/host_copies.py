@@ -1,52 +1,38 @@
 """An expert's host copy is its place in RAM: the CPU computes from it, and copies to a slot start from it.
 
-This file allocates host copies and knows their addresses. The allocator knows which expert is in which.
+This file pins host copies and knows their addresses. The allocator knows which expert is in which.
 """
 
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.layout import ExpertLayout, addresses_in_file, layouts, read_buffer_bytes
+from greenroom.experts.host_loader import HostLoader
+from greenroom.experts.layout import addresses_in_file, layouts, read_buffer_bytes
 from greenroom.experts.slot_memory import Pieces, SlotMemory
 from greenroom.models.blocks import Model
-from greenroom.native.disk import DiskReader
 from greenroom.progress import Progress
 from greenroom.weights import paging
 
 Integers = NDArray[np.int64]
 NONE = -1
 
-_HEADROOM = 2**28  # bytes that host copies leave to the rest of the load, where an allocation can fail
-
 
 class HostCopies:
     """Experts are numbered `layer * experts_per_layer + index`. One without a host copy is read from the file.
 
-    A host copy is laid out as a slot is, so that a swap is one transfer. RAM is allocated and pinned layer by layer.
+    A host copy is laid out as a slot is, so that a swap is one transfer. RAM is pinned layer by layer.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        in_ram: NDArray[np.bool_],
-        memory: SlotMemory,
-        progress: Progress,
-        lock_limit: float | None = None,
-        disk: DiskReader | None = None,
-    ) -> None:
-        """If they take more than `lock_limit` GiB, every layer has the same share of its host copies pinned.
-        With a `disk`, the file is read through that, and never through its mapping."""
+    def __init__(self, model: Model, loader: HostLoader, memory: SlotMemory, progress: Progress) -> None:
         self._model = model  # keeps the file mapped
         self._per_layer = model.experts_per_layer
         self._sizes = np.array([layout.sizes for layout in layouts(model)], np.int64)
         self._offsets = np.array([layout.offsets for layout in layouts(model)], np.int64)
         self._lengths: Integers = self._offsets[:, 2] + self._sizes[:, 2]  # up to the end of down
-        self._reaches_pageable, self.disk = memory.reaches_pageable_ram, disk
-        self._read_buffer = memory.shared((read_buffer_bytes(model) if disk else 0,), np.uint8)
+        self._reaches_pageable, self.disk = memory.reaches_pageable_ram, loader.disk
+        self._read_buffer = memory.shared((read_buffer_bytes(model) if self.disk else 0,), np.uint8)
         self.in_file: Integers = np.concatenate([addresses_in_file(layer.moe.experts) for layer in model.layers])
         self._by_expert: Integers = self.in_file.copy()
         self.addresses = self._by_expert.reshape(len(model.layers), self._per_layer, 3)
@@ -55,7 +41,7 @@ class HostCopies:
         self.notices: list[str] = []
         self.is_complete = True  # every host copy that was asked for exists
         self.stores: list[NDArray[np.uint8]] = []
-        self.first_experts, self.starts, self._pinned_at = self._build(in_ram, memory, progress, lock_limit)
+        self.first_experts, self.starts, self._pinned_at = self._pin(loader, memory, progress)
         self.move(self.first_experts, np.arange(len(self.starts)))
 
     @property
@@ -117,39 +103,24 @@ class HostCopies:
     def lengths(self, experts: Integers) -> Integers:
         return self._lengths[experts // self._per_layer]
 
-    def _build(
-        self, in_ram: NDArray[np.bool_], memory: SlotMemory, progress: Progress, lock_limit: float | None
-    ) -> tuple[Integers, Integers, Integers]:
+    def _pin(self, loader: HostLoader, memory: SlotMemory, progress: Progress) -> tuple[Integers, Integers, Integers]:
         """Each host copy's expert, its address, and its address for the device or 0. The last ends in a 0 for NONE."""
-        stacks = [layer.moe.experts for layer in self._model.layers]
-        chosen = [np.flatnonzero(row) for row in in_ram.reshape(len(stacks), -1)]
         experts: list[int] = []
         starts: list[int] = []
         pinned_at: list[int] = []
         unpinned_bytes = missing_bytes = 0
-        wanted = int(np.array([ExpertLayout.of(stack).nbytes for stack in stacks]) @ [len(some) for some in chosen])
-        headroom = np.empty(min(_HEADROOM, wanted), np.uint8)  # untouched
-        share = 1 if lock_limit is None else lock_limit * 2**30 / max(wanted, 1)
-        parts = [
-            (layer, part, pins)
-            for layer, some in enumerate(chosen)
-            for part, pins in zip(np.split(some, [int(share * len(some))]), (True, False), strict=True)
-        ]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-            stores = threads.map(lambda each: self._gather(*each[:2]), parts)
-            for (layer, part, pins), store in zip(parts, stores, strict=True):
-                if store is None:
-                    missing_bytes += len(part) * ExpertLayout.of(stacks[layer]).nbytes
-                    continue
-                self.stores.append(store)
-                seen_at = memory.pin(store) if pins else None
-                unpinned_bytes += store.nbytes if pins and not seen_at else 0
-                seen_at = store.ctypes.data if self._reaches_pageable else seen_at
-                experts += (layer * self._per_layer + part).tolist()
-                starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
-                pinned_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
-                progress("Loading experts into RAM", len(experts), int(in_ram.sum()))
-        del headroom
+        for layer, part, pins, store in loader.stores():
+            if store is None:
+                missing_bytes += len(part) * layouts(self._model)[layer].nbytes
+                continue
+            self.stores.append(store)
+            seen_at = memory.pin(store) if pins else None
+            unpinned_bytes += store.nbytes if pins and not seen_at else 0
+            seen_at = store.ctypes.data if self._reaches_pageable else seen_at
+            experts += (layer * self._per_layer + part).tolist()
+            starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
+            pinned_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
+            progress("Loading experts into RAM", len(experts), loader.count)
         if missing_bytes:
             self.is_complete = False
             self.notices.append(
@@ -161,20 +132,3 @@ class HostCopies:
                 "They work, but may be slower to reach."
             )
         return np.array(experts, np.int64), np.array(starts, np.int64), np.array([*pinned_at, 0], np.int64)
-
-    def _gather(self, layer: int, chosen: Integers) -> NDArray[np.uint8] | None:
-        """Some of a layer's experts, a row each, in fresh pages. None if there are none, or no RAM for them."""
-        layout = ExpertLayout.of(experts := self._model.layers[layer].moe.experts)
-        if not len(chosen) or (pages := paging.fresh_pages(len(chosen) * layout.nbytes)) is None:
-            return None
-        store = pages.reshape(len(chosen), layout.nbytes)
-        if self.disk:
-            targets = store.ctypes.data + np.arange(len(chosen)) * layout.nbytes
-            self.disk.read(self.pieces(layer * self._per_layer + chosen, targets), store)
-            return store
-        for matrix, offset, size in zip(experts.matrices, layout.offsets, layout.sizes, strict=True):
-            stack = matrix.stack
-            for host_copy, expert in zip(store, chosen, strict=True):
-                host_copy[offset : offset + size] = stack[expert]
-            paging.release(matrix)
-        return store

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,17 @@ from greenroom.experts.cache import Cache
 from greenroom.experts.copy_queue import CopyQueue
 from greenroom.experts.counters import Counters, ExpertMap
 from greenroom.experts.dispatch import Dispatch, FetchRule, Placement
+from greenroom.experts.first_placement import FirstPlacement
 from greenroom.experts.host_copies import HostCopies
-from greenroom.experts.layout import cache_adapts, experts_of_size, first_in_ram, layer_sizes, slots_by_size
+from greenroom.experts.layout import cache_adapts, layer_sizes, slots_by_size
 from greenroom.experts.pcie_governor import TRIAL_EVERY, Measurement, PcieGovernor
 from greenroom.experts.policy import DecayedLfu
-from greenroom.experts.profile import load_profile, save_profile
+from greenroom.experts.profile import save_profile
 from greenroom.experts.ram_cache import RamCache
 from greenroom.experts.reserved_slots import ReservedSlots
 from greenroom.experts.slot_memory import Pieces, SlotMemory
 from greenroom.experts.verify import Verifier
 from greenroom.models.blocks import Model
-from greenroom.native.disk import DiskReader
 from greenroom.progress import Progress, silent
 from greenroom.settings import Settings
 
@@ -48,16 +48,16 @@ class ExpertTier:
         memory: SlotMemory,
         progress: Progress = silent,
         executor: Executor | None = None,
-        lent_bytes: int = 0,
+        first: FirstPlacement | None = None,
     ) -> None:
-        """`lent_bytes` is the most that a long prompt will take from the cache."""
+        first = first or FirstPlacement(model, settings)
         self.counters = Counters()
         self._model, self.settings, self._memory = model, settings, memory
         layers, per_layer = len(model.layers), model.experts_per_layer
         self.has_misses = settings.expert_cache < model.expert_count
         on_disk = settings.ram_mode == "disk"
         self._learns = settings.adapt_swaps > 0 if settings.expert_cache else on_disk
-        self.usage = DecayedLfu(layers, per_layer, settings.adapt_decay, load_profile(model))
+        self.usage = first.usage
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
         self._shown_usage = self.usage if self._learns else DecayedLfu(layers, per_layer, settings.adapt_decay)
         self._last_experts = np.empty((layers, 0, 0), np.int64)  # the last step's routing
@@ -68,16 +68,11 @@ class ExpertTier:
         """Steps then leave the table as they found it, and teach the governor nothing: a prefill is under way."""
 
         counts = slots_by_size(model, settings.expert_cache)
-        self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
+        with closing(first.loader):
+            self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
+            self.host_copies = HostCopies(model, first.loader, memory, progress)
         addresses = [self._starts[size] + np.arange(count) * size for size, count in counts.items()]
-        ranked = {size: np.flatnonzero(experts_of_size(model, size)) for size in counts}
-        ranked = {size: experts[self.usage.hottest(experts, len(experts))] for size, experts in ranked.items()}
-        in_ram = np.zeros(model.expert_count, np.bool_)
-        for size, ranks in first_in_ram(model, settings, lent_bytes).items():
-            in_ram[ranked[size][ranks]] = True
-        matrices = (matrix for layer in model.layers for matrix in layer.moe.experts.matrices)
-        disk = DiskReader(matrices, settings.disk_limit) if on_disk else None
-        self.host_copies = HostCopies(model, in_ram, memory, progress, settings.lock_limit, disk)
+        disk = self.host_copies.disk
         self.notices = self.host_copies.notices
         self.allocator = SlotAllocator(np.concatenate(addresses), self.host_copies, model.expert_count)
 
@@ -108,7 +103,7 @@ class ExpertTier:
         self._reserved = ReservedSlots(self.allocator, slots, layer_sizes(model), bool(model.repeats))
         self._reserved.plan(self._governor.staging, self._governor.ahead_slots_for(0))
         self._to_measure: Callable[[], Measurement] | None = None
-        self._fill_first(ranked, progress)
+        self._fill_first(first.ranked, progress)
 
     @property
     def adapts(self) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from greenroom.errors import EngineFault, UserError
 from greenroom.installation import from_checkout, reinstall_remedy
 
-ABI = 11
+ABI = 12
 FILE_NAME = "greenroom_cpu.dll" if sys.platform == "win32" else "greenroom_cpu.so"
 
 _REBUILD = "In Greenroom's source folder, run `python installer/bootstrap.py` to build it."
@@ -26,6 +26,7 @@ _FAULTS = {
 _SIGNATURES = {
     "gr_supported_isas": (c_int,),
     "gr_dequantize": (c_int, c_int, c_void_p, c_int64, c_int, c_void_p, c_int64, c_void_p),
+    "gr_copy_pieces": (None, c_void_p, c_int64),
     "gr_compare_pieces": (None, c_void_p, c_int64, c_void_p),
     "gr_queue_copies": (c_int, c_void_p, c_void_p, c_int, c_void_p),
     "gr_poll": (c_int, c_void_p, c_void_p, c_int, c_double),

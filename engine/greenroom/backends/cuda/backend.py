@@ -13,9 +13,11 @@ from greenroom.backends.cuda.decoder import LastDecoder, Part, decode
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.ops import Residual
 from greenroom.backends.cuda.pipeline import Pipeline
+from greenroom.backends.cuda.placements import first_placements
 from greenroom.backends.cuda.stage import CudaStage, Operations
 from greenroom.backends.cuda.state import SequenceState, sequence_states
 from greenroom.experts.counters import Counters, ExpertMap
+from greenroom.experts.first_placement import FirstPlacement
 from greenroom.kvcache.sequence import Sequence
 from greenroom.models.blocks import Model
 from greenroom.models.tower_blocks import Tower
@@ -67,20 +69,28 @@ class CudaBackend:
 
     operations = Operations()
 
-    def __init__(self, model: Model, settings: Settings, *gpus: Gpu, progress: Progress = silent) -> None:
-        """It takes a GPU for each of `--device`, and closes them."""
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        *gpus: Gpu,
+        progress: Progress = silent,
+        placements: abc.Sequence[FirstPlacement] = (),
+    ) -> None:
+        """It takes a GPU for each of `--device`, and closes them. `placements` are those already under way."""
         with ExitStack() as cleanup:
             for gpu in gpus:
                 cleanup.callback(gpu.close)
+            placements = placements or first_placements(model, settings, cleanup)
             pool = Pool(settings.pool_workers, settings.cpu_isa)
             cleanup.callback(pool.close)
             planned = zip(split_stages(model, settings), gpus, strict=True)
-            self.stages = [CudaStage(stage, gpu, pool, self.operations, progress) for stage, gpu in planned]
+            self.stages = [CudaStage(stage, gpu, pool, self.operations) for stage, gpu in planned]
             states = sequence_states(model, settings, [stage.states for stage in self.stages])
             for state in states:
                 cleanup.callback(state.memory.close)
-            for before, stage in zip([None, *self.stages], self.stages, strict=False):
-                stage.load_experts(before.outbox if before else None, cleanup, progress)
+            for before, stage, first in zip([None, *self.stages], self.stages, placements, strict=False):
+                stage.load_experts(first, before.outbox if before else None, cleanup, progress)
             self._pipeline = Pipeline(self.stages, min(settings.prefill, settings.max_context))
             cleanup.callback(self._pipeline.close)
             self._free, self._parallel = states[::-1], settings.parallel

@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from cuda.bindings import nvrtc
-from cuda.core import Program, ProgramOptions
 
 from greenroom.backends.cuda.launch import Kernel
 from greenroom.files import atomic_write
@@ -26,7 +26,9 @@ class Cubin:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Cubin:
     """`architecture` is like "sm_86". Needs no GPU, and may run on many threads at once."""
-    source = _with_includes(source_folder() / f"{kernel.file}.cuh", set())
+    from cuda.core import Program, ProgramOptions  # slow to import, and most starts compile nothing
+
+    source = _source(source_folder() / f"{kernel.file}.cuh")
     options = ProgramOptions(name=f"{kernel.file}.cu", arch=architecture, std="c++17", fma=False)
     code = Program(source, "c++", options).compile("cubin", name_expressions=(kernel.name,))
     symbol = code.symbol_mapping[kernel.name]
@@ -35,7 +37,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Cubin:
 
 def cached_kernel(kernel: Kernel, architecture: str) -> Cubin:
     """A cache file is a digest of the rest, the symbol, a newline and the image. A damaged one is compiled again."""
-    source = _with_includes(source_folder() / f"{kernel.file}.cuh", set())
+    source = _source(source_folder() / f"{kernel.file}.cuh")
     key = "\n".join([_CACHE_FORMAT, str(nvrtc.nvrtcVersion()[1:]), architecture, kernel.name, source])
     path = data_home() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
@@ -49,6 +51,11 @@ def cached_kernel(kernel: Kernel, architecture: str) -> Cubin:
         with atomic_write(path) as partial:
             partial.write_bytes(hashlib.sha256(body).digest() + body)
     return cubin
+
+
+@cache
+def _source(path: Path) -> str:
+    return _with_includes(path, set())
 
 
 def _with_includes(path: Path, seen: set[Path]) -> str:

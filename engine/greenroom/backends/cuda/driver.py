@@ -37,6 +37,8 @@ _PACE = Kernel("fetch", "pace_link")
 _PAGE = 4096
 _SHARED_BYTES = 64 * 2**20
 
+_OPENED: "weakref.WeakSet[CudaGpu]" = weakref.WeakSet()
+
 _STUCK: list["CudaGpu"] = []
 """Kept for good, with their memory: the GPU may yet use it, and freeing it would wait for the GPU."""
 
@@ -76,7 +78,9 @@ class CudaGpu:
             )
         if index >= (count := torch.cuda.device_count()):
             raise UserError(f"There is no cuda:{index}: torch finds {count} GPU(s). `greenroom probe` lists them.")
-        gc.collect()  # an earlier engine's pinned RAM must not be freed in the middle of a CUDA graph's capture
+        if _OPENED:  # an earlier engine's pinned RAM must not be freed in the middle of a CUDA graph's capture
+            gc.collect()
+        _OPENED.add(self)
         self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(self.device)
         self.name, self.uuid = properties.name, f"GPU-{properties.uuid}"

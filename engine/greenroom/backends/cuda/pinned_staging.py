@@ -1,6 +1,5 @@
 """Takes pageable RAM to the GPU through a ring of pinned buffers."""
 
-import ctypes
 from collections import deque
 from collections.abc import Callable, Iterator
 from threading import Lock
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from greenroom.experts.copy_thread import CopyThread
 from greenroom.experts.slot_memory import Pieces
+from greenroom.native.pieces import copy_pieces
 
 _BUFFERS, _HELPERS = 8, 2
 _MOST_PIECE_BYTES = 2 * 2**20  # so that the threads can share a large expert
@@ -42,8 +42,9 @@ class PinnedStaging:
                 staged = address + np.cumsum(sizes) - sizes
                 moves = np.stack([staged, sources, sizes], -1)
                 own, *others = np.array_split(moves, min(1 + _HELPERS * parallel, len(moves)))
-                helping = [helper.submit(_move, share) for helper, share in zip(self._helpers, others, strict=False)]
-                _move(own)
+                shares = zip(self._helpers, others, strict=False)
+                helping = [helper.submit(copy_pieces, share) for helper, share in shares]
+                copy_pieces(own)
                 for future in helping:
                     future.result()
                 self.staged_bytes += int(sizes.sum())
@@ -68,8 +69,3 @@ def _groups(pieces: Pieces, most: int) -> Iterator[Pieces]:
             room -= part
     if group:
         yield np.array(group, np.int64)
-
-
-def _move(pieces: Pieces) -> None:
-    for target, source, size in pieces.tolist():
-        ctypes.memmove(target, source, size)

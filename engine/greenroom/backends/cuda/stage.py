@@ -16,9 +16,9 @@ from greenroom.backends.cuda.prefill_ops import PrefillOps
 from greenroom.backends.cuda.state import StatePool
 from greenroom.backends.cuda.tower import CudaTowerOps
 from greenroom.backends.cuda.weights import Weights
+from greenroom.experts.first_placement import FirstPlacement
 from greenroom.experts.tier import ExpertTier
 from greenroom.native import Pool
-from greenroom.planner.cuda_memory import lent_bytes
 from greenroom.planner.stages import Stage
 from greenroom.progress import Progress
 
@@ -35,23 +35,26 @@ class Operations(NamedTuple):
 class CudaStage:
     """It loads in two parts, so that no stage's host copies use up the pinned RAM that another cannot do without."""
 
-    def __init__(self, planned: Stage, gpu: Gpu, pool: Pool, ops: Operations, progress: Progress) -> None:
+    def __init__(self, planned: Stage, gpu: Gpu, pool: Pool, ops: Operations) -> None:
         self._index, self.model, self._settings = planned
         self.gpu, self._pool, self._ops = gpu, pool, ops
         model, settings = self.model, self._settings
         with gpu.working():
-            self._loaded = Loaded(model, settings, gpu, Weights(model, gpu, progress))
+            self._loaded = Loaded(model, settings, gpu, Weights(model, gpu))
             self.states = StatePool(model, settings, gpu)
             has_misses = settings.expert_cache < model.expert_count
             self._share = ops.cpu_share(model, settings, pool, gpu) if has_misses else None
             self.outbox = None if model.has_head else HandOver(model, gpu)
 
-    def load_experts(self, inbox: HandOver | None, cleanup: ExitStack, progress: Progress) -> None:
+    def load_experts(
+        self, first: FirstPlacement, inbox: HandOver | None, cleanup: ExitStack, progress: Progress
+    ) -> None:
         """The second part. `inbox` is the `outbox` of the stage before."""
         model, settings, gpu, loaded = self.model, self._settings, self.gpu, self._loaded
         with gpu.working():
-            self.tier = ExpertTier(model, settings, gpu, progress, lent_bytes=lent_bytes(model, settings))
+            self.tier = ExpertTier(model, settings, gpu, progress, first=first)
             cleanup.callback(self.tier.close)
+            loaded.weights.await_copies(progress)
             if self._share:
                 self._share.find_experts_at(self.tier.host_copies.addresses)
             self.elastic = ElasticCache(model, settings, self.tier, self.states, gpu)

@@ -18,30 +18,39 @@ from greenroom.weights.dequantize import scales_of
 from greenroom.weights.types import Tensor
 
 _ALIGNMENT = 256
+_GROUP_BYTES = 128 * 2**20  # between reports of progress
 _STAGING_BYTES = 32 * 2**20
 _THREADS = 128
 
 
 class Weights:
-    """The dense tensors, packed as in the file, in one allocation."""
+    """The dense tensors, packed as in the file, in one allocation. They cross PCIe in the background."""
 
-    def __init__(self, model: Model, gpu: Gpu, progress: Progress) -> None:
-        self._device = gpu.device
+    def __init__(self, model: Model, gpu: Gpu) -> None:
+        self._gpu, self._device = gpu, gpu.device
         tensors = model.dense_tensors() + (model.mtp.dense_tensors() if model.mtp else [])
         starts = np.cumsum([0, *(ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT for tensor in tensors)]).tolist()
         base = gpu.allocate(starts[-1])
         self._addresses: dict[Tensor, int] = {
             tensor: base + start for tensor, start in zip(tensors, starts, strict=False)
         }
-        for tensor, end in zip(tensors, starts[1:], strict=True):
-            gpu.copy(np.array([[self._addresses[tensor], tensor.address, tensor.nbytes]], np.int64))
-            progress("Loading dense weights", end, starts[-1])
         self._derived: dict[Tensor | Rope | FeedForward, torch.Tensor] = {}
         self._scales: dict[Tensor, float] = {}
         if mtp := model.mtp_layer:
             self.mtp_experts = mtp_experts(mtp)
             """Their types and shapes on the GPU."""
             self.first_mtp_slot = load_experts(mtp.layer.moe.experts, self.mtp_experts, gpu)
+        pieces = np.array([(self._addresses[tensor], tensor.address, tensor.nbytes) for tensor in tensors], np.int64)
+        groups = np.split(pieces, np.flatnonzero(np.diff(np.array(starts[:-1]) // _GROUP_BYTES)) + 1)
+        self._copies = [(gpu.copy_ahead(group, None), int(group[:, 2].sum())) for group in groups]
+
+    def await_copies(self, progress: Progress) -> None:
+        """Before any kernel reads them."""
+        done, total = 0, sum(size for _, size in self._copies)
+        for landed, size in self._copies:
+            self._gpu.await_copies(landed)
+            progress("Loading dense weights", done := done + size, total)
+        self._gpu.synchronize()
 
     def packed(self, tensor: Tensor) -> int:
         return self._addresses[tensor]

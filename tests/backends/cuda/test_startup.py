@@ -1,0 +1,75 @@
+"""A start overlaps its parts, and can be given up in any of them."""
+
+import gc
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from greenroom.backends import open_backend
+from greenroom.backends.cuda.backend import CudaBackend
+from greenroom.errors import UserError
+from greenroom.experts import host_loader
+from greenroom.settings import Settings
+from tests.support.feeding import load
+from tests.support.tiny import write_tiny
+
+PINNED = Settings(device="cuda", max_context=64, expert_cache=8, ram_mode="pinned")
+STAGES = "Loading experts into RAM", "Filling the expert cache", "Loading dense weights", "Warming up"
+
+BEFORE_TORCH = """
+import sys
+from greenroom.backends import open_backend
+from greenroom.experts import host_loader
+from greenroom.models import load_model
+from greenroom.settings import Settings
+from greenroom.weights.gguf import GgufFile
+
+host_loader.paging.fresh_pages = lambda size: sys.exit(f"torch: {'torch' in sys.modules}")
+open_backend(load_model(GgufFile(sys.argv[1])), Settings(device="cuda", expert_cache=8, ram_mode="pinned"))
+"""
+
+
+class Cancelled(Exception):
+    pass
+
+
+def loader_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("host-copies")]
+
+
+def test_host_copies_are_begun_before_torch_is_imported(tiny_granite):
+    child = subprocess.run([sys.executable, "-c", BEFORE_TORCH, tiny_granite], capture_output=True, text=True)
+    assert child.stderr.strip() == "torch: False"
+
+
+def test_a_gpu_that_is_not_there_is_named_and_ends_the_loading(tiny_granite):
+    with pytest.raises(UserError, match=r"cannot use an NVIDIA GPU|There is no cuda:15"):
+        open_backend(load(tiny_granite), Settings(device="cuda:15", expert_cache=8, ram_mode="pinned"))
+    assert gc.isenabled() and not loader_threads()
+
+
+@pytest.mark.parametrize("last", STAGES)
+def test_a_start_can_be_given_up_at_any_stage(tiny_granite, new_gpu, last):
+    seen = []
+
+    def give_up(stage, *_):
+        seen.append(stage)
+        if stage == last:
+            raise Cancelled
+
+    with pytest.raises(Cancelled):
+        CudaBackend(load(tiny_granite), PINNED, new_gpu(), progress=give_up)
+    assert seen[-1] == last and not loader_threads()
+
+
+def test_closing_a_loader_drops_the_layers_that_it_has_not_begun(tmp_path, monkeypatch):
+    model, begun, released = load(write_tiny(tmp_path / "model.gguf", "granitemoe", layers=6)), [], threading.Event()
+    monkeypatch.setattr(host_loader, "_MOST_THREADS", 1)
+    monkeypatch.setattr(host_loader, "copy_pieces", lambda pieces: (begun.append(pieces), released.wait(1)))
+    with closing(host_loader.HostLoader(model, np.ones(model.expert_count, np.bool_), None, None, 0)) as loader:
+        loader._filling[-1].add_done_callback(lambda _: released.set())  # as it is cancelled
+    assert len(begun) <= 3  # one layer's gate, up and down
