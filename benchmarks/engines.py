@@ -31,15 +31,19 @@ def slot_count(model, slots):
     return round(model.expert_count * float(text[:-1]) / 100) if text.endswith("%") else int(text)
 
 
-def load(file, slots, **overrides):
-    """The standard run's settings, but for `overrides`, where None stands for a governed setting. The plan is for the
-    machine as it was before the first engine."""
-    model = load_model(file)
+def standard_plan(model, slots, **overrides):
+    """The standard run's settings, but for `overrides`, on the machine as it was before the first engine."""
     _HARDWARE[:] = _HARDWARE or [probe()]
     own = {"expert_cache": slot_count(model, slots), "max_context": min(STANDARD["max_context"], model.context)}
     chosen = plan(_HARDWARE[0], model, STANDARD | own | overrides)
     if not chosen.fits:
         raise SystemExit(chosen.problem)
+    return chosen
+
+
+def load(file, slots, **overrides):
+    """In `overrides`, None stands for a governed setting."""
+    chosen = standard_plan(load_model(file), slots, **overrides)
     governed = {name: None for name in ("pcie_frac", "spec") if overrides.get(name, 0) is None}
     return Engine(file, replace(chosen.settings, **governed))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.engines import load
+from benchmarks.engines import load, standard_plan
 from benchmarks.limit import MACHINES, beside, limit_tok_s
 from benchmarks.timeline import time_by_kernel
 from benchmarks.vram_meter import Vram
@@ -124,6 +124,9 @@ def main() -> None:
         with RamWatch() as ram, load(GgufFile(args.model), slots, **overrides) as engine:
             load_s = round(time.perf_counter() - start, 1)
             card = MACHINES["h200" if "H200" in torch.cuda.get_device_name() else "h100"]
+            chosen = standard_plan(engine.model, slots, **overrides)
+            expected = chosen.expected_decode_tok_s, chosen.expected_prompt_tok_s
+            print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode, "expected": expected}), flush=True)
             measure(engine, WARM_UP)
             for first in STRETCHES:
                 run = measure(engine, first)

@@ -116,7 +116,8 @@ def time_plan(partition, file, changes, args):
             "foresight_slots",
             "adapt_swaps",
         )
-        say("plan", draft=bool(settings.draft), **{name: getattr(settings, name) for name in shown})
+        own = {"draft": bool(settings.draft), "expected": (chosen.expected_decode_tok_s, chosen.expected_prompt_tok_s)}
+        say("plan", **own, **{name: getattr(settings, name) for name in shown})
         load_s = round(time.perf_counter() - began, 1)
         reply(engine, WARM_UP, SHORT_PROMPT, 160)
         if runs := [reply(engine, first, SHORT_PROMPT, REPLY) for first in STARTS[: args.replies]]:
@@ -137,7 +138,7 @@ def time_plan(partition, file, changes, args):
             for name in ("slowed", "unslowed")[: 1 + args.unslowed]:
                 for card in engine.cards:
                     card.pace.slows_prefill = name == "slowed"
-                run = reply(engine, 1100, prompt, 48)
+                run = reply(engine, 1100, prompt, args.after_prompts)
                 shown = "prompt_tok_s", "prompt_disk_busy", "decode_tok_s", "limit_tok_s", "of_limit", "counted_right"
                 rates[name] = {key: run[key] for key in shown}
             expected = round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, prompt))
@@ -171,6 +172,7 @@ def main():
     parser.add_argument("--with", dest="changes", nargs="+", default=[""], metavar="NAME=JSON,...", help="a run each")
     parser.add_argument("--replies", type=int, choices=range(len(STARTS) + 1), default=3)
     parser.add_argument("--prompts", type=int, nargs="*", help="their lengths, instead of the PC's own")
+    parser.add_argument("--after-prompts", type=int, default=48, metavar="TOKENS", help="the length of their replies")
     parser.add_argument("--unslowed", action="store_true", help="also time prompts at the host's own arithmetic speed")
     parser.add_argument("--parallel", action="store_true", help="also time several requests at once")
     parser.add_argument("--sampling", action="store_true", help="also time a presence penalty, and no top-k")
