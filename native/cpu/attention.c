@@ -104,6 +104,7 @@ static void attend_pair(void *argument, gr_worker *worker, int item) {
     const gr_attention *block = &job->block;
     int row = item % job->rows, pair = item / job->rows, group = block->heads / block->kv_heads;
     int kv_head = pair / pairs_in_group(block), first = pair % pairs_in_group(block) * 2;
+    int next_head = worker->next == GR_NO_ITEM ? kv_head : worker->next / job->rows / pairs_in_group(block);
     int32_t *tokens = worker->scratch;
     gr_attending heads = {
         .heads = gr_min(2, group - first),
@@ -118,7 +119,8 @@ static void attend_pair(void *argument, gr_worker *worker, int item) {
         .int8 = block->int8,
         .tokens = tokens,
         .count = list_tokens(job, row, tokens),
-        .cold = row == 0,
+        .cold = row == 0 && (first == 0 || worker->cold),
+        .next_keys = next_head == kv_head ? NULL : block->keys + next_head * tile_halves(block),
     };
     for (int h = 0, head = kv_head * group + first; h < heads.heads; h++, head++) {
         heads.queries[h] = query_of(job, row, head);

@@ -3,21 +3,47 @@
 #include "float_kernels.h"
 #include "floats.h"
 #include "kv_tiles.h"
+#include "system.h"
 
 enum { CHAINS = 4 };  // independent sums hide the latency of an addition
 
-GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, int int8, const uint16_t *keys,
-                                float out[2][GR_KV_TILE]) {
+enum { LINE_HALVES = GR_LINE / sizeof(uint16_t) };
+
+// The place of token i, or of the last one.
+GR_TARGET GR_FN size_t place_at(const gr_attending *a, int i) { return a->tokens[gr_min(i, a->count - 1)]; }
+
+GR_TARGET GR_FN const uint16_t *tile_of(const gr_attending *a, const uint16_t *tiles, int i) {
+    return tiles + place_at(a, i) / GR_KV_TILE * a->tile_stride;
+}
+
+// How many tokens from i on lie side by side in its tile.
+GR_TARGET GR_FN int run_from(const gr_attending *a, int i) {
+    int most = gr_min(GR_KV_TILE - a->tokens[i] % GR_KV_TILE, a->count - i), run = 1;
+    if (a->tokens[i + most - 1] == a->tokens[i] + most - 1) return most;
+    while (a->tokens[i + run] == a->tokens[i] + run) run++;
+    return run;
+}
+
+// The hardware does not prefetch across tiles, and prefetches in a burst stall the core. So for each line of keys that
+// this reads, it asks for one of `next`, and for one of `later` unless that is null.
+GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, int int8, const uint16_t *keys, const uint16_t *next,
+                                const uint16_t *later, float out[2][GR_KV_TILE]) {
     const int8_t *codes = gr_tile_codes(keys, a->head_size);
+    size_t fetched = 0;
     for (int token = 0; token < GR_KV_TILE; token += WIDTH) {
         floats sums[2][CHAINS] = {0};
-        for (int group = 0; group < a->head_size / GR_KV_GROUP; group++) {
+        for (size_t group = 0; group < (size_t)a->head_size / GR_KV_GROUP; group++) {
             floats scales = load_halves(keys + group * GR_KV_TILE + token);  // unused without int8
-            for (int d = group * GR_KV_GROUP; d < (group + 1) * GR_KV_GROUP; d += CHAINS) {
+            UNROLLED for (int turn = 0; turn < GR_KV_GROUP / CHAINS; turn++) {
                 UNROLLED for (int c = 0; c < CHAINS; c++) {
-                    int at = (d + c) * GR_KV_TILE + token;
+                    size_t d = group * GR_KV_GROUP + turn * CHAINS + c, at = d * GR_KV_TILE + token;
+                    if ((turn * CHAINS + c) * WIDTH % (LINE_HALVES << int8) == 0) {
+                        __builtin_prefetch(next + fetched);
+                        if (later) __builtin_prefetch(later + fetched, 0, 2);
+                        fetched += LINE_HALVES;
+                    }
                     floats key = int8 ? load_int8s(codes + at) * scales : load_halves(keys + at);
-                    UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += key * a->queries[h][d + c];
+                    UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += key * a->queries[h][d];
                 }
             }
         }
@@ -26,22 +52,14 @@ GR_TARGET GR_FN void score_tile(const gr_attending *a, int heads, int int8, cons
     }
 }
 
-// Token i's values, and a token's share of the keys two tiles on. The hardware does not prefetch across tiles.
-GR_TARGET GR_FN void prefetch_token(const gr_attending *a, int int8, int i) {
-    size_t token = a->tokens[i], later = a->tokens[i + 2 * GR_KV_TILE < a->count ? i + 2 * GR_KV_TILE : i];
-    int share = gr_token_halves(a->head_size, int8);
-    const uint16_t *values = a->values + token / GR_KV_TILE * a->tile_stride + token % GR_KV_TILE * share;
-    const uint16_t *keys = a->keys + later / GR_KV_TILE * a->tile_stride + later % GR_KV_TILE * share;
-    for (int d = 0; d < share; d += 32) __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
-}
-
 GR_TARGET GR_FN void score(const gr_attending *a, int heads, int int8) {
-    for (int i = 0, prefetched = 0; i < a->count;) {
-        for (; a->cold && prefetched < i + GR_KV_TILE && prefetched < a->count; prefetched++)
-            prefetch_token(a, int8, prefetched);
+    for (int i = 0; i < a->count;) {
         int tile = a->tokens[i] / GR_KV_TILE;
+        const uint16_t *keys = tile_of(a, a->keys, i), *next = tile_of(a, a->keys, i + 2 * GR_KV_TILE);
         float scores[2][GR_KV_TILE];
-        score_tile(a, heads, int8, a->keys + tile * a->tile_stride, scores);
+        if (a->cold && run_from(a, i) == GR_KV_TILE)
+            score_tile(a, heads, int8, keys, next, tile_of(a, a->values, i), scores);
+        else score_tile(a, heads, int8, keys, next, NULL, scores);
         if (i + GR_KV_TILE <= a->count && a->tokens[i + GR_KV_TILE - 1] / GR_KV_TILE == tile) {
             UNROLLED for (int h = 0; h < heads; h++) memcpy(a->scores[h] + i, scores[h], sizeof scores[h]);
             i += GR_KV_TILE;
@@ -76,12 +94,41 @@ GR_TARGET GR_FN float exponentiate(float *scores, int count, const float *sink) 
 
 // A token's values from dimension d + further on, d being a multiple of CHAINS * WIDTH. The scale is converted fastest
 // as part of a whole vector, which stays within the tile.
-GR_TARGET GR_FN floats load_values(const gr_attending *a, int int8, size_t token, size_t d, size_t further) {
-    const uint16_t *tile = a->values + token / GR_KV_TILE * a->tile_stride;
-    size_t at = token % GR_KV_TILE * a->head_size + d + further, group = d / GR_KV_GROUP + further / GR_KV_GROUP;
+GR_TARGET GR_FN floats load_values(const uint16_t *tile, size_t size, int int8, size_t token, size_t d,
+                                   size_t further) {
+    size_t at = token * size + d + further, group = d / GR_KV_GROUP + further / GR_KV_GROUP;
     if (!int8) return load_halves(tile + at);
-    float scale = load_halves(tile + group * GR_KV_TILE + token % GR_KV_TILE)[0];
-    return load_int8s(gr_tile_codes(tile, a->head_size) + at) * scale;
+    return load_int8s(gr_tile_codes(tile, size) + at) * load_halves(tile + group * GR_KV_TILE + token)[0];
+}
+
+// Where token i's values from dimension d on are, or as far into a tile of keys.
+GR_TARGET GR_FN const uint16_t *share_of(const gr_attending *a, int int8, const uint16_t *tiles, int i, size_t d) {
+    const uint16_t *tile = tile_of(a, tiles, i);
+    size_t at = place_at(a, i) % GR_KV_TILE * a->head_size + d;
+    return int8 ? (const uint16_t *)(gr_tile_codes(tile, a->head_size) + at) : tile + at;
+}
+
+// CHAINS vectors of each head's output, from dimension d on.
+GR_TARGET GR_FN void weigh_values(const gr_attending *a, int heads, int int8, size_t d, const float totals[2]) {
+    floats sums[2][CHAINS] = {0};
+    size_t size = a->head_size;
+    for (int i = 0; i < a->count;) {
+        const uint16_t *tile = tile_of(a, a->values, i), *next = share_of(a, int8, a->values, i + GR_KV_TILE, d);
+        const uint16_t *later = a->next_keys ? share_of(a, int8, a->next_keys, i, d) : NULL;
+        size_t token = place_at(a, i) % GR_KV_TILE, fetched = 0;
+        for (int end = i + run_from(a, i); i < end; i++, token++, fetched += size >> int8) {
+            UNROLLED for (int line = 0; line < CHAINS * WIDTH >> int8; line += LINE_HALVES) {
+                __builtin_prefetch(next + fetched + line);
+                if (later) __builtin_prefetch(later + fetched + line, 0, 2);
+            }
+            UNROLLED for (int c = 0; c < CHAINS; c++) {
+                floats value = load_values(tile, size, int8, token, d, c * WIDTH);
+                UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += value * a->scores[h][i];
+            }
+        }
+    }
+    UNROLLED for (int h = 0; h < heads; h++)
+        UNROLLED for (int c = 0; c < CHAINS; c++) store_floats(a->out[h] + d + c * WIDTH, sums[h][c] / totals[h]);
 }
 
 GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads, int int8) {
@@ -95,17 +142,7 @@ GR_TARGET GR_FN void attend_with(const gr_attending *a, int heads, int int8) {
         }
         totals[h] = exponentiate(a->scores[h], a->count, sink);
     }
-    for (int d = 0; d < a->head_size; d += CHAINS * WIDTH) {
-        floats sums[2][CHAINS] = {0};
-        for (int i = 0; i < a->count; i++) {
-            UNROLLED for (int c = 0; c < CHAINS; c++) {
-                floats value = load_values(a, int8, a->tokens[i], d, c * WIDTH);
-                UNROLLED for (int h = 0; h < heads; h++) sums[h][c] += value * a->scores[h][i];
-            }
-        }
-        UNROLLED for (int h = 0; h < heads; h++)
-            UNROLLED for (int c = 0; c < CHAINS; c++) store_floats(a->out[h] + d + c * WIDTH, sums[h][c] / totals[h]);
-    }
+    for (int d = 0; d < a->head_size; d += CHAINS * WIDTH) weigh_values(a, heads, int8, d, totals);
 }
 
 GR_TARGET static void attend(const gr_attending *a) {

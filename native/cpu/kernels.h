@@ -74,8 +74,9 @@ typedef struct {
     int int8;
     const int32_t *tokens;          // the places of those that are seen, oldest first
     int count;
-    int cold;          // the keys and values are probably not in the CPU's caches
-    float *scores[2];  // scratch: `count` rounded up to GR_LANES
+    int cold;                   // the keys and values are probably not in the CPU's caches
+    const uint16_t *next_keys;  // another head's, to prefetch meanwhile, or null
+    float *scores[2];           // scratch: `count` rounded up to GR_LANES
     float *out[2];
 } gr_attending;
 

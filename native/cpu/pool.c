@@ -280,7 +280,9 @@ gr_status gr_pool_each(gr_pool *pool, gr_phase phase, size_t job_bytes, size_t s
     gr_status status = gr_pool_reserve(pool, scratch_bytes, job_bytes, &copy);
     if (status != GR_OK) return status;
     if (phase.items == 1) {  // not worth telling anyone
-        phase.run(phase.job, &pool->threads[pool->workers].worker, 0);
+        gr_worker *worker = &pool->threads[pool->workers].worker;
+        worker->next = GR_NO_ITEM, worker->cold = true;
+        phase.run(phase.job, worker, 0);
         return GR_OK;
     }
     phase.job = memcpy(copy, phase.job, job_bytes);
