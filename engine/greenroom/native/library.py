@@ -2,10 +2,11 @@
 
 import ctypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from greenroom.errors import EngineFault, UserError
 from greenroom.installation import from_checkout, reinstall_remedy
@@ -98,6 +99,20 @@ def load_library(folders: Iterable[Path]) -> ctypes.CDLL:
     except (OSError, AttributeError) as error:
         raise UserError(f"The CPU library {path} cannot be loaded ({error}). {remedy}") from error
     return loaded
+
+
+def converted_call(function: Any, arguments: Iterable[object]) -> tuple[Callable[..., int], list[object]]:
+    """For a call that is made many times: its arguments as ctypes passes them, and a function that takes them as they
+    are. An instance of a ctypes type stays itself, so each call sees its value."""
+    converted = [kind.from_param(argument) for kind, argument in zip(function.argtypes, arguments, strict=True)]
+    return _without_argtypes(function.__name__), converted
+
+
+@cache
+def _without_argtypes(name: str) -> Callable[..., int]:
+    function = library()[name]  # a new object, unlike the attribute
+    function.restype = _SIGNATURES[name][0]
+    return function
 
 
 def fault(status: int) -> EngineFault:

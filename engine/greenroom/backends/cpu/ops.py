@@ -33,7 +33,7 @@ from greenroom.models.blocks import (
 from greenroom.models.depth_blocks import DEPTH_EPSILON, DepthMix, DepthNorm
 from greenroom.models.mixer_blocks import Attention, DeltaNet, Indexer, Relative, ShortConv
 from greenroom.native import Pool
-from greenroom.native.library import library
+from greenroom.native.library import converted_call, library
 from greenroom.native.structures import Projection
 from greenroom.settings import MAX_STEP_ROWS
 from greenroom.weights.types import Tensor
@@ -435,7 +435,7 @@ class CpuOps:
 
     def _call(self, function: Callable[..., int], *arguments: object) -> None:
         if self._rows:  # a sequence's first token alone gives the MTP layer nothing to do
-            self._calls.append((function, [_by_address(argument) for argument in arguments]))
+            self._calls.append(converted_call(function, map(_by_address, arguments)))
 
 
 def _multiply(values: Floats, factor: np.float32) -> None:
