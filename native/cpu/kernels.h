@@ -31,7 +31,7 @@ typedef struct {
 
 // Groups past the end of the activation are all zeros.
 typedef struct {
-    uint32_t words[8][GR_STEP];
+    uint32_t words[4][2][GR_STEP];              // word j is at [j % 4][j / 4]
     float scale[GR_STEP], scaled_sum[GR_STEP];  // the second is scale * sum
     int32_t minus_sum[GR_STEP];                 // of all the codes
     int16_t half_sums[GR_STEP][2];              // of the first 16, and of the rest

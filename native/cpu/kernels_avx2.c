@@ -5,6 +5,7 @@
 #include "simd_avx2.h"
 
 enum { SIGNED_BIAS = 0 };
+#include "simd_coding.h"
 
 typedef struct {
     uint16_t entries[2048 + 1];  // any of them may be loaded as a word
@@ -47,37 +48,53 @@ SIMD void look_up_entries(const codebook *book, int high_bits, const indices *of
 }
 
 // Sums of two adjacent products. Signed codes pass their signs to x.
-SIMD shorts multiply_bytes(int bits, words codes, const uint32_t x[GR_STEP]) {
-    __m256i w = (__m256i)codes, input = (__m256i)load_shared(x);
-    if (bits < 8) return (shorts)_mm256_maddubs_epi16(w, input);
-    return (shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(input, w));
+SIMD shorts multiply_bytes(int bits, words codes, words x) {
+    __m256i w = (__m256i)codes;
+    if (bits < 8) return (shorts)_mm256_maddubs_epi16(w, (__m256i)x);
+    return (shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w));
 }
 
 // Adds words `from` up to `to`. Products are added in 16 bits for as long as they cannot overflow, and widening them
 // multiplies them too.
-SIMD void dot_times(int bits, const words *codes, int from, int to, words multipliers, bundle x, ints *dots) {
-    int run = bits <= 4 ? to - from : bits == 5 ? 4 : bits == 6 ? 2 : 1;
+SIMD void dot_times(coding is, const words *codes, int from, int to, words multipliers, bundle x, ints *dots) {
+    int run = is.bits <= 4 ? to - from : is.bits == 5 ? 4 : is.bits == 6 ? 2 : 1;
     UNROLLED for (int first = from; first < to; first += run) {
         UNROLLED for (int i = 0; i < x.count; i++) {
-            const gr_code_step *step = step_of(x, i);
             shorts sums[2] = {0};
             UNROLLED for (int j = first; j < first + run; j++)
-                sums[j % 2] += multiply_bytes(bits, codes[j], step->words[j]);
-            dots[i] += dot_shorts((words)(sums[0] + (sums[1] >> (bits == 2 ? ODD_Q2_0_SHIFT : 0))), multipliers);
+                sums[j % 2] += multiply_bytes(is.bits, codes[j], load_inputs(step_of(x, i), j, is.wide));
+            dots[i] += dot_shorts((words)(sums[0] + (sums[1] >> (is.bits == 2 ? ODD_Q2_0_SHIFT : 0))), multipliers);
             if (run == 1) __asm__("" : "+x"(dots[i]));  // keeps this order, in which a code needs its registers briefly
         }
     }
 }
 
-SIMD void dot_bytes(int bits, const words *codes, bundle x, ints *dots) {
-    dot_times(bits, codes, 0, 8, (words){0} + 0x00010001, x, dots);
+// With the multipliers of each row's two halves.
+SIMD void dot_wide(coding is, const words *codes, words first_row, words second_row, bundle x, ints *dots) {
+    ints rows[2][LARGEST_BUNDLE] = {0};
+    dot_times(is, codes, 0, 4, first_row, x, rows[0]);
+    dot_times(is, codes, 4, 8, second_row, x, rows[1]);
+    UNROLLED for (int i = 0; i < x.count; i++) {
+        __m256i a = (__m256i)rows[0][i], b = (__m256i)rows[1][i];
+        dots[i] += (ints)_mm256_blend_epi32(a, b, 0xf0) + (ints)_mm256_permute2x128_si256(a, b, 0x21);
+    }
 }
 
-SIMD void dot_halves(int bits, const words *codes, words multipliers, bundle x, ints *dots) {
+SIMD void dot_bytes(coding is, const words *codes, bundle x, ints *dots) {
+    words ones = (words){0} + 0x00010001;
+    if (is.wide) dot_wide(is, codes, ones, ones, x, dots);
+    else dot_times(is, codes, 0, 8, ones, x, dots);
+}
+
+SIMD void dot_halves(coding is, const words *codes, words multipliers, bundle x, ints *dots) {
     words first = look_up(multipliers, (words)EACH_ROW(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
     words second = look_up(multipliers, (words)EACH_ROW(0x03020302, 0x07060706, 0x0b0a0b0a, 0x0f0e0f0e));
-    dot_times(bits, codes, 0, 4, first, x, dots);
-    dot_times(bits, codes, 4, 8, second, x, dots);
+    if (is.wide) {
+        dot_wide(is, codes, narrow(first, second, 0), narrow(first, second, 1), x, dots);
+    } else {
+        dot_times(is, codes, 0, 4, first, x, dots);
+        dot_times(is, codes, 4, 8, second, x, dots);
+    }
 }
 
 typedef shorts partial;

@@ -31,6 +31,22 @@ SIMD words load_rows(const uint8_t *at, size_t stride) {
 }
 
 SIMD words load_shared(const void *at) { return (words)_mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
+
+SIMD words load_wide(const uint8_t *at, size_t stride, int part) {
+    __m512i first = _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)(at + 2 * part * stride)));
+    return (words)_mm512_inserti64x4(first, _mm256_loadu_si256((const __m256i *)(at + (2 * part + 1) * stride)), 1);
+}
+
+SIMD words load_inputs(const gr_code_step *x, int j, int wide) {
+    if (!wide) return load_shared(x->words[j % 4][j / 4]);
+    return (words)_mm512_broadcast_i32x8(_mm256_loadu_si256((const __m256i *)x->words[j % 4]));
+}
+
+SIMD words narrow(words first, words second, int half) {
+    __m512i a = (__m512i)first, b = (__m512i)second;
+    return (words)(half ? _mm512_shuffle_i32x4(a, b, 0xdd) : _mm512_shuffle_i32x4(a, b, 0x88));
+}
+
 SIMD words interleave_low(words a, words b) { return (words)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
 SIMD words interleave_high(words a, words b) { return (words)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
 SIMD words look_up(words table, words picks) { return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks); }
@@ -137,13 +153,20 @@ SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
     return _mm512_cvtph_ps(_mm512_castsi512_si256(found));
 }
 
+SIMD words load_bytes(const uint8_t *at, size_t pitch, size_t stride) {
+    __m512i picks = (__m512i)((words)EACH_ROW(0, 1, 2, 3) * (uint32_t)pitch), found = {0};
+    UNROLLED for (int row = 0; row < VECTOR_ROWS; row++) {
+        __m512i window = _mm512_loadu_si512(at + row * stride);
+        found = _mm512_mask_permutexvar_epi8(found, UINT64_C(0x1111) << 16 * row, picks, window);
+    }
+    return (words)found;
+}
+
+SIMD words larger(words a, words b) { return (words)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+
 // Any of the 32 bytes at `at` in each row. `picks` counts from 32 in odd rows, and `later` marks those of rows 2 and 3.
 SIMD __m512i pick_from_rows(const uint8_t *at, size_t stride, __m512i picks, __mmask64 later) {
-    __m512i pairs[2];
-    UNROLLED for (int i = 0; i < 2; i++) {
-        __m512i first = _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)(at + 2 * i * stride)));
-        pairs[i] = _mm512_inserti64x4(first, _mm256_loadu_si256((const __m256i *)(at + (2 * i + 1) * stride)), 1);
-    }
+    __m512i pairs[2] = {(__m512i)load_wide(at, stride, 0), (__m512i)load_wide(at, stride, 1)};
     return _mm512_mask_permutexvar_epi8(_mm512_permutexvar_epi8(picks, pairs[0]), later, picks, pairs[1]);
 }
 
@@ -167,6 +190,10 @@ SIMD void store_row(void *at, words rows, int row) {
                          : row == 2 ? _mm512_extracti32x4_epi32(all, 2)
                          : row == 1 ? _mm512_extracti32x4_epi32(all, 1)
                                     : _mm512_castsi512_si128(all));
+}
+
+SIMD void store_low_bytes(int8_t *at, const words group[2]) {
+    UNROLLED for (int v = 0; v < 2; v++) _mm_storeu_si128((__m128i *)at + v, _mm512_cvtepi32_epi8((__m512i)group[v]));
 }
 
 SIMD void store_firsts(floats values, float *out) {

@@ -17,10 +17,22 @@ GR_FN floats load_halves(const uint16_t *at) {
 
 GR_FN floats load_int8s(const int8_t *at) { return (floats){at[0], at[1], at[2], at[3]}; }
 
-GR_FN void deal(gr_form form, const int8_t *codes, const gr_group_scale *scales, gr_code_step *step) {
-    for (int unit = 0; unit < GR_STEP; unit++) {
-        for (int j = 0; j < 8; j++) memcpy(&step->words[j][unit], codes + unit * GR_GROUP + 4 * j, 4);
-        step->scale[unit] = scales[unit].scale, step->minus_sum[unit] = -scales[unit].code_sum;
+GR_FN void quantize(const float *values, int count, int8_t *codes, float *scales) {
+    for (int unit = 0; unit < count; unit++, values += GR_GROUP, codes += GR_GROUP) {
+        uint32_t largest = 0;
+        for (int i = 0; i < GR_GROUP; i++)
+            if (gr_magnitude(values[i]) > largest) largest = gr_magnitude(values[i]);
+        gr_quantizer quantizer = gr_quantizer_for(largest);
+        for (int i = 0; i < GR_GROUP; i++) codes[i] = gr_quantize(values[i], quantizer.inverse);
+        scales[unit] = quantizer.scale;
+    }
+}
+
+GR_FN void deal(gr_form form, const int8_t *codes, const float *scales, gr_code_step *step) {
+    for (int unit = 0; unit < GR_STEP; unit++, codes += GR_GROUP) {
+        for (int j = 0; j < 8; j++) memcpy(&step->words[j % 4][j / 4][unit], codes + 4 * j, 4);
+        step->scale[unit] = scales[unit], step->minus_sum[unit] = 0;
+        for (int i = 0; i < GR_GROUP; i++) step->minus_sum[unit] -= codes[i];
     }
 }
 
@@ -29,7 +41,7 @@ GR_FN void add_group(int type, const gr_product *product, const uint8_t *row, in
     for (int i = 0, at = unit % GR_STEP; i < product->count; i++) {
         const gr_code_step *step = (const gr_code_step *)(product->inputs + i * product->input_bytes) + unit / GR_STEP;
         uint32_t codes[8];
-        for (int j = 0; j < 8; j++) codes[j] = step->words[j][at];
+        for (int j = 0; j < 8; j++) codes[j] = step->words[j % 4][j / 4][at];
         sums[i][unit % GR_LANES] += gr_group_term(type, &group, codes, step->scale[at], -step->minus_sum[at]);
     }
 }

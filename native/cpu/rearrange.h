@@ -1,17 +1,7 @@
-// Quantises and rearranges activations. The including file supplies `deal`, which makes VECTOR_ROWS steps out of codes.
+// Quantises and rearranges activations. The including file supplies `quantize`, for up to VECTOR_ROWS steps' worth of
+// groups, and `deal`, which makes that many steps out of codes.
 #pragma once
 #include "kernels.h"
-
-GR_TARGET GR_FN gr_group_scale quantize_group(const float *restrict values, int8_t *restrict codes) {
-    int32_t largest = 0, sum = 0;
-    for (int i = 0; i < GR_GROUP; i++) {
-        int32_t magnitude = (int32_t)gr_magnitude(values[i]);
-        largest = magnitude > largest ? magnitude : largest;
-    }
-    gr_quantizer quantizer = gr_quantizer_for((uint32_t)largest);
-    for (int i = 0; i < GR_GROUP; i++) sum += codes[i] = gr_quantize(values[i], quantizer.inverse);
-    return (gr_group_scale){quantizer.scale, sum};
-}
 
 // Activations come from other cores, or from the GPU: waiting for all their lines at once is quicker.
 GR_TARGET GR_FN void fetch(const void *memory, size_t bytes) {
@@ -29,25 +19,19 @@ GR_TARGET GR_FN void rearrange_codes(gr_form form, const gr_source *source, int 
         fetch(source->values + group * GR_GROUP, source->columns * sizeof(float));
     }
     for (int left = source->columns / GR_GROUP; left > 0; left -= GROUPS, group += GROUPS, steps += VECTOR_ROWS) {
-        if (source->codes && left >= GROUPS) {
-            deal(form, source->codes + group * GR_GROUP, source->scales + group, steps);
-            continue;
+        int count = left < GROUPS ? left : GROUPS;
+        int8_t copies[GROUPS * GR_GROUP];
+        const int8_t *codes = copies;
+        float scales[GROUPS] = {0};
+        if (count < GROUPS) memset(copies, 0, sizeof copies);
+        if (source->codes) {
+            for (int unit = 0; unit < count; unit++) scales[unit] = source->scales[group + unit].scale;
+            if (count < GROUPS) memcpy(copies, source->codes + group * GR_GROUP, count * GR_GROUP);
+            else codes = source->codes + group * GR_GROUP;
+        } else {
+            quantize(source->values + group * GR_GROUP, count, copies, scales);
         }
-        int8_t codes[GROUPS][GR_GROUP];
-        gr_group_scale scales[GROUPS];
-        for (int unit = 0; unit < GROUPS; unit++) {
-            size_t at = (group + unit) * GR_GROUP;
-            if (unit >= left) {
-                memset(codes[unit], 0, GR_GROUP);
-                scales[unit] = (gr_group_scale){0};
-            } else if (source->codes) {
-                memcpy(codes[unit], source->codes + at, GR_GROUP);
-                scales[unit] = source->scales[group + unit];
-            } else {
-                scales[unit] = quantize_group(source->values + at, codes[unit]);
-            }
-        }
-        deal(form, (const int8_t *)codes, scales, steps);
+        deal(form, codes, scales, steps);
     }
 }
 

@@ -23,6 +23,20 @@ SIMD words load_rows(const uint8_t *at, size_t stride) {
 }
 
 SIMD words load_shared(const void *at) { return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
+
+SIMD words load_wide(const uint8_t *at, size_t stride, int part) {
+    return (words)_mm256_loadu_si256((const __m256i *)(at + part * stride));
+}
+
+SIMD words load_inputs(const gr_code_step *x, int j, int wide) {
+    return wide ? (words)_mm256_loadu_si256((const __m256i *)x->words[j % 4]) : load_shared(x->words[j % 4][j / 4]);
+}
+
+SIMD words narrow(words first, words second, int half) {
+    __m256i a = (__m256i)first, b = (__m256i)second;
+    return (words)(half ? _mm256_permute2x128_si256(a, b, 0x31) : _mm256_permute2x128_si256(a, b, 0x20));
+}
+
 SIMD words interleave_low(words a, words b) { return (words)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
 SIMD words interleave_high(words a, words b) { return (words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
 SIMD words look_up(words table, words picks) { return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks); }
@@ -59,6 +73,18 @@ SIMD floats load_scales(const uint8_t *at, size_t pitch, size_t stride) {
     return _mm256_cvtph_ps(EIGHT_HALVES(SCALE));
 }
 
+// Each load puts its byte at the bottom of its own lane.
+SIMD words load_bytes(const uint8_t *at, size_t pitch, size_t stride) {
+    __m128i rows[VECTOR_ROWS];
+    UNROLLED for (int row = 0; row < VECTOR_ROWS; row++, at += stride) {
+#define LANE(u) _mm_loadu_si128((const __m128i *)(at + u * (pitch - 4)))
+        rows[row] = _mm_blend_epi32(_mm_blend_epi32(LANE(0), LANE(1), 2), _mm_blend_epi32(LANE(2), LANE(3), 8), 12);
+    }
+    return (words)_mm256_setr_m128i(rows[0], rows[1]) & 255;
+}
+
+SIMD words larger(words a, words b) { return (words)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+
 SIMD void load_q2_0_words(const uint8_t *at, size_t stride, words packed[2]) {
     words first = load_rows(at + 2, stride), second = load_rows(at + 20, stride);
     packed[0] = PICK(first, second, 0, 2, 0, 2), packed[1] = PICK(first, second, 1, 3, 1, 3);
@@ -87,6 +113,13 @@ SIMD floats widen_low_halves(words halves) {
 
 SIMD void store_row(void *at, words rows, int row) {
     _mm_storeu_si128(at, row ? _mm256_extracti128_si256((__m256i)rows, 1) : _mm256_castsi256_si128((__m256i)rows));
+}
+
+SIMD void store_low_bytes(int8_t *at, const words group[4]) {
+    __m256i first = _mm256_packus_epi32((__m256i)(group[0] & 255), (__m256i)(group[1] & 255));
+    __m256i second = _mm256_packus_epi32((__m256i)(group[2] & 255), (__m256i)(group[3] & 255));
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256((__m256i *)at, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
 }
 
 SIMD void store_firsts(floats values, float *out) {

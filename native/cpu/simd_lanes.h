@@ -6,6 +6,9 @@
 // The including file supplies `bytes`, `shorts`, `words`, `ints` and `floats`, and these, which go row by row:
 //   load_rows(at, stride)       16 bytes of each row
 //   load_word(at, stride)       4 bytes of each row, in all four lanes
+//   load_wide(at, stride, part) 32 bytes of each row of the first or the second half of the rows
+//   narrow(a, b, half)          from two such parts, the first or the second 16 bytes of each row
+//   load_inputs(step, j, wide)  what `codes[j]` meets
 //   load_shared(at)             the same 16 bytes for all rows
 //   PICK(a, b, i, j, k, l)      a[i], a[j], b[k], b[l]
 //   interleave_low, _high       a[0], b[0], a[1], b[1], and the same of 2 and 3
@@ -16,12 +19,15 @@
 //   look_up_entries             a `codebook`'s 16 bits for the even bytes of some `indices`, and for the odd ones
 //   set_entry, set_indices      fill those two types
 //   load_scales(at, pitch, ..)  the half at `at + u * pitch` in lane u, as a float
+//   load_bytes(at, pitch, ..)   the byte there, as a word
+//   larger(a, b)                of two words, as signed numbers
 //   load_q2_0                   a step of the commonest type: its codes, and its scales as the result
 //   widen_low_halves            the half in each word's low 16 bits, as a float
-//   dot_bytes                   adds each lane's sum of code * x to each activation's dot, for codes of so many bits
+//   dot_bytes                   adds each lane's sum of code * x to each activation's dot, for codes of this `coding`
 //   dot_halves                  the same, with each half of a group times its 16 bits of the multipliers
 //   dot_shorts(a, b)            the sum of the products of each word's two int16
 //   store_row                   one row's 16 bytes
+//   store_low_bytes             the lowest byte of each of 32 words
 //   store_firsts                each row's first lane
 // With GFNI it also supplies AFFINE(a, matrix, constant). Bit i of each byte becomes the parity of those of its bits
 // that byte 7 - i of the matrix has, and is flipped if the constant has bit i.
@@ -35,7 +41,7 @@ typedef struct {
     words half_scales, half_minimums;  // two int16
 } factors;
 
-// `codes[j]` meets `words[j]` of a gr_code_step.
+// `codes[j]` meets word j of a gr_code_step, unless it is wide.
 typedef struct {
     words codes[8];
     factors by;
@@ -49,35 +55,9 @@ typedef struct {
     words flags;
 } head;
 
-// What a type's codes are like once unpacked: they have so many bits, and are `bias` too large.
-// Two bits stands for load_q2_0's codes alone, which an instruction set may scale, so Q2_K claims three.
-typedef struct {
-    int bits, bias, has_half_scales;
-} coding;
-
-GR_FN coding coding_of(int type) {
-    switch (type) {
-        case GR_Q2_0: return (coding){2, 1, 0};
-        case GR_Q2_K: return (coding){3, 0, 1};
-        case GR_Q3_K: return (coding){3, 4, 1};
-        case GR_Q4_0: return (coding){4, 8, 0};
-        case GR_Q4_1:
-        case GR_Q4_K: return (coding){4, 0, 0};
-        case GR_Q5_1:
-        case GR_Q5_K: return (coding){5, 0, 0};
-        case GR_MXFP4:
-        case GR_NVFP4: return (coding){5, 12, 0};
-        case GR_Q5_0:
-        case GR_IQ1_S:
-        case GR_IQ3_S: return (coding){5, 16, 0};
-        case GR_IQ1_M: return (coding){5, 16, 1};
-        case GR_Q6_K: return (coding){6, 32, 1};
-        case GR_IQ2_XXS:
-        case GR_IQ3_XXS: return (coding){7, 64, 0};
-        case GR_IQ2_XS:
-        case GR_IQ2_S: return (coding){7, 64, 1};
-        default: return (coding){8, SIGNED_BIAS, 0};
-    }
+// What becomes vectors 4 * part to 4 * part + 3 of the codes, from 32 bytes of each row.
+SIMD words load_part(coding is, const uint8_t *at, size_t stride, int part) {
+    return is.wide ? load_wide(at, stride, part) : load_rows(at + 16 * part, stride);
 }
 
 // out[j] has word j of in[u] in lane u.

@@ -40,7 +40,7 @@ SIMD void add_half_terms(const unpacked *w, bundle x, floats *sums) {
             const gr_code_step *step = step_of(x, i);
             dots[half][i] = dot_shorts(unbias, load_shared(step->half_sums));
         }
-        dot_halves(is.bits, w->codes, only, x, dots[half]);
+        dot_halves(is, w->codes, only, x, dots[half]);
     }
     UNROLLED for (int i = 0; i < x.count; i++) {
         const gr_code_step *step = step_of(x, i);
@@ -50,8 +50,7 @@ SIMD void add_half_terms(const unpacked *w, bundle x, floats *sums) {
 }
 
 // Adds each activation's terms to its sum. Those are STEPS_ROUND apart.
-SIMD void add_bundle(int type, const unpacked *w, bundle x, floats *sums) {
-    coding is = coding_of(type);
+SIMD void add_bundle(int type, coding is, const unpacked *w, bundle x, floats *sums) {
     ints dots[LARGEST_BUNDLE];
     if (GR_IS_FLOAT(type)) {
         UNROLLED for (int i = 0; i < x.count; i++) sums[i * STEPS_ROUND] += float_terms(w, step_of(x, i));
@@ -62,16 +61,16 @@ SIMD void add_bundle(int type, const unpacked *w, bundle x, floats *sums) {
         return;
     }
     UNROLLED for (int i = 0; i < x.count; i++) dots[i] = dot_start(is, w, step_of(x, i));
-    if (is.has_half_scales) dot_halves(is.bits, w->codes, w->by.half_scales, x, dots);
-    else dot_bytes(is.bits, w->codes, x, dots);
+    if (is.has_half_scales) dot_halves(is, w->codes, w->by.half_scales, x, dots);
+    else dot_bytes(is, w->codes, x, dots);
     UNROLLED for (int i = 0; i < x.count; i++) sums[i * STEPS_ROUND] += code_terms(type, w, step_of(x, i), dots[i]);
 }
 
 // One vector's rows.
 typedef struct {
     const uint8_t *rows, *end;  // nothing may be read from `end` on
-    const uint8_t *ahead[STREAMS];
-    size_t stride, steps;
+    const uint8_t *ahead;
+    size_t stream_bytes, stride, steps;
     int spare_groups;          // after the whole steps
     const uint8_t *following;  // the rows whose first heads are unpacked during these rows' last steps
     head *heads, *free_heads;  // two each: those of the next two steps, and room for the two after them
@@ -83,7 +82,7 @@ SIMD size_t step_bytes(int type) { return gr_row_bytes(type, 256) * step_values(
 SIMD void prefetch_steps(int type, const strip *s, size_t first, int count) {
     size_t bytes = VECTOR_ROWS * step_bytes(type) / STREAMS;
     UNROLLED for (int i = 0; i < STREAMS; i++) {
-        const uint8_t *from = s->ahead[i] + first * bytes;
+        const uint8_t *from = s->ahead + i * s->stream_bytes + first * bytes;
         UNROLLED for (size_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(from + at);
     }
 }
@@ -98,7 +97,7 @@ SIMD const head *take_heads(int type, strip *s, size_t step) {
 }
 
 // The lanes left over unpack the next row's bytes, and get a scale of zero. Adding zero changes no sum, as none is -0.
-SIMD void take_spare_groups(int type, const strip *s, unpacked *w) {
+SIMD void take_spare_groups(int type, coding is, const strip *s, unpacked *w) {
     uint8_t copies[VECTOR_ROWS][LARGEST_STEP_BYTES];
     const uint8_t *at = s->rows + s->steps * step_bytes(type);
     size_t stride = s->stride;
@@ -109,7 +108,7 @@ SIMD void take_spare_groups(int type, const strip *s, unpacked *w) {
             memcpy(copies[row], at + row * stride, gr_row_bytes(type, s->spare_groups * GR_GROUP));
         at = copies[0], stride = sizeof copies[0];
     }
-    unpack(type, at, 0, stride, NULL, w);
+    unpack(type, is, at, 0, stride, NULL, w);
     ints live = (ints)EACH_ROW(0, 1, 2, 3) < s->spare_groups;
     w->by.scale = (floats)((ints)w->by.scale & live);
     if (GR_HAS_MINIMUM(type)) w->by.minimum = (floats)((ints)w->by.minimum & live);
@@ -125,16 +124,17 @@ SIMD floats fold(const floats sums[STEPS_ROUND]) {
 
 // From here on `count` is the product's as a constant, or ANY_COUNT, and `sums` has STEPS_ROUND for each activation.
 SIMD void add_step(int type, int count, const unpacked *w, const gr_product *product, size_t step, floats *sums) {
+    coding is = coding_for(type, count);
     size_t size = GR_IS_FLOAT(type) ? sizeof(gr_float_step) : sizeof(gr_code_step);
     bundle x = {product->inputs + step * size, product->input_bytes, count == ANY_COUNT ? 1 : count};
     if (count == ANY_COUNT) {
         floats *sum = sums + step % STEPS_ROUND, *end = sum + product->count * STEPS_ROUND;
-        do add_bundle(type, w, x, sum), x.first += x.apart;
+        do add_bundle(type, is, w, x, sum), x.first += x.apart;
         while ((sum += STEPS_ROUND) != end);
     } else if (count > 1) {
-        add_bundle(type, w, x, sums + step % STEPS_ROUND);
+        add_bundle(type, is, w, x, sums + step % STEPS_ROUND);
     } else {  // these sums stay in registers, so they are turned round rather than indexed
-        add_bundle(type, w, x, sums);
+        add_bundle(type, is, w, x, sums);
         floats added = sums[0];
         sums[0] = sums[1], sums[1] = sums[2], sums[2] = sums[3], sums[3] = added;
     }
@@ -143,17 +143,18 @@ SIMD void add_step(int type, int count, const unpacked *w, const gr_product *pro
 // Each step is unpacked once for all the activations.
 SIMD void add_strip(int type, int count, strip *s, const gr_product *product, floats *sums) {
     int together = has_heads(type) ? 2 : 1;
+    coding is = coding_for(type, count);
     unpacked w;
     for (size_t step = 0; step < s->steps; step += together) {
         const head *heads = has_heads(type) ? take_heads(type, s, step) : NULL;
         prefetch_steps(type, s, step, together);
         UNROLLED for (int second = 0; second < together; second++) {
-            unpack(type, s->rows + step * step_bytes(type), second, s->stride, heads, &w);
+            unpack(type, is, s->rows + step * step_bytes(type), second, s->stride, heads, &w);
             add_step(type, count, &w, product, step + second, sums);
         }
     }
     if (s->spare_groups) {
-        take_spare_groups(type, s, &w);
+        take_spare_groups(type, is, s, &w);
         add_step(type, count, &w, product, s->steps, sums);
     }
 }
@@ -172,19 +173,24 @@ SIMD void multiply_rows(int type, int count, const gr_product *product, floats *
     int has_small_blocks = !GR_IS_FLOAT(type) && gr_row_bytes(type, 64);
     head heads[2][2];
     strip s = {.end = product->weights + product->rows * row_bytes,
+               .stream_bytes = product->rows * row_bytes / STREAMS,
                .heads = heads[0],
                .free_heads = heads[1],
                .steps = product->columns / step_values(type),
                .spare_groups = has_small_blocks ? product->columns % step_values(type) / GR_GROUP : 0};
-    for (int row = 0; row < product->rows; row += s.stride ? VECTOR_ROWS : 1) {
-        s.rows = product->weights + row * row_bytes;
-        UNROLLED for (int i = 0; i < STREAMS; i++)
-            s.ahead[i] = product->ahead + (i * product->rows + row) * row_bytes / STREAMS;
-        s.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
-        s.following = s.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
-        if (has_heads(type) && (!row || !s.stride)) unpack_heads(type, s.rows, s.stride, s.heads);
-        add_strip(type, count, &s, product, sums);
-        store_strip(count, &s, product, row, sums);
+    // First all whole vectors of rows. Then each row that is left fills a vector.
+    for (int row = 0, end; row < product->rows; row = end) {
+        int whole = (product->rows - row) / VECTOR_ROWS * VECTOR_ROWS;
+        end = row + (whole ? whole : 1);
+        s.stride = whole ? row_bytes : 0;
+        s.rows = product->weights + row * row_bytes, s.ahead = product->ahead + row * row_bytes / STREAMS;
+        if (has_heads(type)) unpack_heads(type, s.rows, s.stride, s.heads);
+        for (; row < end; row += VECTOR_ROWS) {
+            s.following = s.rows + (row + VECTOR_ROWS < end ? VECTOR_ROWS * row_bytes : 0);
+            add_strip(type, count, &s, product, sums);
+            store_strip(count, &s, product, row, sums);
+            s.rows = s.following, s.ahead += VECTOR_ROWS * row_bytes / STREAMS;
+        }
     }
 }
 

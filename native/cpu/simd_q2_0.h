@@ -18,7 +18,7 @@ SIMD void add_tile(int vectors, const uint8_t *at, size_t stride, bundle x, floa
             words codes = q2_0_codes(packed[v], j);
             UNROLLED for (int i = 0; i < x.count; i++) {
                 const gr_code_step *step = step_of(x, i);
-                dots[v][i] = add_products(dots[v][i], codes, load_shared(step->words[j]));
+                dots[v][i] = add_products(dots[v][i], codes, load_inputs(step, j, 0));
                 if (k == 3) dots[v][i] >>= ODD_Q2_0_SHIFT;
                 __asm__("" : "+x"(dots[v][i]));  // keeps this order
             }

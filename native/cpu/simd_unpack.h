@@ -8,10 +8,13 @@
      : (type) == GR_Q2_0     ? GR_FORM_CRUMBS  \
                              : GR_FORM_WORDS)
 
-SIMD void unpack_q8_0(const uint8_t *at, size_t stride, unpacked *w) {
+SIMD void unpack_q8_0(coding is, const uint8_t *at, size_t stride, unpacked *w) {
     w->by.scale = load_scales(at, 34, stride);
-    load_transposed(at + 2, 34, stride, w->codes);
-    load_transposed(at + 18, 34, stride, w->codes + 4);
+    UNROLLED for (int part = 0; part < 2; part++) {
+        words groups[4];
+        UNROLLED for (int u = 0; u < 4; u++) groups[u] = load_part(is, at + 2 + 34 * u, stride, part);
+        transpose(groups, w->codes + 4 * part);
+    }
     UNROLLED for (int j = 0; j < 8; j++) w->codes[j] ^= SIGNED_BIAS * 0x01010101u;
 }
 
@@ -54,10 +57,8 @@ SIMD void unpack_iq4_nl(const uint8_t *at, size_t stride, unpacked *w) {
 }
 
 SIMD void unpack_mxfp4(const uint8_t *at, size_t stride, unpacked *w) {
-    words front[4];
-    load_transposed(at, 17, stride, front);
-    words exponent = front[0] & 255, subnormal = (words)((ints)exponent < 2);
-    w->by.scale = (floats)((subnormal & (exponent + 1) << 21) | (~subnormal & (exponent - 1) << 23));
+    words exponent = load_bytes(at, 17, stride);
+    w->by.scale = (floats)larger((exponent - 1) << 23, (exponent + 1) << 21);  // the second is subnormal
     unpack_levels(GR_MXFP4, at + 1, 17, stride, w);
 }
 
@@ -97,14 +98,15 @@ SIMD void unpack_k_heads(const uint8_t *block, size_t stride, head heads[2]) {
     }
 }
 
-SIMD void unpack_k(const uint8_t *block, int second, int five_bits, size_t stride, unpacked *w) {
+SIMD void unpack_k(coding is, const uint8_t *block, int second, size_t stride, unpacked *w) {
+    int five_bits = is.bits == 5;
     const uint8_t *nibbles = block + (five_bits ? 48 : 16) + second * 64;
-    UNROLLED for (int half = 0; half < 2; half++) {
-        words *codes = w->codes + 4 * half, fifth[4];
-        spread(load_rows(nibbles + 16 * half, stride), load_rows(nibbles + 32 + 16 * half, stride), codes);
+    UNROLLED for (int part = 0; part < 2; part++) {
+        words *codes = w->codes + 4 * part, fifth[4];
+        spread(load_part(is, nibbles, stride, part), load_part(is, nibbles + 32, stride, part), codes);
         UNROLLED for (int j = 0; j < 4; j++) codes[j] = codes[j] >> (words)EACH_ROW(0, 4, 0, 4) & 0x0f0f0f0f;
         if (!five_bits) continue;
-        words loaded = (load_rows(block + 16 + 16 * half, stride) >> second * 4) << 4;
+        words loaded = (load_part(is, block + 16, stride, part) >> second * 4) << 4;
         spread(loaded, loaded, fifth);
         UNROLLED for (int j = 0; j < 4; j++) codes[j] |= fifth[j] >> (words)EACH_ROW(0, 1, 2, 3) & 0x10101010;
     }
@@ -119,22 +121,22 @@ SIMD void unpack_q6_k_heads(const uint8_t *block, size_t stride, head heads[2]) 
     }
 }
 
-SIMD void unpack_q6_k(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    UNROLLED for (int half = 0; half < 2; half++) {
-        const uint8_t *nibbles = block + second * 64 + 16 * half;
-        words low[2] = {load_rows(nibbles, stride), load_rows(nibbles + 32, stride)}, groups[4];
-        words high = load_rows(block + 128 + second * 32 + 16 * half, stride);
+SIMD void unpack_q6_k(coding is, const uint8_t *block, int second, size_t stride, unpacked *w) {
+    const uint8_t *nibbles = block + second * 64;
+    UNROLLED for (int part = 0; part < 2; part++) {
+        words low[2] = {load_part(is, nibbles, stride, part), load_part(is, nibbles + 32, stride, part)}, groups[4];
+        words high = load_part(is, block + 128 + second * 32, stride, part);
         UNROLLED for (int u = 0; u < 4; u++)
-            groups[u] = (low[u % 2] >> u / 2 * 4 & 0x0f0f0f0f) | (move_bit(high, 2 * u, 4) & 0x30303030);
-        transpose(groups, w->codes + 4 * half);
+            groups[u] = (low[u % 2] >> u / 2 * 4 & 0x0f0f0f0f) | move_in_bytes(high, 2 * u, 4, 0x30);
+        transpose(groups, w->codes + 4 * part);
     }
 }
 
 // Q2_K's and Q3_K's 32 bytes.
-SIMD void unpack_crumbs(const uint8_t *at, size_t stride, unpacked *w) {
-    UNROLLED for (int half = 0; half < 2; half++) {
-        words loaded = load_rows(at + 16 * half, stride);
-        spread(loaded, loaded, w->codes + 4 * half);
+SIMD void unpack_crumbs(coding is, const uint8_t *at, size_t stride, unpacked *w) {
+    UNROLLED for (int part = 0; part < 2; part++) {
+        words loaded = load_part(is, at, stride, part);
+        spread(loaded, loaded, w->codes + 4 * part);
     }
     UNROLLED for (int j = 0; j < 8; j++) w->codes[j] = w->codes[j] >> (words)EACH_ROW(0, 2, 4, 6) & 0x03030303;
 }
@@ -159,13 +161,13 @@ SIMD void unpack_q3_k_heads(const uint8_t *block, size_t stride, head heads[2]) 
     }
 }
 
-SIMD void unpack_q3_k(const uint8_t *block, int second, size_t stride, unpacked *w) {
-    unpack_crumbs(block + 32 + second * 32, stride, w);
-    UNROLLED for (int half = 0; half < 2; half++) {
-        words loaded = (load_rows(block + 16 * half, stride) >> second * 4) << 2, third[4];
+SIMD void unpack_q3_k(coding is, const uint8_t *block, int second, size_t stride, unpacked *w) {
+    unpack_crumbs(is, block + 32 + second * 32, stride, w);
+    UNROLLED for (int part = 0; part < 2; part++) {
+        words loaded = (load_part(is, block, stride, part) >> second * 4) << 2, third[4];
         spread(loaded, loaded, third);
         UNROLLED for (int j = 0; j < 4; j++)
-            w->codes[4 * half + j] |= third[j] >> (words)EACH_ROW(0, 1, 2, 3) & 0x04040404;
+            w->codes[4 * part + j] |= third[j] >> (words)EACH_ROW(0, 1, 2, 3) & 0x04040404;
     }
 }
 
@@ -200,7 +202,7 @@ SIMD void unpack_heads(int type, const uint8_t *block, size_t stride, head *rest
 }
 
 // The step at `at` in rows that are `stride` bytes apart. In a type with heads, the first or the second of that block.
-SIMD void unpack(int type, const uint8_t *at, int second, size_t stride, const head heads[2], unpacked *w) {
+SIMD void unpack(int type, coding is, const uint8_t *at, int second, size_t stride, const head heads[2], unpacked *w) {
     if (has_heads(type)) {
         const head *h = &heads[second];
         w->by.scale = h->by.scale;
@@ -212,7 +214,7 @@ SIMD void unpack(int type, const uint8_t *at, int second, size_t stride, const h
         case GR_F32:
         case GR_F16:
         case GR_BF16: unpack_floats(type, at, stride, w); break;
-        case GR_Q8_0: unpack_q8_0(at, stride, w); break;
+        case GR_Q8_0: unpack_q8_0(is, at, stride, w); break;
         case GR_Q4_0:
         case GR_Q4_1:
         case GR_Q5_0:
@@ -220,11 +222,11 @@ SIMD void unpack(int type, const uint8_t *at, int second, size_t stride, const h
         case GR_Q2_0: w->by.scale = load_q2_0(at, stride, w->codes); break;
         case GR_MXFP4: unpack_mxfp4(at, stride, w); break;
         case GR_NVFP4: unpack_nvfp4(at, stride, w); break;
-        case GR_Q2_K: unpack_crumbs(at + 16 + second * 32, stride, w); break;
-        case GR_Q3_K: unpack_q3_k(at, second, stride, w); break;
-        case GR_Q4_K: unpack_k(at, second, 0, stride, w); break;
-        case GR_Q5_K: unpack_k(at, second, 1, stride, w); break;
-        case GR_Q6_K: unpack_q6_k(at, second, stride, w); break;
+        case GR_Q2_K: unpack_crumbs(is, at + 16 + second * 32, stride, w); break;
+        case GR_Q3_K: unpack_q3_k(is, at, second, stride, w); break;
+        case GR_Q4_K:
+        case GR_Q5_K: unpack_k(is, at, second, stride, w); break;
+        case GR_Q6_K: unpack_q6_k(is, at, second, stride, w); break;
         case GR_IQ4_NL: unpack_iq4_nl(at, stride, w); break;
         case GR_IQ4_XS: unpack_levels(type, at + 8 + second * 64, 16, stride, w); break;
         default: unpack_codebook(type, &heads[second], w->codes);

@@ -141,3 +141,27 @@ def test_nvfp4_scales_of_any_size_may_stand_side_by_side(pools):
     first, *others = (project(pool, matrix, x) for pool in pools)
     assert (np.abs(first - seen @ weights.T) <= 2e-6 * (np.abs(seen) @ np.abs(weights).T)).all()
     assert all(other.tobytes() == first.tobytes() for other in others)
+
+
+def test_activations_of_any_size_are_quantised_alike_everywhere(pools):
+    """From zero and subnormals, past the size below which all codes are zero, to the largest floats."""
+    rng = np.random.default_rng(0)
+    sizes = np.float32([0, 1e-44, 1e-38, 9e-31, 1e-30, 1.1e-30, 1, 1e30])
+    matrix, x = random_tensor("Q8_0", (8, 672), rng), rng.uniform(-1, 1, (len(sizes), 672)).astype(np.float32)
+    x[:, ::32] = 1
+    x *= sizes[:, None]
+    scalar = project(pools[0], matrix, x)
+    assert scalar.any(1).tolist() == (sizes > np.float32(1e-30)).tolist()
+    for pool in pools:
+        assert project(pool, matrix, x).tobytes() == scalar.tobytes(), pool.isa
+
+
+def test_every_mxfp4_exponent_gives_its_scale(pools):
+    matrix = random_tensor("MXFP4", (256, 128), np.random.default_rng(0))
+    blocks = matrix.data.reshape(256, 4, 17)
+    blocks[:] = 0
+    blocks[:, :, 0], blocks[:, :, 1] = (np.arange(256)[:, None] + 64 * np.arange(4)) % 256, 1
+    x = np.eye(128, dtype=np.float32)[::32] * 127
+    for pool in pools:
+        with np.errstate(over="ignore"):
+            assert np.array_equal(project(pool, matrix, x), dequantize_tensor(matrix)[:, ::32].T * 127), pool.isa
