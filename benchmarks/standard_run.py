@@ -18,7 +18,7 @@ from benchmarks.engines import load, standard_plan
 from benchmarks.limit import MACHINES, beside, limit_tok_s
 from benchmarks.timeline import time_by_kernel
 from benchmarks.vram_meter import Vram
-from greenroom.cli import bench
+from greenroom.cli import bench_runs as bench
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine

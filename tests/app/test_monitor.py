@@ -192,3 +192,13 @@ def test_disk_reads_and_each_card_are_shown(open_window):
     user.launcher.history.add(stats | {"gpus": [card | {"index": at, "first_layer": 4 * at} for at in (0, 1)]})
     assert "GPU 1: RTX 5070\nlayers 4 to 7\n9 of 128 experts cached, 80% hits, 50% load" in visible_text(page)
     assert [meter.value.text() for meter in page.memory.gpus] == ["1.0 GiB of 4.0 GiB"] * 2
+
+
+@pytest.mark.parametrize("has_gpu", [True, False])
+def test_without_a_model_the_side_panel_has_gpu_rows_only_if_the_pc_has_one(open_window, has_gpu):
+    user = open_window("demo")
+    pc = load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / "5070-12gb.json").to_json()
+    user.launcher.hardware = pc | {"gpus": pc["gpus"] * has_gpu}
+    user.launcher.changed.emit()
+    rows = shown(user.window.side_panel).splitlines()
+    assert "RAM" in rows and ("VRAM" in rows, "GPU load" in rows) == (has_gpu, has_gpu)

@@ -17,6 +17,7 @@ from greenroom.flags import to_flags, to_overrides
 from greenroom.server.listener import listen
 from greenroom.settings import SPECS
 from greenroom_app.state.engine import api_access
+from greenroom_app.state.engine.exit_reasons import Failure
 from greenroom_app.state.engine.model_choice import ModelChoice
 from greenroom_app.state.engine.supervisor import Phase
 from greenroom_app.views.common.theme import DARK, LIGHT, colours
@@ -202,6 +203,28 @@ def test_tuning_takes_the_engines_place_and_gives_it_back(open_window):
     user.wait_until_ready()
     assert user.launcher.tuned == tuned.args[0]["settings"]
     assert "faster" in shown(user.settings.engine)
+
+
+def test_the_benchmark_runs_before_any_engine_has_and_its_report_can_be_copied(open_window, tiny_qwen):
+    user = open_window(tiny_qwen, *CPU, "--max-context", "32", "--spec", "1", "--prompt-cache", "0.1")
+    user.launcher.begin(at_once=False)
+    user.go("Settings")
+    user.wait(user.buttons("Measure the speed")[0].isEnabled)
+    user.press("Measure the speed")
+    assert user.status == "Measuring" and not user.buttons("Copy the report")
+    user.wait(lambda: user.launcher.bench_report)
+    user.press("Copy the report")
+    report = QGuiApplication.clipboard().text()
+    assert (
+        "| Start to first token, s" in report and "--max-context 32" in report and tiny_qwen.parent.name not in report
+    )
+    user.wait_until_ready()
+
+    user.press("Measure the speed")
+    user.press("Stop measuring")
+    assert user.status != "Measuring" and not user.buttons("Copy the report")
+    user.engine.benchmarked.emit(Failure("The disk is gone."))
+    assert "The benchmark failed. The disk is gone." in shown(user.settings.engine)
 
 
 def test_what_tuning_found_is_used_for_that_model_only(open_window, verbose_model):

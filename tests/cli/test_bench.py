@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from greenroom.cli import bench
-from greenroom.cli.bench import run_lengths, stretch
 from greenroom.cli.bench_report import report_lines
+from greenroom.cli.bench_runs import long_length, long_stretch, run_lengths, stretch
 from greenroom.experts.profile import load_profile, save_profile
+from greenroom.generation.engine import Engine
 from greenroom.hardware.description import load_hardware
 from greenroom.models.loader import Loader
 from greenroom.planner import expert_speed
@@ -83,7 +84,10 @@ def test_a_folder_in_the_header_or_in_the_drivers_error_is_not_reported(cli, tin
     unusable = replace(WITH_A_CARD, notes=("CUDA did not start (/home/ann/cuda.so: no symbol).",))
     monkeypatch.setattr(bench, "probe", lambda path, measure: replace(unusable, cpu_isas=("scalar",)))
     monkeypatch.setattr(Loader, "name", r"C:\Users\ann\Tiny")
+    said = ["It gave 3 tok/s (/home/ann/x.so: no symbol).", r"No C:\Users\Lee, ann\x.dll.", "See /home/ann"]
+    monkeypatch.setattr(Engine, "notices", said)
     result = cli("bench", tiny_qwen, *QUICK, "--json")
+    assert "- It gave 3 tok/s (" in json.loads(result.out)["markdown"]
     assert json.loads(result.out)["model"] == "Tiny" and not re.search(r"\bann\b", result.out)
     assert "- GPU (not used): " in as_text(json.loads(result.out))
 
@@ -104,3 +108,43 @@ def test_its_made_up_prompts_teach_the_cache_nothing(cli, tiny_qwen, tmp_path, m
     save_profile(model, profile := np.arange(model.expert_count, dtype=np.float32))
     assert cli("bench", tiny_qwen, *QUICK, "--expert-cache", 24).status == 0
     assert load_profile(model).tolist() == profile.tolist()
+
+
+def test_a_long_run_is_the_longest_that_the_context_and_the_time_allow():
+    assert long_length(262_144, 4096, 256, 6000) == 131_072 - 256
+    assert long_length(262_144, 4096, 256, 2750) == 65_536 - 256
+    assert long_length(32_768, 4096, 256, 2750) == 32_768 - 256
+    assert long_length(32_768, 4096, 256, 700) == 16_384 - 256
+    assert long_length(32_768, 4096, 256, 250) == long_length(8192, 4096, 256, 6000) == 0
+    assert long_length(32_768, 30_000, 256, 6000) == 0
+    ids = long_stretch(131_072, 248_320)
+    assert set(ids) == set(range(1000, 33_768)) and ids[-4096:] == stretch(19000, 4096, 248_320)
+
+
+def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_short(cli, tiny_qwen):
+    flags = "--device", "cpu", "--spec", 1, "--expert-cache", 30, "--prompt-tokens", 20, "--max-tokens", 8
+    *stages, report = map(
+        json.loads, cli("bench", tiny_qwen, *flags, "--long-tokens", 150, "--json-lines").out.splitlines()
+    )
+    assert {"Run 3 of 3, without drafts", "Run with 150 tokens"} <= {line["stage"] for line in stages}
+    long, predicted, text = report["long"], report["predicted"], report["markdown"]
+    assert (long["prompt_tokens"], len(long["token_ids"]), text) == (150, 8, as_text(report))
+    assert long["predicted"]["decode_tok_s"] < predicted["decode_tok_s"] and "--long-tokens 150" in report["command"]
+    planned = json.loads(cli("plan", tiny_qwen, *flags[:6], "--json").out)
+    assert predicted["decode_tok_s"] == pytest.approx(planned["expected_decode_tok_s"], rel=0.05)
+
+    figures = {"decode_tok_s": 80, "prompt_tok_s": 2000, "cache_hit_rate": 0.8, "hit_rate": 0.9, "first_token_s": 5}
+    expected = {"decode_tok_s": 88, "prompt_tok_s": 1900, "cache_hit_rate": 0.6, "first_token_s": 4}
+    long |= {"decode_tok_s": 60, "prompt_tok_s": 1800, "predicted": {"decode_tok_s": 44, "prompt_tok_s": 1900}}
+    text = re.sub(" +", " ", as_text(report | figures | {"predicted": expected}))
+    for line in (
+        "| Decode, tok/s | 80.0 | 88.0 | +10% |",
+        "| Prefill, tok/s | 2,000 | 1,900 | -5% |",
+        "| Decode after 150 tokens, tok/s | 60.0 | 44.0 | -27% |",
+        "| Hit rate without Foresight | 80.0% | 60.0% | -25% |",
+        "| Start to first token, s | 5.0 | 4.0 | -20% |",
+        "decode keeps 75% (predicted 50%) of its speed at the short one, and prefill 90% (predicted 100%)",
+    ):
+        assert line in text
+    assert "Long context: not timed" in as_text(report | {"long": None})
+    assert "Lower --long-tokens" in cli("bench", tiny_qwen, "--max-context", 64, "--long-tokens", 60).err

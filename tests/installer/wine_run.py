@@ -349,6 +349,11 @@ class Life:
         assert 0 < free <= psutil.virtual_memory().total + psutil.swap_memory().total
         return f"{free / 2**30:.1f} GiB"
 
+    def write_a_report_to_share(self):
+        lengths = "--prompt-tokens", "16", "--max-tokens", "4", "--long-tokens", "64", "--repeat", "1"
+        report = self.greenroom("bench", "demo", *lengths).stdout
+        assert "on Windows" in report and "Decode after 64 tokens" in report and USER not in report
+
     def read_a_chat_from_files(self):
         (granite,) = self.data.rglob("*granite*.gguf")
         chat = "chat", granite, "--max-tokens", "12", "--temperature", "0", "--max-context", "256"
@@ -563,6 +568,7 @@ STEPS = (
     Life.end_the_engine_with_the_app,
     Life.place_threads_and_nap,
     Life.probe_what_is_left_to_commit,
+    Life.write_a_report_to_share,
     Life.read_a_chat_from_files,
     Life.enforce_schemas,
     Life.serve_several_models_and_resume_from_disk,

@@ -1,63 +1,52 @@
-"""`greenroom bench`: the standard run. Its prompts are stretches of consecutive ids, and its replies greedy."""
+"""`greenroom bench`: the standard run, beside what the planner expects of it."""
 
+import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import PureWindowsPath
-from statistics import median
 from time import perf_counter
 from typing import Any
 
 from greenroom.cli.bench_report import report_lines
-from greenroom.cli.terminal import counted_since, hit_rate, note, progress_bars, show, show_json, speed_line
-from greenroom.cli.timed_engine import timed_engine
+from greenroom.cli.bench_runs import FIRST_PROMPT_TOKENS, Bench, check_long_prompt, run_lengths
+from greenroom.cli.terminal import note, printable, progress_output, show, show_json
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
 from greenroom.flags import to_flags
-from greenroom.generation.engine import Engine
-from greenroom.generation.loading import OpenedModel, Overrides, open_model, plan_for_prompt
-from greenroom.generation.sampling import GREEDY
+from greenroom.generation.loading import Overrides, open_model
+from greenroom.hardware.description import Hardware
 from greenroom.hardware.host import cpu_name
 from greenroom.hardware.probe import probe
 from greenroom.hub.pull import obtain_model
 from greenroom.models.wording import worded
-from greenroom.planner.cost_model import step_limit_s
+from greenroom.planner import forecast
+from greenroom.planner.cost_model import prompt_tok_s, step_limit_s
 from greenroom.planner.expert_speed import measure_experts_gb_s
+from greenroom.planner.overrides import with_chosen_mtp
+from greenroom.planner.placement import placement_of
 from greenroom.planner.search import Plan
 from greenroom.settings import OFF
 
-PROMPT_TOKENS, REPLY_TOKENS = 4096, 256
-STARTS = (1000, 9000, 14000, 19000)  # of timed runs, in turn; none overlaps another or the warm-up
-WARM_UP_START = 28000
-_FIRST_PROMPT_TOKENS = 16  # for the time to the first token, which is about starting and not about prefill
-_SPAN = 33768  # all stretches lie below this id; in a smaller vocabulary, their starts shrink with it
-
-
-def stretch(start: int, length: int, vocab: int) -> list[int]:
-    first = start * min(vocab, _SPAN) // _SPAN
-    return [(first + offset) % vocab for offset in range(length)]
-
-
-def run_lengths(context: int, prompt_tokens: int | None, max_tokens: int | None) -> tuple[int, int]:
-    """The prompt's and the reply's. Those not given shrink to fit the context."""
-    reply = max_tokens or max(2, min(REPLY_TOKENS, context - prompt_tokens if prompt_tokens else context // 4))
-    prompt = prompt_tokens or max(1, min(PROMPT_TOKENS, context - reply))
-    if prompt + reply > context:
-        raise UserError(
-            f"A prompt of {prompt} tokens and a reply of {reply} do not fit a context of {context}. "
-            "Lower --prompt-tokens or --max-tokens, or raise --max-context if the model allows."
-        )
-    return prompt, reply
+_FROM_A_PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:|~)?[\\/]\S.*")
+"""To the line's end, since a folder's name may hold spaces and punctuation."""
 
 
 def run_bench(
-    name: str, overrides: Overrides, prompt_tokens: int | None, max_tokens: int | None, repeat: int, as_json: bool
+    name: str,
+    overrides: Overrides,
+    prompt_tokens: int | None,
+    max_tokens: int | None,
+    long_tokens: int | None,
+    repeat: int,
+    as_json: bool,
+    as_lines: bool,
 ) -> None:
     """The model is loaded twice, since an MTP layer's memory is part of what speculative decoding costs."""
     if overrides.get("prompt_cache"):
         raise UserError("bench times the prefill of whole prompts, so it takes no --prompt-cache. Leave it out.")
-    with progress_bars() as progress:
+    with progress_output(as_lines) as progress:
         path = obtain_model(name, progress)
         progress("Measuring this PC", 0, 0)
         hardware = probe(path, measure=True)
@@ -67,16 +56,17 @@ def run_bench(
         note(" ".join(hardware.notes))
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
-    bench = _Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat)
+    bench = Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat, long_tokens, as_lines)
+    check_long_prompt(context, long_tokens, bench.reply)
     plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
     open_s = perf_counter() - began
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
 
-    timings = bench.time(plain)
-    drafted = bench.time(drafting) if drafting.settings.spec != 1 else None
+    timings = _shareable_timings(bench, plain, hardware)
+    drafted = _shareable_timings(bench, drafting, hardware) if drafting.settings.spec != 1 else None
     settings, experts_gb_s, pool_ram_gb_s = plain.settings, None, None
     if settings.backend == "native":
-        with progress_bars() as progress:
+        with progress_output(as_lines) as progress:
             progress(worded("Timing the CPU's experts", model.is_dense), 0, 0)
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
         # The probe takes a moment, and if another program is busy in it, the limit comes out below the measured speed.
@@ -84,7 +74,12 @@ def run_bench(
     limit_s = step_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.
     shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus), notes=())
-    lengths = {"--prompt-tokens": prompt_tokens, "--max-tokens": max_tokens, "--repeat": repeat}
+    lengths = {
+        "--prompt-tokens": prompt_tokens,
+        "--max-tokens": max_tokens,
+        "--long-tokens": long_tokens,
+        "--repeat": repeat,
+    }
     report = {
         "model": _without_folder(model.name),
         "synthetic": opened.synthetic,
@@ -105,10 +100,32 @@ def run_bench(
         "window_ms": 1000 / timings["decode_tok_s"],
         "window_limit_ms": {part: 1000 * seconds for part, seconds in limit_s.items()},
     }
-    if as_json:
-        show_json(report)
+    markdown = printable(worded("\n".join(report_lines(report)), model.is_dense))
+    if as_json or as_lines:
+        show_json(report | {"markdown": markdown})
     else:
-        show(worded("\n".join(report_lines(report)), model.is_dense))
+        show(markdown)
+
+
+def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware) -> dict[str, Any]:
+    """With the planner's figure for each."""
+    timings, settings, disk = bench.time(plan), plan.settings, plan.disk_bytes
+    placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
+
+    def speeds(prompt: int) -> dict[str, float]:
+        return {
+            "prompt_tok_s": prompt_tok_s(placed, disk, prompt),
+            "decode_tok_s": forecast.decode_tok_s_after(placed, disk, prompt + bench.reply // 2),
+        }
+
+    timings["predicted"] = speeds(bench.prompt)
+    if settings.spec == 1:
+        timings["predicted"]["cache_hit_rate"] = forecast.cache_hit_rate_after(placed, bench.prompt)
+        timings["predicted"]["first_token_s"] = forecast.first_token_s(placed, disk, FIRST_PROMPT_TOKENS)
+    if long := timings["long"]:
+        long["predicted"] = speeds(long["prompt_tokens"])
+    notices = [_FROM_A_PATH.sub("[a path, and the rest]", notice) for notice in timings["notices"]]
+    return timings | {"settings": _shareable(timings["settings"]), "notices": notices}
 
 
 def _without_folder(name: str) -> str:
@@ -124,61 +141,5 @@ def _shareable(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def _command(name: str, lengths: Mapping[str, int | None], overrides: Overrides) -> str:
-    own = [word for flag, value in lengths.items() if value for word in (flag, str(value))]
+    own = [word for flag, value in lengths.items() if value is not None for word in (flag, str(value))]
     return shlex.join(["greenroom", "bench", _without_folder(name), *own, *to_flags(_shareable(overrides))])
-
-
-@dataclass(frozen=True)
-class _Bench:
-    opened: OpenedModel
-    prompt: int
-    reply: int
-    repeat: int
-
-    def plan(self, overrides: Overrides) -> Plan:
-        plan = plan_for_prompt(self.opened.model, {**overrides, "prompt_cache": 0}, self._ids(0), self.reply)
-        run_lengths(plan.settings.max_context, self.prompt, self.reply)  # the memory may allow less than the model does
-        return plan
-
-    def time(self, plan: Plan) -> dict[str, Any]:
-        settings = plan.settings
-        began, kind = perf_counter(), "without drafts" if settings.spec == 1 else "with drafts"
-        with progress_bars() as progress, timed_engine(self.opened, settings, progress) as engine:
-            load_s = perf_counter() - began
-            list(engine.generate(self._ids(WARM_UP_START)[:_FIRST_PROMPT_TOKENS], 1, GREEDY))
-            first_token_s = perf_counter() - began
-            warm_up = engine.generate(self._ids(WARM_UP_START), self.reply, GREEDY, progress=progress)
-            for made, _ in enumerate(warm_up, 1):
-                progress("Warming up", made, self.reply)
-            warm = engine.counters
-            runs = [self._run(engine, number, kind) for number in range(self.repeat)]
-            counters, notices = counted_since(engine.counters, warm), engine.notices
-        return {
-            "load_s": load_s,
-            "first_token_s": first_token_s,
-            **{rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")},
-            "hit_rate": hit_rate(counters),
-            "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,
-            "settings": _shareable(asdict(settings)),
-            "disk_bytes": plan.disk_bytes,
-            "notices": [*plan.notices, *notices],
-            "runs": runs,
-        }
-
-    def _run(self, engine: Engine, number: int, kind: str) -> dict[str, Any]:
-        ids, before = self._ids(STARTS[number % len(STARTS)]), engine.counters
-        token_ids = [token.id for token in engine.generate(ids, self.reply, GREEDY)]
-        counters = counted_since(engine.counters, before)
-        speed = speed_line(engine.timings.prompt_tok_s, engine.timings.decode_tok_s, counters, engine.model.is_dense)
-        note(f"Run {number + 1} {kind}: {speed}")
-        return {
-            "first_prompt_id": ids[0],
-            "prompt_tok_s": engine.timings.prompt_tok_s,
-            "decode_tok_s": engine.timings.decode_tok_s,
-            "hit_rate": hit_rate(counters),
-            "counters": asdict(counters),
-            "token_ids": token_ids,
-        }
-
-    def _ids(self, start: int) -> list[int]:
-        return stretch(start, self.prompt, self.opened.model.vocab)

@@ -27,8 +27,11 @@ def report_lines(report: Json) -> list[str]:
         "",
         *_table(report, drafted),
         "",
-        f"- Start to first token: {report['first_token_s']:.1f} s, of which {report['load_s']:.1f} s to load. "
-        "Python's own start comes on top",
+        *_aligned([("Figure", "Measured", "Predicted", "Error"), *_comparisons(report, drafted)]),
+        "",
+        _long_line(report),
+        f"- Start to first token: {report['load_s']:.1f} s of it to load, and Python's own start comes on top. "
+        "A model's first start takes longer than predicted",
         *_experts_lines(report),
         _limit_line(report),
         *(f"- {remark}" for remark in _remarks(report, drafted)),
@@ -78,6 +81,42 @@ def _table(plain: Json, drafted: Json | None) -> list[str]:
         offered = sum(run["counters"]["drafts_offered"] for run in drafted["runs"])
         accepted = f"{drafted['acceptance']:.0%} of {offered:,}" if offered else "none offered"
         rows.append((source, *_cells(drafted), accepted, f"{drafted['decode_tok_s'] / plain['decode_tok_s'] - 1:+.0%}"))
+    return _aligned(rows)
+
+
+def _comparisons(plain: Json, drafted: Json | None) -> list[tuple[str, ...]]:
+    """Prompt lookup has no prediction: its gain depends on the text."""
+
+    def compared(title: str, timings: Json, figure: str, form: str) -> tuple[str, ...]:
+        measured, predicted = timings[figure], timings["predicted"][figure]
+        error = f"{predicted / measured - 1:+.0%}" if measured else ""
+        return title, f"{measured:{form}}", f"{predicted:{form}}", error
+
+    rows = [compared("Decode, tok/s", plain, "decode_tok_s", ",.1f")]
+    if drafted and drafted["settings"]["draft"]:
+        rows.append(compared("Decode with the MTP layer, tok/s", drafted, "decode_tok_s", ",.1f"))
+    rows.append(compared("Prefill, tok/s", plain, "prompt_tok_s", ",.0f"))
+    if long := plain["long"]:
+        tokens = f"{long['prompt_tokens']:,} tokens"
+        rows.append(compared(f"Decode after {tokens}, tok/s", long, "decode_tok_s", ",.1f"))
+        rows.append(compared(f"Prefill of {tokens}, tok/s", long, "prompt_tok_s", ",.0f"))
+    if plain["settings"]["expert_cache"] and plain["cache_hit_rate"] is not None:
+        title = "Hit rate" + " without Foresight" * (plain["cache_hit_rate"] != plain["hit_rate"])
+        rows.append(compared(title, plain, "cache_hit_rate", ".1%"))
+    return [*rows, compared("Start to first token, s", plain, "first_token_s", ".1f")]
+
+
+def _long_line(plain: Json) -> str:
+    if not (long := plain["long"]):
+        return "- Long context: not timed. `--long-tokens N` times a prompt of N tokens, however long that takes"
+    decode, prefill = (
+        f"{long[rate] / plain[rate]:.0%} (predicted {long['predicted'][rate] / plain['predicted'][rate]:.0%})"
+        for rate in ("decode_tok_s", "prompt_tok_s")
+    )
+    return f"- Long context: decode keeps {decode} of its speed at the short one, and prefill {prefill}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     return [lines[0], f"|{'|'.join('-' * (width + 2) for width in widths)}|", *lines[1:]]

@@ -245,15 +245,22 @@ def bench(
     model: ModelName,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Default: 4096, or what the context allows.")] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Default: 256, or what the context allows.")] = None,
+    long_tokens: Annotated[
+        int | None, Option(min=0, help="A long run's prompt, or 0 for none. Default: up to 128K, in about 25 s.")
+    ] = None,
     repeat: Annotated[int, Option(min=1, max=1000, help="Timed runs, each on other ids.")] = 3,
     as_json: Json = False,
+    as_lines: Annotated[bool, Option("--json-lines", help="Print JSON lines: the progress, then the result.")] = False,
+    exit_with_stdin: ExitWithStdin = False,
     *,
     given: SettingFlags,
 ) -> None:
-    """Measure this PC's speeds, without and with drafts, and print a report to share."""
+    """Measure this PC's speeds, beside the planner's predictions, and print a report to share."""
+    if exit_with_stdin:
+        end_with_stdin()
     from greenroom.cli.bench import run_bench
 
-    run_bench(model, given.overrides, prompt_tokens, max_tokens, repeat, as_json)
+    run_bench(model, given.overrides, prompt_tokens, max_tokens, long_tokens, repeat, as_json, as_lines)
 
 
 def tune(

@@ -50,6 +50,7 @@ class Launcher(QObject):
         self.choice = choice
         self.on_disk = False  # whether the model can be planned without a download
         self.tuning_summary = ""
+        self.bench_report: str | Failure | None = None  # the latest, as Markdown
         self.command_line = to_overrides(flags)  # these outrank the stored settings, and are not saved
         self.started_with: list[str] | None = None  # the flags of the latest engine
         self.probing = True
@@ -63,6 +64,7 @@ class Launcher(QObject):
         self.engine.measured.connect(self._take_engine_plan)
         self.engine.measured.connect(self.history.add)
         self.engine.tuned.connect(self._take_tuning)
+        self.engine.benchmarked.connect(self._take_bench)
         self.engine.faulted.connect(self._recover)
         self.engine.changed.connect(self._follow_engine)
         self.idle.expired.connect(self.sleep)
@@ -130,6 +132,7 @@ class Launcher(QObject):
             self.restart()
         else:
             self.sleep()
+            run_in_background(self, self.choice.is_on_disk, partial(self._note_on_disk, self._attempt))
 
     def probe(self) -> None:
         """Measure the PC, unless that is already under way."""
@@ -174,6 +177,13 @@ class Launcher(QObject):
         self.tuning_summary = ""
         self.engine.tune(self.choice.name, to_flags({**self.stored_for(self.choice), **self.command_line}))
 
+    def bench(self) -> None:
+        """Measure the speeds in place of the engine, which then starts again. It prefills every prompt in full."""
+        self._attempt += 1
+        self.bench_report = None
+        settings = {name: value for name, value in self.overrides.items() if name != "prompt_cache"}
+        self.engine.bench(self.choice.name, to_flags(settings))
+
     def restart(self) -> None:
         self._attempt += 1
         self._awaiting_probe = False
@@ -205,7 +215,7 @@ class Launcher(QObject):
     def serve_network(self, wanted: bool) -> None:
         """At once, so that the switch never shows a closed door that is open."""
         self.store.set("local_network", wanted)
-        if self.running and not self.engine.tuning:
+        if self.running and not self.engine.timing:
             self.restart()
 
     def close(self) -> None:
@@ -236,6 +246,11 @@ class Launcher(QObject):
         ):
             self.restart()
 
+    def _note_on_disk(self, attempt: int, on_disk: bool) -> None:
+        if attempt == self._attempt:
+            self.on_disk = on_disk
+            self.changed.emit()
+
     def _located(self, attempt: int, on_disk: bool) -> None:
         if attempt != self._attempt:
             return
@@ -264,6 +279,10 @@ class Launcher(QObject):
             self.store.set_for_model("tuned", self.choice.name, result["settings"])
         self.tuning_summary = tuning_summary(result)
         self.log.add(self.tuning_summary)
+        self.restart()
+
+    def _take_bench(self, result: Json | Failure) -> None:
+        self.bench_report = result if isinstance(result, Failure) else result["markdown"]
         self.restart()
 
     def _tuned_for(self, choice: ModelChoice) -> dict[str, object]:

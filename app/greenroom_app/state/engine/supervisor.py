@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import Literal
 
-from PySide6.QtCore import QObject, QTimer, QUrl, Signal
+from PySide6.QtCore import QObject, QTimer, QUrl, Signal, SignalInstance
 
 from greenroom.hardware import wait_until_freed
 from greenroom_app.background import run_in_background
@@ -50,7 +51,7 @@ class Stage:
 
 
 class Supervisor(QObject):
-    """Runs at most one process that holds a model: a server, or a tuning run, which counts as loading.
+    """Runs at most one process that holds a model: a server, or a run of `tune` or `bench`, which counts as loading.
 
     The process watches its stdin, so it ends with the app however the app ends.
     """
@@ -59,6 +60,7 @@ class Supervisor(QObject):
     measured = Signal(object)  # an answer of /stats
     faulted = Signal(str)  # its health is `failed`, for this reason: it runs, but cannot reply
     tuned = Signal(object)  # the result of `tune`, or a Failure; not if the run was stopped
+    benchmarked = Signal(object)  # likewise, of `bench`
 
     def __init__(self, access: ApiAccess, log: Log, parent: QObject) -> None:
         super().__init__(parent)
@@ -66,7 +68,7 @@ class Supervisor(QObject):
         self.stage = Stage("")
         self.failure: Failure | None = None
         self.api: ApiClient | None = None
-        self.tuning = False
+        self.timing: Literal["tune", "bench"] | None = None  # the command that runs in the server's place
         self._access, self._log = access, log
         self._process: Command | None = None
         self._engine_pid: int | None = None  # the process's, as it reports it
@@ -74,13 +76,17 @@ class Supervisor(QObject):
         self._releasing = False  # it has ended, but its memory may not be free yet
         self._grace_ms = LOADING_GRACE_MS
         self._next_launch: Callable[[], None] | None = None  # starts the process that waits for this one's memory
-        self._tune_result: Json | None = None
+        self._result: Json | None = None
         self._poller = QTimer(self, singleShot=True, interval=POLL_MS)
         self._poller.timeout.connect(self._poll)
 
     @property
     def process_id(self) -> int | None:
         return self._process.processId() if self._process else None
+
+    @property
+    def tuning(self) -> bool:
+        return self.timing == "tune"
 
     @property
     def stopping(self) -> bool:
@@ -94,12 +100,17 @@ class Supervisor(QObject):
 
     def tune(self, model: str, flags: Sequence[str]) -> None:
         self.stop()
-        self.tuning = True
-        self._queue(partial(self._tune, model, flags))
+        self.timing = "tune"
+        self._queue(partial(self._time, ["tune", model, "--json", *flags], "Tuning for this PC", self.tuned))
+
+    def bench(self, model: str, flags: Sequence[str]) -> None:
+        self.stop()
+        self.timing = "bench"
+        self._queue(partial(self._time, ["bench", model, "--json-lines", *flags], "Measuring", self.benchmarked))
 
     def stop(self, phase: Phase = Phase.IDLE) -> None:
         """Ask the engine to end, and kill it if it does not."""
-        self._next_launch, self.tuning = None, False
+        self._next_launch = self.timing = None
         self._disconnect()
         if self._process and not self._exit_requested:
             self._log.add("Stopping the engine.")
@@ -140,13 +151,13 @@ class Supervisor(QObject):
         arguments += [f"--allow-origin={origin}" for origin in origins] + ["--host", host] * (host != HOST)
         self._launch(arguments, "Starting the engine", partial(self._read_address, key, origins), ended, f"{key}\n")
 
-    def _tune(self, model: str, flags: Sequence[str]) -> None:
+    def _time(self, arguments: list[str], stage: str, outcome: SignalInstance) -> None:
         def ended(failure: Failure | None) -> None:
-            self.tuning = False
-            self.tuned.emit(failure or self._tune_result or Failure("Tuning ended without a result."))
+            self.timing = None
+            outcome.emit(failure or self._result or Failure("It ended without a result."))
 
-        self._tune_result = None
-        self._launch(["tune", model, "--json", *flags], "Tuning for this PC", self._read_tuning, ended)
+        self._result = None
+        self._launch(arguments, stage, self._read_timing, ended)
 
     def _launch(
         self,
@@ -178,10 +189,10 @@ class Supervisor(QObject):
             self.changed.emit()
             self._poll()
 
-    def _read_tuning(self, line: str) -> None:
+    def _read_timing(self, line: str) -> None:
         event: Json = parse_object(line.encode()) or {}
         if "settings" in event:
-            self._tune_result = event
+            self._result = event
         elif "stage" in event:
             self._enter(Phase.LOADING, Stage.from_json(event))
 

@@ -113,7 +113,8 @@ class MonitorPage(QWidget):
         for part in self.placement, self._experts:
             part.setHidden(is_dense(stats))
         self.remark.setText(about_cache(stats) if stats else WAITING)
-        self.memory.show_history(history)
+        hardware = self._launcher.hardware
+        self.memory.show_history(history, has_gpu=hardware is None or bool(hardware["gpus"]))
         self.gpus.show_facts(gpus := gpu_facts(stats) if stats else [])
         self._gpus.setVisible(bool(gpus))
         self.counters.show_facts(counter_facts(stats) if stats else [Fact(remark=WAITING)])

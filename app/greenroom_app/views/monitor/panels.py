@@ -125,8 +125,9 @@ class Memory(QWidget):
         self._layout = column(self.vram, self.ram, self.load, spacing=10)
         self.setLayout(self._layout)
 
-    def show_history(self, history: StatsHistory) -> None:
-        self._show_memory(history.memory)
+    def show_history(self, history: StatsHistory, has_gpu: bool) -> None:
+        """`has_gpu` counts while no engine reports its memory."""
+        self._show_memory(history.memory, BLANK if has_gpu and not history.memory else self._without_gpu)
         gpus = history.stats["gpus"] if history.stats and history.live else []
         gpus = [gpu for gpu in gpus if gpu["vram_total_bytes"]] if len(gpus) > 1 else []
         names = [f"VRAM, GPU {gpu['index']}" for gpu in gpus]
@@ -142,16 +143,16 @@ class Memory(QWidget):
         self.vram.setVisible(bool(self.vram.value.text()) and not gpus)
         self.load.setVisible(bool(self.load.value.text()))
 
-    def _show_memory(self, memory: Json | None) -> None:
+    def _show_memory(self, memory: Json | None, no_figure: str) -> None:
         for meter, kind in ((self.vram, "vram"), (self.ram, "ram")):
             if memory and (total := memory[f"{kind}_total_bytes"]):
                 meter.show_bytes(memory[f"{kind}_used_bytes"], total)
             else:
-                meter.show_share(0, self._without_gpu if memory else BLANK)
+                meter.show_share(0, no_figure if meter is self.vram else BLANK)
         if memory and memory["gpu_load"] is not None:
             self.load.show_share(memory["gpu_load"], f"{memory['gpu_load']:.0%}")
         else:
-            self.load.show_share(0, self._without_gpu if memory else BLANK)
+            self.load.show_share(0, no_figure)
         set_tone(self.vram.bar, "danger" if memory and memory["vram_overfilled"] else "")
 
 

@@ -15,7 +15,7 @@ WIDTH = 280
 class SidePanel(QFrame):
     def __init__(self, launcher: Launcher) -> None:
         super().__init__()
-        self._history = launcher.history
+        self._launcher, self._history = launcher, launcher.history
         self.setProperty("role", "sidepanel")
         self.setFixedWidth(WIDTH)
         self.warnings = Warnings()
@@ -41,6 +41,7 @@ class SidePanel(QFrame):
         )
         self.setLayout(column(scrolling("Live figures", sections)))
         launcher.history.changed.connect(self._show)
+        launcher.changed.connect(self._show)
 
     def showEvent(self, event: QShowEvent) -> None:
         self._show()
@@ -56,7 +57,8 @@ class SidePanel(QFrame):
         self.placement.setVisible(stats is None or (stats["settings"]["expert_cache"] > 0 and not is_dense(stats)))
         retitle(self._where, placement_title(stats))
         self.remark.setText(about_cache(stats) if stats else WAITING)
-        self.memory.show_history(history)
+        hardware = self._launcher.hardware  # rows that the probe may yet take away are not shown
+        self.memory.show_history(history, has_gpu=bool(hardware and hardware["gpus"]))
         at_work = [fact for fact in counter_facts(stats) if fact.value not in ("off", "0", "0 ms")] if stats else []
         self.counters.show_facts(at_work)
         self._totals.setVisible(bool(at_work))

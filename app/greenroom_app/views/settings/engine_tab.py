@@ -1,4 +1,4 @@
-"""Starting, stopping and tuning the engine, and every one of its settings."""
+"""Starting, stopping, tuning and measuring the engine, and every one of its settings."""
 
 from PySide6.QtWidgets import QWidget
 
@@ -21,6 +21,7 @@ from greenroom_app.views.common.widgets import (
     set_tone,
     show_progress,
 )
+from greenroom_app.views.settings.bench_row import BenchRow
 from greenroom_app.views.settings.disk_cache_row import DiskCacheRow
 from greenroom_app.views.settings.setting_row import SettingRow
 
@@ -64,7 +65,9 @@ class EngineTab(QWidget):
         cards["Disk cache"].append(self.disk_cache)
         sections = [section(GROUP_TITLES.get(group, group), card(*ruled(*rows))) for group, rows in cards.items()]
         scope = label(ABOUT_SCOPE, "caption", wrap=True)
-        self.setLayout(column(card(*ruled(running, tuning)), scope, *sections, row(self.reset, None), spacing=18))
+        self.bench = BenchRow(launcher)
+        actions = card(*ruled(running, tuning, self.bench))
+        self.setLayout(column(actions, scope, *sections, row(self.reset, None), spacing=18))
 
         for setting in self.rows.values():
             setting.edited.connect(launcher.set_override)
@@ -104,8 +107,10 @@ def _state(launcher: Launcher) -> str:
         return "Not loaded. It loads when you type, or another program asks."
     if engine.phase is Phase.OFF:
         return "Stopping…" if engine.stopping else "Stopped. Its memory is free for other programs."
+    if engine.timing:
+        return "Being tuned." if engine.tuning else "Being measured."
     if engine.phase is not Phase.READY or plan is None:
-        return "Being tuned." if engine.tuning else f"{engine.stage.name or 'Starting'}…"
+        return f"{engine.stage.name or 'Starting'}…"
     if launcher.uses_gpu:
         return f"Running on the GPU, planned for {units.size(plan['vram_bytes'])} of VRAM."
     return f"Running on the CPU, planned for {units.size(plan['ram_bytes'])} of RAM."

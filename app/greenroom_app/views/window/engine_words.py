@@ -19,8 +19,8 @@ def status(launcher: Launcher) -> tuple[str, str]:
     text, tone = STATUS[engine.phase]
     if engine.phase is Phase.OFF and engine.stopping:
         text = "Stopping"
-    elif engine.tuning:
-        text = "Tuning"
+    elif engine.timing:
+        text = "Tuning" if engine.tuning else "Measuring"
     elif engine.phase is Phase.LOADING and engine.stage.total:
         text = f"Loading {min(engine.stage.done / engine.stage.total, 1):.0%}"
     elif history.live and history.stats and history.stats["busy"]:

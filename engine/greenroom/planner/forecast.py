@@ -1,0 +1,75 @@
+"""What a plan is expected to give at a certain context, and how long it takes to start."""
+
+from dataclasses import replace
+
+from greenroom.experts.layout import cache_bytes
+from greenroom.planner import rates
+from greenroom.planner.cost_model import prompt_tok_s
+from greenroom.planner.cuda_memory import kv_loan_bytes
+from greenroom.planner.decode_cost import draft_counts, step_s, tokens_per_step
+from greenroom.planner.hit_rates import expected_hit_rate
+from greenroom.planner.memory import attended_bytes, dense_bytes, expert_bytes, mtp_bytes
+from greenroom.planner.placement import Part, Placement
+from greenroom.planner.prefill_cost import STAGING_GB_S
+
+# Fitted to the Flash-Next stand-in on an H100.
+RUNTIME_SECONDS = 1.8  # importing torch, while RAM is filled
+GPU_SECONDS = 0.5  # opening it, and starting cuBLAS
+LAYER_SECONDS = 0.02  # recording a layer's CUDA graphs, and warming it up
+PIN_GB_S = 46
+FILL_PASSES = 3  # the system zeroes a host copy's pages, and the copy reads and writes
+CPU_SECONDS = 0.1
+MAP_GB_S = 10  # page faults in a file that is in RAM
+
+
+def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float:
+    """With this many tokens in the context, whose KV cache each step reads, and which take slots from the cache."""
+    placed = _after(placed, tokens)
+    context_s = sum(attended_bytes(part.model, part.settings, tokens) / _read_rate(part) for part in placed.parts)
+    return max(
+        tokens_per_step(drafts) / (step_s(placed, disk_bytes, 1 + drafts, drafts) + context_s)
+        for drafts in draft_counts(placed)
+    )
+
+
+def cache_hit_rate_after(placed: Placement, tokens: int) -> float:
+    """Of steps without draft tokens. Foresight's hits come on top."""
+    parts = _after(placed, tokens).parts
+    hits = sum(expected_hit_rate(part.model, part.settings) * len(part.model.routed_layers) for part in parts)
+    return hits / len(placed.model.routed_layers)
+
+
+def first_token_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
+    """From opening the file, with a prompt of `tokens`. The model has run before: its kernels are compiled, and as much
+    of its file is in RAM as has room beside the host copies."""
+    hardware, model, settings = placed.hardware, placed.model, placed.settings
+    copies, dense = placed.host_copy_bytes, dense_bytes(model) + mtp_bytes(model, placed.parts[0].settings.device)
+    cached = sum(cache_bytes(part.model, part.settings.expert_cache) for part in placed.parts)
+    read = dense + min(copies + cached, expert_bytes(model))
+    in_ram = 0 if placed.in_mode("disk") else max(0, hardware.ram_free_bytes - copies)
+    filling_s = max(FILL_PASSES * copies / hardware.ram_gb_s, max(0, read - in_ram) / placed.disk.read_gb_s) / 1e9
+    prompt_s = tokens / prompt_tok_s(placed, disk_bytes, tokens)
+    if not settings.gpus:
+        return CPU_SECONDS + filling_s + (dense + expert_bytes(model) - disk_bytes) / (MAP_GB_S * 1e9) + prompt_s
+    pcie_gb_s = min(part.pcie_gb_s for part in placed.parts)
+    staged_gb_s = min(pcie_gb_s, STAGING_GB_S, MAP_GB_S)
+    pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
+    first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
+    loading_s = max(RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus) + pinning_s, filling_s) + first_fill_s
+    return loading_s + LAYER_SECONDS * len(model.layers) + prompt_s
+
+
+def _after(placed: Placement, tokens: int) -> Placement:
+    def with_slots_left(part: Part) -> Part:
+        _, model, settings = part
+        if not (loan := kv_loan_bytes(model, settings) * tokens // settings.max_context):
+            return part
+        slots = settings.expert_cache
+        return part._replace(settings=replace(settings, expert_cache=slots - slots * loan // cache_bytes(model, slots)))
+
+    return replace(placed, parts=list(map(with_slots_left, placed.parts)))
+
+
+def _read_rate(part: Part) -> float:
+    on_gpu = part.settings.device == "cuda"
+    return (rates.VRAM_EFFICIENCY * rates.vram_gb_s(part.gpu) if on_gpu else rates.pool_gb_s(part)) * 1e9
