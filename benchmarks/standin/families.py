@@ -129,7 +129,7 @@ _HYBRID = {"keys": {"rope.freq_base": 1e7}, "kind": lambda layer, layers: layer 
 _YARN = {"rope.freq_base": 150_000.0, "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096}
 _GPT_OSS = Family(
     "gpt-oss-20b MXFP4", "gpt-oss", _sizes("gpt-oss", layers=24, experts=32, vocab=201_088, context=131_072),
-    _YARN | {"attention.sliding_window": 128}, _gpt_oss, period=2, locality=0.95,
+    _YARN | {"attention.sliding_window": 128}, _gpt_oss, period=2, locality=0.93,
 )  # fmt: skip
 FAMILIES = {
     "qwen3-30b": Family(
@@ -139,7 +139,7 @@ FAMILIES = {
     "qwen3.6-35b": Family(
         "Qwen3.6-35B-A3B UD-Q4_K_M", "qwen35moe",
         _sizes("qwen35moe", layers=40, experts=256, vocab=248_320, context=262_144, attention_interval=4),
-        types=_qwen_3_6, locality=1.06, **_HYBRID,
+        types=_qwen_3_6, locality=1.04, **_HYBRID,
     ),
     "qwen3-next-80b": Family(
         "Qwen3-Next-80B-A3B Q4_K_M", "qwen3next",
@@ -183,7 +183,7 @@ FAMILIES = {
         Sizes(layers=24, hidden=1024, heads=16, kv_heads=8, experts=32, used=8, width=512,
               vocab=49_155, context=131_072),
         {"rope.freq_base": 1.5e6, "attention.scale": 1 / 64}
-        | {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 6.0}, locality=0.75,
+        | {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 6.0}, locality=0.72,
     ),
     "qwen3-8b": Family(
         "Qwen3-8B Q4_K_M, dense", "qwen3", _sizes("llama", layers=36, width=12_288, vocab=151_936, context=40_960),
