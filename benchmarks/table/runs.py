@@ -1,0 +1,174 @@
+"""The command of each run, and the figures in its lines. A run's name begins with its stand-in's."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.standin.families import FAMILIES
+from benchmarks.standin.weights import tensors
+
+from .jobs import Lines
+from .runner import Run, Standin
+
+FLASH_NEXT, MIX, DENSE = "flash-next", "flash-next-iq3", "qwen3-8b"
+MOE_FAMILIES = [name for name in FAMILIES if name != DENSE]
+PCS = {"5070": "RTX 5070", "2060s": "RTX 2060 Super"}
+QUANTS, ISAS = ("Q4_K_M", "Q8_0"), ("native", "avx2")
+SHORT, LONG = 4096, 128_000
+PEERS = {
+    "llama.cpp": "llama.cpp",
+    "llama.cpp-cpu-share": "with a CPU share",
+    "freetoken": "FreeToken",
+    "freetoken-hybrid": "hybrid",
+}
+VARIANTS = {"llama.cpp-cpu-share": "llama.cpp", "freetoken-hybrid": "freetoken"}
+CPU_SHARE = 0.4  # six threads read RAM about as fast as PCIe 5 does, but also have to compute
+
+
+def _module(name: str, *arguments: object, python: object = sys.executable) -> list[object]:
+    return [python, "-m", f"benchmarks.{name}", *arguments]
+
+
+def _first(lines: Lines, key: str, value: object = None) -> dict | None:
+    return next((line for line in lines if key in line and value in (None, line[key])), None)
+
+
+def _only(line: dict, *keys: str) -> dict:
+    return {key: line[key] for key in keys}
+
+
+def standard_figures(lines: Lines, repeats: int) -> dict | None:
+    replies = [line for line in lines if "decode_tok_s" in line][:repeats]
+    if len(replies) < repeats:
+        return None
+    plan, keys = _first(lines, "what", "plan"), ("decode_tok_s", "prompt_tok_s", "hit_rate", "limit_tok_s")
+    return {key: round(median(reply[key] for reply in replies), 3) for key in keys} | {
+        "each": [reply["decode_tok_s"] for reply in replies],
+        "counted_right": all(reply["counted_right"] for reply in replies),
+        "ram_mode": plan["ram_mode"],
+        **dict(zip(("expected_decode_tok_s", "expected_prompt_tok_s"), plan["expected"], strict=True)),
+    }
+
+
+def acted_figures(lines: Lines, replies: bool, prompt: bool) -> dict | None:
+    """Those of the reply to a long prompt have `long_` before their names."""
+    if refusal := _first(lines, "problem"):
+        return {"error": refusal["problem"]}
+    plan, decode, long = (_first(lines, "what", what) for what in ("plan", "decode", "prompt"))
+    if (replies and not decode) or (prompt and not long):
+        return None
+    figures, right = _only(plan, "expert_cache", "ram_mode", "draft"), True
+    if decode:
+        figures |= _only(decode, "decode_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each")
+        figures["expected_decode_tok_s"], right = plan["expected"][0], decode["counted_right"]
+    if long:
+        figures |= {f"long_{key}": long["slowed"][key] for key in ("decode_tok_s", "prompt_tok_s")}
+        figures |= {"expected_long_decode_tok_s": plan["expected"][0], "expected_long_prompt_tok_s": long["expected"]}
+        right = right and long["slowed"]["counted_right"]
+    return figures | {"counted_right": right}
+
+
+def peer_figures(lines: Lines) -> dict | None:
+    return _first(lines, "unsupported") or _first(lines, "decode_tok_s")
+
+
+def cpu_figures(lines: Lines) -> dict | None:
+    if not (line := _first(lines, "peer_isa")):
+        return None
+    works = {"decode": "decode_tok_s", "prefill": "prompt_tok_s"}
+    ours = {key: line[work]["greenroom"] for work, key in works.items()}
+    return (
+        ours | {f"peer_{key}": line[work]["llama_cpp"] for work, key in works.items()} | _only(line, "isa", "threads")
+    )
+
+
+def _draft(model: Path) -> list[object]:
+    return ["--draft", model.with_name(f"{model.stem}-draft.gguf")]
+
+
+def _flash_next(name: str, mix: str, gigabytes: int) -> Standin:
+    return Standin(name, lambda path: _module("standin", path, "--mix", mix, *_draft(path)), lambda: gigabytes * 10**9)
+
+
+def _family(name: str) -> Standin:
+    def nbytes():
+        return sum(tensor.nbytes for tensor in tensors(FAMILIES[name], *FAMILIES[name].header()))
+
+    return Standin(name, lambda path: _module("standin", path, "--family", name), nbytes)
+
+
+def _standard(standin: Standin, name: str, args: Namespace, *flags: str) -> Run:
+    return Run(
+        f"{standin.name}/{name}",
+        standin,
+        lambda path: _module("standard_run", path, *flags),
+        lambda lines: standard_figures(lines, args.repeats),
+    )
+
+
+def _acted(standin: Standin, name: str, pc: str, replies: int, prompts: list[int], *flags: str) -> Run:
+    def command(path):
+        draft = _draft(path) if standin.name in (FLASH_NEXT, MIX) else []
+        lengths = "--replies", replies, "--after-prompts", 256, "--prompts", *prompts
+        return _module("acted", path, *draft, "--pcs", pc, *lengths, *flags)
+
+    return Run(f"{standin.name}/{name}", standin, command, lambda lines: acted_figures(lines, replies, bool(prompts)))
+
+
+def _peers(standin: Standin, cached: str, args: Namespace) -> Iterator[Run]:
+    turn = cached, "--wait", "--repeats", args.repeats
+
+    def llama(*flags):
+        return lambda path: _module("peer_llama_server", args.llama_server, path, *turn, *flags)
+
+    def freetoken(*settings):
+        return lambda path: _module("peer_freetoken", path, *turn, *settings, python=args.freetoken_python)
+
+    for peer, program, command in (
+        ("llama.cpp", args.llama_server, llama()),
+        ("freetoken", args.freetoken_python, freetoken()),
+        ("llama.cpp-cpu-share", args.llama_server, llama("--cpu-share", CPU_SHARE)),
+        ("freetoken-hybrid", args.freetoken_python, freetoken("moe_strategy=hybrid")),
+    ):
+        if program and peer in args.peers:
+            loads = "alone" if peer == "freetoken-hybrid" else "beside other peers"  # it times the RAM as it loads
+            base = f"{standin.name}/{VARIANTS[peer]}" if peer in VARIANTS else ""
+            yield Run(f"{standin.name}/{peer}", standin, command, peer_figures, loads, variant_of=base)
+
+
+def _cpu(args: Namespace) -> Iterator[Run]:
+    for quant in QUANTS:
+        for file in (file for file in args.granite if quant in file.name):
+            name, command = f"granite/cpu-{quant}", _module("cpu_backend", file, "--turns", 2 * args.repeats + 1)
+            yield Run(f"{name}-native", None, lambda _, own=command: own, cpu_figures, "alone")
+            if args.llama_cpp_avx2:
+                found = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "LD_LIBRARY_PATH"), str(args.llama_cpp_avx2))
+                command = [*command, "--isa", "avx2"]
+                yield Run(f"{name}-avx2", None, lambda _, own=command: own, cpu_figures, "alone", found)
+
+
+def all_runs(args: Namespace) -> Iterator[Run]:
+    """Those whose programs and files were given."""
+    flash = _flash_next(FLASH_NEXT, "Q2_0", 41)
+    yield _acted(flash, "5070", "5070", args.repeats, [SHORT])
+    yield _acted(flash, "128k", "5070", 0, [LONG], "--with", "max_context=131072")
+    yield _standard(flash, "cached", args, "all")
+    for mode in "pinned", "resident":
+        yield _standard(flash, mode, args, "20%", "--ram-mode", mode)
+    yield from _peers(flash, "20%", args)
+    yield Run(
+        f"{FLASH_NEXT}/first-token",
+        flash,
+        lambda path: _module("first_token", path, "--later", args.repeats),
+        lambda lines: _first(lines, "first_token_s"),
+        "alone",
+    )
+    yield _acted(_flash_next(MIX, "IQ3_XXS", 50), "5070", "5070", args.repeats, [])
+    for name in DENSE, *MOE_FAMILIES:
+        own, cached = _family(name), "all" if name == DENSE else "25%"
+        yield _standard(own, "card", args, cached)
+        yield from (_acted(own, pc, pc, args.repeats, []) for pc in PCS if name != DENSE)
+        yield from (run for run in _peers(own, cached, args) if name != DENSE or run.name.endswith("llama.cpp"))
+    yield from _cpu(args)
