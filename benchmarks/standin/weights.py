@@ -113,6 +113,8 @@ class _Weights:
             return np.where(np.arange(self.hidden) < CODE, weight, weight / 100)
         if part.endswith("res_query"):  # Inkling's blocks then attend mostly to the embedding
             return np.broadcast_to(0.25 * np.sign(self.constant), tensor.shape)
+        if part == "rope_freqs":  # Gemma 4 rotates a quarter of a head, and FreeToken reads that from here
+            return np.where(np.arange(tensor.shape[0]) < tensor.shape[0] // 4, 1, 1e30)
         if part == "layer_output_scale":
             return np.ones(1)
         if re.fullmatch(r"exp_probs_b\.bias|(attn_output|ffn_gate_inp|ffn_\w+_exps)\.bias", part):
