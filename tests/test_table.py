@@ -160,6 +160,7 @@ def test_the_command_resumes_and_redoes(bench, monkeypatch, capsys):
         return [line.split(" | ")[2] for line in capsys.readouterr().out.splitlines() if "Flash-Next" in line]
 
     both = "flash-next/5070", "*/cached"
+    assert start(1, *both, "--engines", "llama.cpp") == ["not run", "not run"]
     assert start(0, both[0]) == ["failed (broken)"]
     assert start(100, *both) == ["failed (broken)", "100"]
     assert start(200, *both, "--redo", "failed") == ["200", "100"]
@@ -184,6 +185,15 @@ def test_every_row_has_its_runs(tmp_path):
     assert {run for row in all_rows() for run in row.runs} == {run.name for run in runs.all_runs(args)}
 
 
+def test_a_cut_is_the_same_for_every_engine_and_makes_other_results_due():
+    flags = ["--llama-server", sys.executable, "--layers", "10"]
+    made = {run.name: run for run in runs.all_runs(table.arguments(flags))}
+    names = "gemma4-26b/card", "gemma4-26b/llama.cpp", "inkling2-mini/card", "flash-next/5070"
+    assert [made[name].layers for name in names] == [6, 6, 12, None]
+    assert made[names[1]].standin.writer("file")[-2:] == ["--layers", 6]
+    assert [table.is_due(made[names[0]], {"layers": saved}, []) for saved in (None, 6)] == [True, False]
+
+
 OURS = {"decode_tok_s": 300, "expected_decode_tok_s": 270}
 SLOW, FAST, UNREAD = {"decode_tok_s": 50}, {"decode_tok_s": 150}, {"unsupported": "reads no flint GGUF"}
 
@@ -200,6 +210,7 @@ SLOW, FAST, UNREAD = {"decode_tok_s": 50}, {"decode_tok_s": 150}, {"unsupported"
             {"llama.cpp": SLOW, "llama.cpp-cpu-share": FAST, "freetoken": SLOW},
             ["llama.cpp: 50; with a CPU share: 150; FreeToken: 50", "2.00", "no"],
         ),
+        ({"llama.cpp": SLOW | {"layers": 9}}, ["llama.cpp: 50 (9 layers); FreeToken: not run", "", ""]),
         ({"llama.cpp": SLOW}, ["llama.cpp: 50; FreeToken: not run", "6.00", "unsure"]),
         ({"llama.cpp": SLOW, "freetoken": {"error": "x"}}, ["llama.cpp: 50; FreeToken: failed (x)", "6.00", "unsure"]),
         (

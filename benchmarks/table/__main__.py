@@ -23,8 +23,10 @@ from greenroom.hardware.probe import probe
 
 from .report import markdown
 from .rows import all_rows
-from .runner import Runner, read_results
+from .runner import Run, Runner, read_results
 from .runs import PEERS, QUANTS, all_runs
+
+ENGINES = ["greenroom", *PEERS]
 
 
 def program(text: str) -> Path:
@@ -41,6 +43,12 @@ def existing(text: str) -> Path:
 
 def matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_due(run: Run, saved: dict | None, redo: list[str]) -> bool:
+    if saved is None or saved["layers"] != run.layers:
+        return True
+    return matches(run.name, redo) or ("error" in saved and "failed" in redo)
 
 
 def arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -65,7 +73,8 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--limit", type=float, default=180, help="seconds for a run to load, and as many to be timed")
     add("--llama-server", type=program, help="a CUDA build with the expert cache")
     add("--freetoken-python", type=program, help="a Python that has FreeToken")
-    add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: each peer in both of its modes")
+    add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="default: all, so each peer in two modes")
+    add("--layers", type=int, help="cut every stand-in but Flash-Next's to at most this many, to save time")
     add("--granite", nargs="+", type=existing, default=[], metavar="GGUF", help="real files, for the CPU rows")
     add("--llama-cpp-avx2", type=existing, metavar="FOLDER", help="llama-cpp-python's libraries, built for AVX2 alone")
     args = parser.parse_args(argv)
@@ -83,10 +92,9 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = arguments(argv)
     rows, results = [row for row in all_rows() if matches(row.name, args.rows)], read_results(args.results)
-    failed = {name for name, result in results.items() if "error" in result and "failed" in args.redo}
-    kept = {name for name in results if not matches(name, args.redo)} - failed
-    wanted = {run for row in rows for run in row.runs} - kept
-    if args.seconds and (runs := [run for run in all_runs(args) if run.name in wanted]):
+    needed = {run for row in rows for run in row.runs}
+    runs = [run for run in all_runs(args) if run.name in needed and run.engine in args.engines]
+    if args.seconds and (runs := [run for run in runs if is_due(run, results.get(run.name), args.redo)]):
         hardware = probe()
         if any(run.standin for run in runs):
             if not hardware.gpus:

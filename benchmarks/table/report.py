@@ -17,7 +17,8 @@ def cell(figure: Figure, results: dict[str, dict]) -> str:
         return "not run"
     if figure.key not in result:
         return result.get("unsupported") or f"failed ({result['error'][:120]})"
-    return number(result[figure.key]) + " (miscounted)" * (not result.get("counted_right", True))
+    cut = f" ({result['layers']} layers)" if result.get("layers") else ""
+    return number(result[figure.key]) + cut + " (miscounted)" * (not result.get("counted_right", True))
 
 
 def in_doubt(figure: Figure, results: dict[str, dict]) -> bool:
@@ -32,7 +33,8 @@ def cells(row: Row, results: dict[str, dict]) -> list[str]:
 
     ours, ratio, met, predicted = value(row.figure), "", "", ""
     base = max(filter(None, map(value, row.beside)), default=None) if row.beside else row.target
-    if ours and base:
+    cuts = {results[figure.run].get("layers") for figure in (row.figure, *row.beside) if value(figure)}
+    if ours and base and len(cuts) == 1:
         ratio, wanted = f"{ours / base:.2f}", row.target if row.beside else 1
         if wanted:
             doubts = any(in_doubt(figure, results) for figure in (row.figure, *row.beside))

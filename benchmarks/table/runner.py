@@ -27,6 +27,11 @@ class Standin:
     name: str
     writer: Callable[[Path], list[object]]  # the command that writes it there, with any other files beside it
     nbytes: Callable[[], int]
+    layers: int | None = None  # if it was asked to have fewer
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}-{self.layers}.gguf" if self.layers else f"{self.name}.gguf"
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class Run:
     loads: Literal["beside the writer", "beside other peers", "alone"] = "beside the writer"
     environment: dict[str, str] = field(default_factory=dict)
     variant_of: str = ""  # the run of the same peer, after which it is known whether that reads the file
+    engine: str = "greenroom"
+
+    @property
+    def layers(self) -> int | None:
+        return self.standin and self.standin.layers
 
 
 def has_loaded(lines: Lines) -> bool:
@@ -102,10 +112,10 @@ class Runner:
                 self._time(batch, path)
 
     def _given(self, standin: Standin) -> Path | None:
-        return path if (path := self._folder / f"{standin.name}.gguf").exists() else None
+        return path if (path := self._folder / standin.file_name).exists() else None
 
     def _own(self, standin: Standin) -> Path:
-        return self._scratch / standin.name / f"{standin.name}.gguf"
+        return self._scratch / standin.name / standin.file_name
 
     def _start_writer(self, standin: Standin) -> None:
         self._own(standin).parent.mkdir(parents=True)
@@ -158,7 +168,7 @@ class Runner:
         return True
 
     def _save(self, run: Run, result: dict) -> None:
-        self.results[run.name] = result | {"machine": self._machine}
+        self.results[run.name] = result | {"machine": self._machine, "layers": run.layers}
         with atomic_write(self._path) as partial:
             partial.write_text(json.dumps({"format": FORMAT, "runs": self.results}, indent=1))
         self._log(f"{run.name}: " + ", ".join(f"{name} {value}" for name, value in result.items() if name != "log"))

@@ -92,11 +92,16 @@ def _flash_next(name: str, mix: str, gigabytes: int) -> Standin:
     return Standin(name, lambda path: _module("standin", path, "--mix", mix, *_draft(path)), lambda: gigabytes * 10**9)
 
 
-def _family(name: str) -> Standin:
-    def nbytes():
-        return sum(tensor.nbytes for tensor in tensors(FAMILIES[name], *FAMILIES[name].header()))
-
-    return Standin(name, lambda path: _module("standin", path, "--family", name), nbytes)
+def _family(name: str, most_layers: int | None) -> Standin:
+    family, layers = FAMILIES[name], None
+    if most_layers and most_layers < (family.cut or family.sizes.layers):
+        layers = max((count for count in family.layer_counts if count <= most_layers), default=family.layer_counts[0])
+    return Standin(
+        name,
+        lambda path: _module("standin", path, "--family", name, *["--layers", layers] * bool(layers)),
+        lambda: sum(tensor.nbytes for tensor in tensors(family, *family.header(layers))),
+        layers,
+    )
 
 
 def _standard(standin: Standin, name: str, args: Namespace, *flags: str) -> Run:
@@ -132,10 +137,10 @@ def _peers(standin: Standin, cached: str, args: Namespace) -> Iterator[Run]:
         ("llama.cpp-cpu-share", args.llama_server, llama("--cpu-share", CPU_SHARE)),
         ("freetoken-hybrid", args.freetoken_python, freetoken("moe_strategy=hybrid")),
     ):
-        if program and peer in args.peers:
+        if program:
             loads = "alone" if peer == "freetoken-hybrid" else "beside other peers"  # it times the RAM as it loads
             base = f"{standin.name}/{VARIANTS[peer]}" if peer in VARIANTS else ""
-            yield Run(f"{standin.name}/{peer}", standin, command, peer_figures, loads, variant_of=base)
+            yield Run(f"{standin.name}/{peer}", standin, command, peer_figures, loads, variant_of=base, engine=peer)
 
 
 def _cpu(args: Namespace) -> Iterator[Run]:
@@ -167,7 +172,7 @@ def all_runs(args: Namespace) -> Iterator[Run]:
     )
     yield _acted(_flash_next(MIX, "IQ3_XXS", 50), "5070", "5070", args.repeats, [])
     for name in DENSE, *MOE_FAMILIES:
-        own, cached = _family(name), "all" if name == DENSE else "25%"
+        own, cached = _family(name, args.layers), "all" if name == DENSE else "25%"
         yield _standard(own, "card", args, cached)
         yield from (_acted(own, pc, pc, args.repeats, []) for pc in PCS if name != DENSE)
         yield from (run for run in _peers(own, cached, args) if name != DENSE or run.name.endswith("llama.cpp"))
