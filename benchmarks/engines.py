@@ -59,10 +59,10 @@ def side_by_side():
         made.is_shared = in_ram.all()
         return made
 
-    def host_copies(model, loader, memory, progress):
+    def host_copies(model, loader, memory):
         if not loader.is_shared:
-            return HostCopies(model, loader, memory, progress)
-        shared[:] = shared or [HostCopies(model, loader, gpu, progress)]
+            return HostCopies(model, loader, memory)
+        shared[:] = shared or [HostCopies(model, loader, gpu)]
         return shared[0]
 
     with (

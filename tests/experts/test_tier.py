@@ -349,7 +349,7 @@ def test_loading_reports_progress_and_lets_go_of_the_file_as_it_goes(mixed, monk
     monkeypatch.setattr(host_copies.paging, "release", held.discard)
     monkeypatch.setattr("greenroom.experts.tier._FIRST_FILL_CHUNK", 4)
     settings = Settings(ram_mode=mode, expert_cache=slots)
-    ExpertTier(mixed, settings, RamSlots(), lambda stage, done, total: stages.update({stage: done / total}))
+    ExpertTier(mixed, settings, RamSlots()).load(lambda stage, done, total: stages.update({stage: done / total}))
     assert (max(most_held), len(held)) == ((1, 0) if is_released else (LAYERS, LAYERS))
     assert stages == {"Filling the expert cache": 1} | ({"Loading experts into RAM": 1} if mode == "resident" else {})
 

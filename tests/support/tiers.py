@@ -24,7 +24,9 @@ def mixed_model(folder):
 
 
 def tier_for(model, memory=None, executor=None, **chosen):
-    return ExpertTier(model, Settings(**chosen), memory or SpoilingSlots(), executor=executor)
+    tier = ExpertTier(model, Settings(**chosen), memory or SpoilingSlots(), executor=executor)
+    tier.load()
+    return tier
 
 
 class LateCopies(Executor):

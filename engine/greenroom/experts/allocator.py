@@ -81,6 +81,10 @@ class SlotAllocator:
         table[:], sources[:] = self.table, self.sources
         self.table, self.sources = table, sources
 
+    def find_sources(self) -> None:
+        """Once the host copies are pinned."""
+        self._update_sources(np.flatnonzero(self.slot_of == NONE))
+
     def having(self, role: Role, slots: range) -> Integers:
         found: Integers = (self.role[slots.start : slots.stop] == role.value).nonzero()[0]
         return found + slots.start

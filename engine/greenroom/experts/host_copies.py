@@ -1,6 +1,6 @@
 """An expert's host copy is its place in RAM: the CPU computes from it, and copies to a slot start from it.
 
-This file pins host copies and knows their addresses. The allocator knows which expert is in which.
+This file knows the host copies' addresses. The allocator knows which expert is in which.
 """
 
 from collections.abc import Iterator
@@ -22,10 +22,10 @@ NONE = -1
 class HostCopies:
     """Experts are numbered `layer * experts_per_layer + index`. One without a host copy is read from the file.
 
-    A host copy is laid out as a slot is, so that a swap is one transfer. RAM is pinned layer by layer.
+    A host copy is laid out as a slot is, so that a swap is one transfer. None may be read before `await_loading`.
     """
 
-    def __init__(self, model: Model, loader: HostLoader, memory: SlotMemory, progress: Progress) -> None:
+    def __init__(self, model: Model, loader: HostLoader, memory: SlotMemory) -> None:
         self._model = model  # keeps the file mapped
         self._per_layer = model.experts_per_layer
         self._sizes = np.array([layout.sizes for layout in layouts(model)], np.int64)
@@ -38,11 +38,47 @@ class HostCopies:
         self.addresses = self._by_expert.reshape(len(model.layers), self._per_layer, 3)
         """Of each expert's gate, up and down."""
 
-        self.notices: list[str] = []
-        self.is_complete = True  # every host copy that was asked for exists
+        self._loading = list(zip(loader.stores, loader.pin(memory), strict=True))
         self.stores: list[NDArray[np.uint8]] = []
-        self.first_experts, self.starts, self._pinned_at = self._pin(loader, memory, progress)
-        self.move(self.first_experts, np.arange(len(self.starts)))
+        experts: list[int] = []
+        starts: list[int] = []
+        missing_bytes = 0
+        for layer, part, _, rows in loader.stores:
+            if rows is None:
+                missing_bytes += len(part) * layouts(model)[layer].nbytes
+                continue
+            self.stores.append(rows)
+            experts += (layer * self._per_layer + part).tolist()
+            starts += range(rows.ctypes.data, rows.ctypes.data + rows.nbytes, rows.shape[1])
+        self.first_experts, self.starts = np.array(experts, np.int64), np.array(starts, np.int64)
+        self._pinned_at = np.zeros(len(starts) + 1, np.int64)  # for the device, or 0. The last is for NONE
+        self.move(self.first_experts, np.arange(len(starts)))
+        self.is_complete = not missing_bytes  # every host copy that was asked for exists
+        missing = f"There was no RAM for {missing_bytes / 2**20:,.0f} MiB of the experts, so they stay in the file."
+        self.notices = [missing] if missing_bytes else []
+
+    def has_sources(self) -> bool:
+        """Whether a step will find any expert to fetch. It waits until the first store is pinned."""
+        if self._reaches_pageable:
+            return bool(self.stores) or not self.disk
+        return bool(self._pinned_at.any()) or any(pinned.result() for store, pinned in self._loading if store.is_to_pin)
+
+    def await_loading(self, progress: Progress) -> None:
+        done = unpinned_bytes = 0
+        for (_, _, is_to_pin, rows), pinned in self._loading:
+            if rows is None:
+                continue
+            seen_at = pinned.result()
+            unpinned_bytes += rows.nbytes if is_to_pin and not seen_at else 0
+            if seen_at := rows.ctypes.data if self._reaches_pageable else seen_at:
+                self._pinned_at[done : done + len(rows)] = seen_at + np.arange(len(rows)) * rows.shape[1]
+            progress("Loading experts into RAM", done := done + len(rows), len(self.starts))
+        self._loading = []
+        if unpinned_bytes:
+            self.notices.append(
+                f"The system would not pin (page-lock) {unpinned_bytes / 2**20:,.0f} MiB of the experts. "
+                "They work, but may be slower to reach."
+            )
 
     @property
     def replace_file(self) -> bool:
@@ -102,33 +138,3 @@ class HostCopies:
 
     def lengths(self, experts: Integers) -> Integers:
         return self._lengths[experts // self._per_layer]
-
-    def _pin(self, loader: HostLoader, memory: SlotMemory, progress: Progress) -> tuple[Integers, Integers, Integers]:
-        """Each host copy's expert, its address, and its address for the device or 0. The last ends in a 0 for NONE."""
-        experts: list[int] = []
-        starts: list[int] = []
-        pinned_at: list[int] = []
-        unpinned_bytes = missing_bytes = 0
-        for layer, part, pins, store in loader.stores():
-            if store is None:
-                missing_bytes += len(part) * layouts(self._model)[layer].nbytes
-                continue
-            self.stores.append(store)
-            seen_at = memory.pin(store) if pins else None
-            unpinned_bytes += store.nbytes if pins and not seen_at else 0
-            seen_at = store.ctypes.data if self._reaches_pageable else seen_at
-            experts += (layer * self._per_layer + part).tolist()
-            starts += range(store.ctypes.data, store.ctypes.data + store.nbytes, store.shape[1])
-            pinned_at += range(seen_at, seen_at + store.nbytes, store.shape[1]) if seen_at else [0] * len(store)
-            progress("Loading experts into RAM", len(experts), loader.count)
-        if missing_bytes:
-            self.is_complete = False
-            self.notices.append(
-                f"There was no RAM for {missing_bytes / 2**20:,.0f} MiB of the experts, so they stay in the file."
-            )
-        if unpinned_bytes:
-            self.notices.append(
-                f"The system would not pin (page-lock) {unpinned_bytes / 2**20:,.0f} MiB of the experts. "
-                "They work, but may be slower to reach."
-            )
-        return np.array(experts, np.int64), np.array(starts, np.int64), np.array([*pinned_at, 0], np.int64)

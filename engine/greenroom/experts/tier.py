@@ -46,11 +46,11 @@ class ExpertTier:
         model: Model,
         settings: Settings,
         memory: SlotMemory,
-        progress: Progress = silent,
         executor: Executor | None = None,
         first: FirstPlacement | None = None,
     ) -> None:
-        first = first or FirstPlacement(model, settings)
+        """Its addresses are final, so graphs can be recorded with them. All else waits for `load`."""
+        self._first = first = first or FirstPlacement(model, settings)
         self.counters = Counters()
         self._model, self.settings, self._memory = model, settings, memory
         layers, per_layer = len(model.layers), model.experts_per_layer
@@ -68,9 +68,8 @@ class ExpertTier:
         """Steps then leave the table as they found it, and teach the governor nothing: a prefill is under way."""
 
         counts = slots_by_size(model, settings.expert_cache)
-        with closing(first.loader):
-            self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
-            self.host_copies = HostCopies(model, first.loader, memory, progress)
+        self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
+        self.host_copies = HostCopies(model, first.loader, memory)
         addresses = [self._starts[size] + np.arange(count) * size for size, count in counts.items()]
         disk = self.host_copies.disk
         self.notices = self.host_copies.notices
@@ -78,7 +77,7 @@ class ExpertTier:
 
         self.verifier = Verifier(model, memory, self.counters) if settings.verify else None
         self.copies = CopyQueue(self.allocator, self.host_copies, memory, self.counters, self.verifier, executor)
-        self._governor = PcieGovernor(model, settings, bool(self.allocator.sources.any()))
+        self._governor = PcieGovernor(model, settings, self.host_copies.has_sources())
         exchanges = on_disk or (settings.ram_mode == "resident" and self.host_copies.is_complete)
         self.cache = Cache(
             model, settings, self.allocator, self.usage, self._governor, self.copies, self.counters, exchanges
@@ -103,7 +102,13 @@ class ExpertTier:
         self._reserved = ReservedSlots(self.allocator, slots, layer_sizes(model), bool(model.repeats))
         self._reserved.plan(self._governor.staging, self._governor.ahead_slots_for(0))
         self._to_measure: Callable[[], Measurement] | None = None
-        self._fill_first(first.ranked, progress)
+
+    def load(self, progress: Progress = silent) -> None:
+        """Waits for the host copies, and fills the cache."""
+        with closing(self._first.loader):
+            self.host_copies.await_loading(progress)
+        self.allocator.find_sources()
+        self._fill_first(self._first.ranked, progress)
 
     @property
     def adapts(self) -> bool:

@@ -13,13 +13,14 @@ from greenroom.planner.placement import Part, Placement
 from greenroom.planner.prefill_cost import STAGING_GB_S
 
 # Fitted to the Flash-Next stand-in on an H100.
-RUNTIME_SECONDS = 1.8  # importing torch, while RAM is filled
-GPU_SECONDS = 0.5  # opening it, and starting cuBLAS
-LAYER_SECONDS = 0.02  # recording a layer's CUDA graphs, and warming it up
-PIN_GB_S = 46
+RUNTIME_SECONDS = 1.3  # importing torch, while RAM is filled
+GPU_SECONDS = 0.3  # opening one
+GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.027, 0.009
+PIN_GB_S = 29
+FILL_CORE_GB_S = 1.2  # with the page faults of both ends
 FILL_PASSES = 3  # the system zeroes a host copy's pages, and the copy reads and writes
 CPU_SECONDS = 0.1
-MAP_GB_S = 10  # page faults in a file that is in RAM
+MAP_GB_S = 8  # page faults in a file that is in RAM, on a few threads
 
 
 def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float:
@@ -47,7 +48,8 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
     cached = sum(cache_bytes(part.model, part.settings.expert_cache) for part in placed.parts)
     read = dense + min(copies + cached, expert_bytes(model))
     in_ram = 0 if placed.in_mode("disk") else max(0, hardware.ram_free_bytes - copies)
-    filling_s = max(FILL_PASSES * copies / hardware.ram_gb_s, max(0, read - in_ram) / placed.disk.read_gb_s) / 1e9
+    fill_gb_s = min(hardware.ram_gb_s / FILL_PASSES, FILL_CORE_GB_S * min(hardware.physical_cores, 12))
+    filling_s = max(copies / fill_gb_s, max(0, read - in_ram) / placed.disk.read_gb_s) / 1e9
     prompt_s = tokens / prompt_tok_s(placed, disk_bytes, tokens)
     if not settings.gpus:
         return CPU_SECONDS + filling_s + (dense + expert_bytes(model) - disk_bytes) / (MAP_GB_S * 1e9) + prompt_s
@@ -55,8 +57,9 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
     staged_gb_s = min(pcie_gb_s, STAGING_GB_S, MAP_GB_S)
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
     first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
-    loading_s = max(RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus) + pinning_s, filling_s) + first_fill_s
-    return loading_s + LAYER_SECONDS * len(model.layers) + prompt_s
+    beside_s = max(pinning_s, GRAPH_LAYER_SECONDS * len(model.layers))
+    loading_s = max(RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus) + beside_s, filling_s) + first_fill_s
+    return loading_s + WARM_UP_LAYER_SECONDS * len(model.layers) + prompt_s
 
 
 def _after(placed: Placement, tokens: int) -> Placement:

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +18,7 @@ from threading import Event, Thread
 from greenroom.backends.base import Floats
 from greenroom.chat.dialect import TAGS
 from greenroom.embeddings.embedder import Embedder
-from greenroom.errors import CannotChat, LastingFault, UserError
+from greenroom.errors import CannotChat, LastingFault
 from greenroom.generation.engine import Engine
 from greenroom.generation.grammar_check import GrammarChecker
 from greenroom.generation.guided_decoding import Guide, GuideFactory
@@ -242,10 +243,13 @@ class Worker:
             report("Planning", 0, 0)
             plan = (fitting_plan if for_chat else serving_plan)(opened.model, overrides, progress=report)
             report("Loading the model", 0, 0)
-            with suppress(UserError):  # such a file still serves token ids, and says what is wrong to other requests
-                opened.tokenizer.encode("")  # builds the merge table, which the first request should not wait for
             guides = GuideFactory(opened.tokenizer, opened.model.vocab, opened.chat.stop_tokens, TAGS)
-            self.loaded = LoadedModel(opened, plan, Engine(opened.file, plan.settings, report, plan.notices), guides)
+            # This builds the merge table, which the first request should not wait for. A file whose tokenizer fails
+            # still serves token ids, and says what is wrong to other requests.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(opened.tokenizer.encode, "")
+                engine = Engine(opened.file, plan.settings, report, plan.notices)
+            self.loaded = LoadedModel(opened, plan, engine, guides)
 
         await self._call(work)
         return self.either_model()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,10 +67,28 @@ def test_a_start_can_be_given_up_at_any_stage(tiny_granite, new_gpu, last):
     assert seen[-1] == last and not loader_threads()
 
 
+def test_graphs_are_captured_while_ram_is_filled_and_no_expert_is_read_early(tiny_granite, new_gpu, monkeypatch):
+    gpu, captured, order = new_gpu(), threading.Event(), []
+    capture, copy_pieces = gpu.capture, host_loader.copy_pieces
+
+    def late_copy(pieces):
+        order.append("copied" not in order or captured.wait(5))
+        copy_pieces(pieces)
+        order.append("copied")
+
+    monkeypatch.setattr(host_loader, "_MOST_THREADS", 1)
+    monkeypatch.setattr(host_loader, "copy_pieces", late_copy)
+    gpu.capture = lambda launches: (captured.set(), capture(launches))[1]
+    model = load(tiny_granite)
+    with closing(CudaBackend(model, replace(PINNED, verify=True), gpu)) as backend:
+        assert order == [True, "copied"] * len(model.layers) and len(model.layers) > 1
+        assert backend.counters.verified_ok and not backend.counters.verified_bad
+
+
 def test_closing_a_loader_drops_the_layers_that_it_has_not_begun(tmp_path, monkeypatch):
     model, begun, released = load(write_tiny(tmp_path / "model.gguf", "granitemoe", layers=6)), [], threading.Event()
     monkeypatch.setattr(host_loader, "_MOST_THREADS", 1)
     monkeypatch.setattr(host_loader, "copy_pieces", lambda pieces: (begun.append(pieces), released.wait(1)))
     with closing(host_loader.HostLoader(model, np.ones(model.expert_count, np.bool_), None, None, 0)) as loader:
-        loader._filling[-1].add_done_callback(lambda _: released.set())  # as it is cancelled
-    assert len(begun) <= 3  # one layer's gate, up and down
+        loader._filling[-1][-1].add_done_callback(lambda _: released.set())  # as it is cancelled
+    assert len(begun) <= 1

@@ -66,7 +66,8 @@ class CpuBackend:
         self._model, self._settings = model, settings
         self._pool = Pool(settings.pool_workers, settings.cpu_isa)
         memory = RamSlots(settings.link_limit)
-        self._tier = ExpertTier(model, settings, memory, progress)
+        self._tier = ExpertTier(model, settings, memory)
+        self._tier.load(progress)
         self._slots = np.zeros_like(self._tier.table)  # those that the running pass may read
         self._layers = np.array(model.visits)[:, None, None]
         self._weights = NativeWeights(model, self._tier, self._slots)

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from math import prod
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,6 +105,7 @@ class CudaGpu:
         self._registered: list[NDArray[np.uint8]] = []
         self._shared: list[NDArray[np.uint8]] = []  # launches hold only addresses
         self._pinned_edges = np.empty(0, np.int64)  # sorted starts and ends of the arrays in those two lists
+        self._noting = Lock()
         with self.working():
             # A step cannot do without shared RAM, so it is pinned before the host copies use up the system's limit.
             self._spare = self._allocate_pinned(_SHARED_BYTES)
@@ -173,6 +175,7 @@ class CudaGpu:
 
     def pin(self, store: NDArray[np.uint8]) -> int | None:
         """On Windows and in WSL the GPU finds registered RAM at another address than the CPU does."""
+        checked(driver.cuCtxSetCurrent(self._context))  # it has a thread of its own
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
         if driver.cuMemHostRegister(store.ctypes.data, store.nbytes, flags)[0]:
             return None
@@ -302,7 +305,8 @@ class CudaGpu:
         return store
 
     def _note_pinned(self, store: NDArray[np.uint8]) -> None:
-        self._pinned_edges = np.sort([*self._pinned_edges, store.ctypes.data, store.ctypes.data + store.nbytes])
+        with self._noting:
+            self._pinned_edges = np.sort([*self._pinned_edges, store.ctypes.data, store.ctypes.data + store.nbytes])
 
     def _wait(self, wait: Callable[[float], bool]) -> None:
         self._refuse_if_stuck()

@@ -52,9 +52,9 @@ class CudaStage:
         """The second part. `inbox` is the `outbox` of the stage before."""
         model, settings, gpu, loaded = self.model, self._settings, self.gpu, self._loaded
         with gpu.working():
-            self.tier = ExpertTier(model, settings, gpu, progress, first=first)
+            cleanup.callback(first.loader.close)  # before the GPU, whose driver it pins with
+            self.tier = ExpertTier(model, settings, gpu, first=first)
             cleanup.callback(self.tier.close)
-            loaded.weights.await_copies(progress)
             if self._share:
                 self._share.find_experts_at(self.tier.host_copies.addresses)
             self.elastic = ElasticCache(model, settings, self.tier, self.states, gpu)
@@ -62,7 +62,9 @@ class CudaStage:
             self.prefill = Prefill(loaded, self.tier, self.elastic, self._share, self._ops.prefill)
             decoder = LastDecoder if model.has_head else Decoder
             self.decoder = decoder(loaded, self.states, self.tier, self._pool, self._ops.decode, (inbox, self.outbox))
-            self.decoder.capture(progress)
+            self.decoder.capture(progress)  # while RAM is filled and pinned
+            self.tier.load(progress)
+            loaded.weights.await_copies(progress)
 
     def start(self) -> None:
         """After the warm-up, which is not counted."""
