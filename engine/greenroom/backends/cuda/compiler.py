@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from threading import Lock
 
 from cuda.bindings import nvrtc
 
@@ -15,6 +16,7 @@ from greenroom.native.cuda_sources import source_folder
 from greenroom.paths import data_home
 
 _CACHE_FORMAT = "1"
+_IMPORTING = Lock()  # cuda.core replaces itself as it is imported, and a second thread would find it empty
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
@@ -26,7 +28,8 @@ class Cubin:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Cubin:
     """`architecture` is like "sm_86". Needs no GPU, and may run on many threads at once."""
-    from cuda.core import Program, ProgramOptions  # slow to import, and most starts compile nothing
+    with _IMPORTING:
+        from cuda.core import Program, ProgramOptions  # slow to import, and most starts compile nothing
 
     source = _source(source_folder() / f"{kernel.file}.cuh")
     options = ProgramOptions(name=f"{kernel.file}.cu", arch=architecture, std="c++17", fma=False)
