@@ -109,7 +109,8 @@ def serving(command: list[str]):
             text = log.read()
             if unknown := re.search(r"unknown model architecture: '(.*?)'", text):
                 say(unsupported=f"reads no {unknown[1]} GGUF")
-            complaint = re.search(r"(error\b|\w+\.(cu|cuh|c|cpp):\d+: ).*", text)
+            # A line of the log's level "error", or an abort.
+            complaint = re.search(r"((?<=\d E )|\w+\.(cu|cuh|c|cpp):\d+: ).*", text)
             raise SystemExit(f"{text[-3000:]}\n{complaint[0] if complaint else error}") from error
         finally:
             server.kill()

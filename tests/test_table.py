@@ -248,7 +248,7 @@ def test_llama_cpp_gets_the_bytes_of_its_share_of_the_experts(tmp_path):
 
 def test_a_server_that_does_not_know_the_model_says_so(capsys):
     complaint = "error loading model: unknown model architecture: 'flint'"
-    code = f"print('loading'); print({complaint!r}); print('exiting')"
+    code = f"print('loading'); print('0.00.784.016 E', {complaint!r}); print('exiting')"
     with pytest.raises(SystemExit) as stop, serving([sys.executable, "-S", "-c", code]):
         pass
     assert str(stop.value).splitlines()[-1] == complaint
