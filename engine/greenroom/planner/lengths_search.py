@@ -21,7 +21,7 @@ from greenroom.planner.context_length import (
     Outcome,
     choose_lengths,
 )
-from greenroom.planner.cost_model import LONG_PROMPT_TOKENS, decode_tok_s, prompt_tok_s
+from greenroom.planner.cost_model import LONG_PROMPT_TOKENS, PROMPT_TOKENS, decode_tok_s, prompt_tok_s
 from greenroom.planner.kv_cache import RESIDENT_TOKENS, WHOLE_TOKENS, follow_up_bytes, is_sparse
 from greenroom.planner.placement import placement_of
 from greenroom.planner.plans import Plan
@@ -134,10 +134,11 @@ class LengthSearch:
         if not tried.fits:
             return Outcome(0)
         settings, placed = tried.settings, placement_of(self.hardware, self.model, tried.settings)
+        prompts = PROMPT_TOKENS, LONG_PROMPT_TOKENS
         return Outcome(
             decode_tok_s(placed.at_full_context(), tried.disk_bytes),
             tried.expected_decode_tok_s,
-            2 / (1 / tried.expected_prompt_tok_s + 1 / prompt_tok_s(placed, tried.disk_bytes, LONG_PROMPT_TOKENS)),
+            2 / sum(1 / prompt_tok_s(placed, tried.disk_bytes, tokens, attends=False) for tokens in prompts),
             all_cached=self._kind == "cuda" and settings.expert_cache == self.model.expert_count,
             pinned=self._kind == "cuda" and settings.ram_mode != "mmap",
             from_disk=tried.disk_bytes > 0,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from greenroom.models.blocks import Model
+from greenroom.models.mixer_blocks import Attention
 from greenroom.models.per_model import per_model
 from greenroom.planner import cuda_memory, rates
 from greenroom.planner.memory import dense_bytes, expert_bytes
@@ -14,7 +15,7 @@ OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
 HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
-WORKER_GFLOPS = 75  # of one thread, on the CPU backend
+WORKER_GFLOPS, ATTENTION_GFLOPS = 110, 50  # of one thread of the CPU backend, with AVX2
 
 
 def pieces(tokens: int, most: int) -> list[tuple[int, int]]:
@@ -43,15 +44,29 @@ def prefill_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
     return max(pipelined_s, spans * (direct_s + paging_s)) if spans > 1 else pipelined_s
 
 
+def attention_s(placed: Placement, tokens: int) -> float:
+    """What attention over the prompt adds to `prefill_s`. On a GPU it is left out."""
+    model, part = placed.model, placed.parts[0]
+    if part.settings.device != "cpu":
+        return 0
+    blocks = [layer.mixer for layer in model.all_layers if isinstance(layer.mixer, Attention)]
+    attended = sum(block.heads * block.head_size * block.attended_tokens(tokens // 2) for block in blocks)
+    return tokens * 4 * attended * rates.passes(model) / (ATTENTION_GFLOPS * 1e9 * _cpu_speedup(part))
+
+
+def _cpu_speedup(part: Part) -> float:
+    return min(part.settings.pool_workers, part.hardware.physical_cores) * rates.isa_speedup(part)
+
+
 def _on_cpu_s(part: Part, disk_s: float, tokens: int) -> float:
     hardware, model, settings = part
-    threads, flops = min(settings.pool_workers, hardware.physical_cores), 2 * sum(_values(model))
+    token_s = 2 * sum(_values(model)) / (WORKER_GFLOPS * 1e9 * _cpu_speedup(part))
     gb_s = rates.REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
     dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
     for chunk, count in pieces(tokens, settings.prefill):
         asked = _share_over(model, chunk, 0)
         read_s = (dense + asked * experts) / (gb_s * 1e9) + asked * disk_s
-        seconds += count * (read_s + chunk * flops / (threads * WORKER_GFLOPS * 1e9))
+        seconds += count * (read_s + chunk * token_s)
     return seconds
 
 

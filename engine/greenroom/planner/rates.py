@@ -7,8 +7,10 @@ from greenroom.planner.memory import GIB
 from greenroom.planner.placement import Part
 
 VRAM_EFFICIENCY = 0.9  # of the rated peak
-WORKER_GB_S = 6.7  # packed weights that one thread multiplies
-CODEBOOK_WORKER_GB_S = 4.3  # the same for IQ1, IQ2 and IQ3, as measured with AVX2 on Zen 3
+WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
+CODEBOOK_WORKER_GB_S = 4.3  # except IQ1, IQ2 and IQ3
+AVX512_SPEEDUP = 1.5
+WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.85  # a thread reads that fast, or this much of its share of the RAM's bandwidth
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
@@ -20,8 +22,17 @@ def vram_gb_s(gpu: Gpu) -> float:
 
 def pool_gb_s(part: Part, rows: float = 1) -> float:
     """Of the CPU threads together, with so many rows for each expert."""
-    threads = min(part.settings.pool_workers, part.hardware.physical_cores)
-    return min(part.hardware.ram_gb_s, threads * _worker_gb_s(part.model) / (1 + POOL_ROW_COST * (rows - 1)))
+    hardware = part.hardware
+    threads = min(part.settings.pool_workers, hardware.physical_cores)
+    reads = max(WORKER_GB_S, RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores)
+    each = min(reads, isa_speedup(part) * _avx2_gb_s(part.model))
+    return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
+
+
+def isa_speedup(part: Part) -> float:
+    """Of the CPU's kernels over AVX2's, which stand for a CPU that is not known."""
+    isa = part.settings.cpu_isa or (part.hardware.cpu_isas or ("avx2",))[-1]
+    return AVX512_SPEEDUP if isa == "avx512" else 1
 
 
 def paging_gb_s(disk: Disk) -> float:
@@ -34,7 +45,10 @@ def passes(model: Model) -> float:
 
 
 @per_model
-def _worker_gb_s(model: Model) -> float:
+def _avx2_gb_s(model: Model) -> float:
     matrices = [matrix for layer in model.layers for matrix in layer.moe.experts.matrices]
-    seconds = sum(m.matrix_bytes / (CODEBOOK_WORKER_GB_S if m.type.has_codebook else WORKER_GB_S) for m in matrices)
-    return sum(matrix.matrix_bytes for matrix in matrices) / seconds
+    seconds = sum(
+        m.matrix_bytes / (CODEBOOK_WORKER_GB_S * 1e9) if m.type.has_codebook else m.rows * m.columns / WORKER_WEIGHTS
+        for m in matrices
+    )
+    return sum(matrix.matrix_bytes for matrix in matrices) / seconds / 1e9
