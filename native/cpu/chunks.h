@@ -7,6 +7,7 @@ enum {
     GR_CHUNK_BYTES = 6144,  // half a microsecond of one core's bandwidth, and several times what it can have in flight
     GR_MAX_CHUNK_ROWS = 128,
     GR_LONG_JOB_BYTES = 400000,  // for each thread
+    GR_SMALL_PAGE = 4096,
 };
 
 typedef struct {
@@ -55,6 +56,12 @@ static inline void gr_chunk_claim_outputs(const gr_product *product) {
     for (int i = 0; i < product->count; i++)
         for (int row = 0; row < product->rows; row += GR_LINE / sizeof(float))
             gr_prefetch_to_write(product->out[i] + row);
+}
+
+// Starts the page walks of the bytes ahead all at once. Without huge pages, the kernel's prefetches wait for each.
+static inline void gr_chunk_walk_pages(const gr_chunks *chunks, const gr_product *product) {
+    for (size_t at = 0; at < product->rows * chunks->row_bytes; at += GR_SMALL_PAGE)
+        __builtin_prefetch(product->ahead + at, 0, 2), __builtin_prefetch(product->ahead + at + GR_LINE, 0, 2);
 }
 
 // For a chunk that nothing has prefetched: asks for its lines all at once, rather than as the kernel reaches them.

@@ -36,6 +36,7 @@ static void activate_chunk(void *argument, gr_worker *worker, int item) {
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, job->gate_kernel->form, &job->x, rows, &product);
     gr_chunk_claim_outputs(&product);
+    gr_chunk_walk_pages(&job->gate, &product);
     job->gate_kernel->multiply(&product);
     gr_product_scale(pass->scales, &product);
     gr_chunk_add_bias(&job->gate, pass->gate_bias, chunk, &product);
@@ -44,6 +45,7 @@ static void activate_chunk(void *argument, gr_worker *worker, int item) {
     product.ahead = after_up(job, worker);
     for (int i = 0; i < pass->count; i++) product.out[i] = up[i];
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, job->up_kernel->form, &job->x, rows, &product);
+    gr_chunk_walk_pages(&job->up, &product);
     job->up_kernel->multiply(&product);
     gr_product_scale(pass->scales ? pass->scales + 1 : NULL, &product);
     gr_chunk_add_bias(&job->up, pass->up_bias, chunk, &product);
@@ -66,6 +68,7 @@ static void down_chunk(void *argument, gr_worker *worker, int item) {
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, job->down_kernel->form, &job->inner, rows, &product);
     gr_chunk_claim_outputs(&product);
+    gr_chunk_walk_pages(&job->down, &product);
     job->down_kernel->multiply(&product);
     gr_product_scale(pass->scales ? pass->scales + 2 : NULL, &product);
     gr_chunk_add_bias(&job->down, pass->down_bias, chunk, &product);

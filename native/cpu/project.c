@@ -46,6 +46,7 @@ static void project_chunk(void *argument, gr_worker *worker, int item) {
     }
     gr_inputs_take(&worker->held, worker->scratch, job->kernels, kernel->form, &job->x, rows, &product);
     gr_chunk_claim_outputs(&product);
+    gr_chunk_walk_pages(&found->chunks, &product);
     kernel->multiply(&product);
     gr_product_scale(found->projection.scale, &product);
     gr_chunk_add_bias(&found->chunks, found->projection.bias, chunk, &product);
