@@ -4,14 +4,15 @@
 
 Needs llama-cpp-python, with LLAMA_CPP_LIB_PATH at a build for the same instruction set. Both engines stay loaded and
 take turns at the same tokens. llama.cpp repacks its weights, and runs with and without flash attention: the faster
-counts. A turn's decode speed is that of its median token, and each figure is the median of the turns. `decode_gb_s` is
-the weights that our decoding reads, and `ram_gb_s` what as many threads can read at all.
+counts. Each figure is a median. `decode_gb_s` is the weights that our decoding reads, and `ram_gb_s` what as many
+threads can read at all. On a busy PC use one thread: a preempted one holds up llama.cpp's others far more than ours.
 """
 
 import argparse
 import json
 import time
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
 from greenroom.planner.decode_cost import routed_bytes
 from greenroom.weights.gguf import GgufFile
 from tests.support.feeding import load, opened
+
+STEPS = 8  # that an engine decodes before it is the next one's turn
 
 
 def our_feed(backend, model):
@@ -37,14 +40,15 @@ def our_feed(backend, model):
     return feed
 
 
-def speeds(feed, tokens, prompt):
+def rate(feed, tokens, edges):
+    """Of the median call."""
     time.sleep(0.05)  # for the other engine's threads to stop spinning
-    times = [time.perf_counter()]
-    for stop in range(prompt, len(tokens) + 1):
-        feed(tokens, 0 if stop == prompt else stop - 1, stop)
-        times.append(time.perf_counter())
-    prefill, *steps = np.diff(times)
-    return prompt / prefill, 1 / np.median(steps)
+    rates = []
+    for start, stop in pairwise(edges):
+        began = time.perf_counter()
+        feed(tokens, start, stop)
+        rates.append((stop - start) / (time.perf_counter() - began))
+    return np.median(rates)
 
 
 def bytes_a_token(path, model):
@@ -62,17 +66,25 @@ def compare(path, options):
         opened(model, max_context=total, **settings) as backend,
     ):
         tokens = plain.tokenize((Path(__file__).parents[1] / "docs/architecture.md").read_bytes(), total)
-        feeds, turns, ram = (our_feed(backend, model), plain.feed, flash.feed), [], []
+        feeds, timed, ram = (our_feed(backend, model), plain.feed, flash.feed), {"prefill": [], "decode": []}, []
         for feed in feeds:
-            speeds(feed, tokens[:33], 32)  # brings the weights in
+            rate(feed, tokens, (0, 32, 33))  # brings the weights in
         for _ in range(options.turns):
-            turns.append([speeds(feed, tokens, options.prompt) for feed in feeds])
+            timed["prefill"].append([rate(feed, tokens, (0, options.prompt)) for feed in feeds])
+            for first in range(options.prompt, total, STEPS):
+                edges = range(first, min(first + STEPS, total) + 1)
+                timed["decode"].append([rate(feed, tokens, edges) for feed in feeds])
             ram.append(measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES))
-    ours, *peers = np.median(turns, 0)
     line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}
-    for work, our, their in zip(("prefill", "decode"), ours, np.max(peers, 0), strict=True):
-        line[work] = {"greenroom": round(our, 1), "llama_cpp": round(their, 1), "ratio": round(our / their, 2)}
-    return line | {"decode_gb_s": round(ours[1] * bytes_a_token(path, model) / 1e9, 1), "ram_gb_s": np.median(ram)}
+    for work, rates in timed.items():
+        ours, *peers = np.median(rates, 0)
+        line[work] = {
+            "greenroom": round(ours, 1),
+            "llama_cpp": round(max(peers), 1),
+            "ratio": round(ours / max(peers), 2),
+        }
+    decode_gb_s = line["decode"]["greenroom"] * bytes_a_token(path, model) / 1e9
+    return line | {"decode_gb_s": round(decode_gb_s, 1), "ram_gb_s": round(np.median(ram), 1)}
 
 
 def main():
