@@ -242,8 +242,8 @@ class Settings:
         int,
         About(
             "Cache",
-            "The most swaps in a round, counting experts that are kept after a fetch. A prefill may keep as many "
-            "as its tokens would have had. With 0 the cache is static.",
+            "The most experts that a round copies into the cache, besides those that it keeps after a fetch. A "
+            "prefill may keep as many as its tokens would have had. With 0 the cache is static.",
             limits=(0, 1_000_000),
             planned="160, or fewer if PCIe cannot carry them",
         ),

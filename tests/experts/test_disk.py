@@ -93,7 +93,7 @@ def test_the_look_ahead_starts_reads_that_are_then_used(flash):
 def test_ram_and_the_cache_hold_different_experts(flash):
     path, settings, _ = flash
     model = load(path)
-    settings = replace(settings, ram_mode="disk", ram_cache=room_for(model, 32), expert_cache=32)
+    settings = replace(settings, ram_mode="disk", ram_cache=room_for(model, 32), expert_cache=32, adapt_decay=0.8)
     _, counters, tier = reply(path, settings, 60)
     assert counters.swaps > 20 and tier["ram_cache"]["in_ram_and_vram"] <= 8
     assert tier["ram_cache"]["on_disk"] <= model.expert_count - 52

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from greenroom.experts import prefill
-from greenroom.experts.allocator import Leases, Role
+from greenroom.experts.allocator import Leases, Role, SlotAllocator
 from greenroom.experts.host_copies import NONE
 from greenroom.experts.layout import layouts
 from tests.support.tiers import (
@@ -175,5 +175,6 @@ def test_a_slot_holds_only_its_expert(mixed, scenario):
 def test_without_leases_it_does_not(mixed, scenario, monkeypatch):
     monkeypatch.setattr(Leases, "take", lambda self, places: None)
     monkeypatch.setattr(Leases, "give_back", lambda self, places: None)
+    monkeypatch.setattr(SlotAllocator, "_require", lambda *_: None)  # or it may notice before any bytes are spoilt
     with pytest.raises(AssertionError, match="other bytes"):
         scenario(mixed)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import replay, replay_tier
-from greenroom.experts.policy import DecayedLfu
+from greenroom.experts.policy import USED_AGAIN, DecayedLfu
 from greenroom.settings import Settings
 
 DEFAULTS = Settings()
@@ -123,6 +123,26 @@ def test_the_hottest_absent_replace_the_coldest_residents():
     assert (victims.tolist(), incoming.tolist()) == ([2], [5, 6, 4])
 
 
+def test_an_expert_that_is_in_vram_needs_no_lead_and_no_share_of_the_limit():
+    usage, cached = run(DecayedLfu(1, 8, 0.95), [[0, 1, 2], [0, 3, 4, 5], [0, 7]]), ids(0, 1, 2, 6)
+    absent = all_but(8, cached)
+    assert usage.choose_swaps(cached, absent, 8)[1].tolist() == [7]
+    victims, incoming = usage.choose_swaps(cached, absent, 0, fetched=ids(3, 4))
+    assert (len(victims), victims[0], sorted(incoming)) == (2, 3, [3, 4]) and 0 not in victims
+    victims, incoming = usage.choose_swaps(cached, absent, 8, fetched=ids(3, 4, 5, 7))
+    assert (sorted(victims), incoming[0], len(set(incoming))) == ([1, 2, 3], 7, 3)
+
+
+def test_rows_of_one_step_count_for_less_than_as_many_steps():
+    usage = DecayedLfu(1, 3, 1)
+    for experts in [0, 1, 1, 2], [2]:
+        usage.note(ids(*experts))
+    assert usage.counts[0] < usage.counts[1] < USED_AGAIN < usage.counts[2]
+    noted = usage.counts.copy()
+    usage.age()
+    np.testing.assert_allclose(usage.counts, noted, rtol=1e-6)
+
+
 def test_a_vacancy_goes_only_to_an_expert_asked_for_recently():
     usage = run(DecayedLfu(1, 4, 0.95, np.float32([1e6, 0, 0, 0])), [[1]] * 100 + [[]] * 150 + [[2]])
     victims, incoming = usage.choose_swaps(ids(), all_but(4, []), 4, vacancies=4)
@@ -183,7 +203,7 @@ def test_a_profile_from_the_first_half_warms_the_second():
 
 
 def test_the_profile_adds_this_runs_uses_to_the_earlier_ones():
-    usage = run(DecayedLfu(1, 3, 0.5, np.float32([4, 0, 1])), [[1, 1], [2]])
+    usage = run(DecayedLfu(1, 3, 0.5, np.float32([4, 0, 1])), [[1], [1, 2]])
     usage.note(ids(1))
     assert usage.profile().dtype == np.float32
     assert usage.profile().tolist() == [4, 3, 2]

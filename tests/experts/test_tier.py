@@ -11,6 +11,7 @@ from greenroom.experts.dispatch import Placement
 from greenroom.experts.host_copies import NONE
 from greenroom.experts.layout import cache_bytes, host_copy_bytes, layouts, slots_by_size
 from greenroom.experts.pcie_governor import TRIAL_EVERY, PcieGovernor
+from greenroom.experts.policy import MARGIN
 from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
 from greenroom.settings import Settings
@@ -57,17 +58,15 @@ def test_a_full_cache_keeps_no_slot_for_foresight_or_fetches(mixed):
     assert not len(tier.host_copies.starts)
 
 
-@pytest.mark.parametrize(("kept", "joined"), [(1, [14, 15]), (2, [12, 13, 14, 15])])
-def test_rejected_rows_bring_no_expert_into_the_cache(mixed, kept, joined):
+def test_a_deferred_round_waits_for_its_commit_and_counts_every_row(mixed):
     tier = tier_for(mixed, expert_cache=18)
-    with tier.step(2, tentative=True) as dispatch:
+    with tier.step(2, defers_round=True) as dispatch:
         for layer in range(LAYERS):
             decide(dispatch, layer, np.int32([LAST, [12, 13]]), None)
     assert (tier.counters.expert_lookups, tier.counters.swaps) == (2 * LAYERS * USED, 0)
-    tier.reject(slice(kept, None))
     tier.commit()
     tier.synchronize()
-    assert [np.flatnonzero(row[12:]).tolist() for row in tier.table] == [[e - 12 for e in joined]] * LAYERS
+    assert tier.table[:, 12:].all()
 
 
 def test_while_steps_fetch_most_misses_a_single_use_earns_no_copy(mixed):
@@ -110,10 +109,25 @@ def test_nowait_piles_up_no_swaps_behind_slow_pcie(mixed):
     assert 0 < tier.copies.under_way() <= 2 * 2  # the last two rounds'
 
 
-def test_a_round_swaps_no_more_than_it_may(mixed):
-    tier = tier_for(mixed, expert_cache=12, adapt_swaps=2, adapt_every=3, adapt_decay=0.1, pcie_frac=0.5)
+def test_a_round_copies_no_more_than_it_may(mixed):
+    tier = tier_for(mixed, expert_cache=12, adapt_swaps=2, adapt_every=3, adapt_decay=0.1, pcie_frac=0.0)
     wander(tier, mixed, 30)
     assert 10 < tier.counters.swaps <= 2 * 10
+
+
+def test_experts_that_are_kept_after_a_fetch_do_not_count_against_the_limit(mixed):
+    tier = tier_for(mixed, expert_cache=24, adapt_swaps=1, pcie_frac=1.0)
+    first, second = (ask(tier, mixed, [0, EXPERTS - 1])[:, 1].tolist() for _ in range(2))
+    assert (first, second) == ([Placement.FETCH] * LAYERS, [Placement.SLOT] * LAYERS)
+    assert tier.counters.swaps == LAYERS
+
+
+def test_a_prefill_keeps_an_expert_that_its_last_tokens_did_not_use(mixed):
+    tier = tier_for(mixed, expert_cache=18)
+    prefill.note_routing(tier, np.broadcast_to(LAST, (1, 1, USED)))
+    stream(tier, mixed, 0, [0, 1], tokens=30)
+    tier.synchronize()
+    assert tier.usage.counts[LAST].max() < MARGIN and tier.table[0, LAST].all()
 
 
 def test_a_fetched_expert_is_kept_without_another_copy(mixed):

@@ -18,6 +18,8 @@ from greenroom.settings import Settings
 
 Integers = NDArray[np.int64]
 
+_NOBODY = np.empty(0, np.int64)
+
 
 class Cache:
     def __init__(
@@ -63,20 +65,23 @@ class Cache:
         for size, size_class in self.by_size.items():
             size_class.rank(2 * self._settings.adapt_swaps + self.reserves[size])
 
-    def swap(self, used: Integers | None = None) -> None:
-        """One round of swaps. `used` is as in `SizeClass.swap`."""
-        used = None if self._is_behind else used
+    def swap(self, used: Integers = _NOBODY, is_pcie_busy: bool = False) -> None:
+        """One round of swaps, after a step that `used` these uncached experts."""
+        is_used = np.zeros_like(self._allocator.is_cached)
+        is_used[used] = True  # five times as fast as `np.unique`
+        used, spares_pcie = np.flatnonzero(is_used), is_pcie_busy and not self._is_behind
         # Under `nowait`, swaps must not pile up behind slow PCIe, since each keeps a slot empty.
         limit = max(0, self._settings.adapt_swaps - self._copies.under_way(due_before=self.steps))
         # The sizes take turns at going first; what one leaves of its share goes to the next.
         sizes = deque(self.by_size)
         sizes.rotate(self.steps // self._settings.adapt_every)
         for turn, size in enumerate(sizes):
-            joined = self.by_size[size].swap(-(-limit // (len(sizes) - turn)), self.reserves[size], used)
+            share = -(-limit // (len(sizes) - turn))
+            promoted, copied = self.by_size[size].swap(share, self.reserves[size], used, spares_pcie)
             self.by_size[size].exchange_host_copies()
-            self._counters.swaps += joined
-            limit -= joined
-        self._is_behind = used is None and limit == 0
+            self._counters.swaps += promoted + copied
+            limit -= copied
+        self._is_behind = not spares_pcie and limit == 0
 
     def prefetch_misses(self, misses: Integers, budget: int) -> int:
         """Foresight's copies of recent misses. Says how many it started."""

@@ -1,6 +1,6 @@
 """The cache's eviction policy, LFU with decay: slots go to the experts with the highest decayed count of uses.
 
-The constants were chosen with benchmarks/replay.py, on the first half of each trace.
+The constants were chosen on the first halves of the traces in benchmarks/, which replay_tier.py replays.
 """
 
 from typing import Any
@@ -11,26 +11,28 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-RATIO, MARGIN = 1.25, 0.5
-"""A candidate's count must exceed its victim's times the ratio, plus the margin. Near-equals would only trade places
-for ever: the ratio parts those used often, whose counts are noisy, and the margin those hardly used."""
+RATIO, MARGIN = 1.5, 1.0
+"""To be worth a copy over PCIe, an expert's count must exceed its victim's times the ratio, plus the margin.
+Near-equals would only trade places for ever: the ratio parts those used often, whose counts are noisy, and the margin
+those hardly used. An expert that is in VRAM already need only exceed its victim's."""
 
-USED_AGAIN = 3.0
+USED_AGAIN = 4.0
 """Between the count that one use leaves and that of two."""
 
 # A count is the sum of three, each with its weight and with a power of `decay` as its own decay. The fast one follows
 # the last few tokens, the main one the passage, and the slow one orders the experts that the others have forgotten.
 _FAST, _MAIN, _SLOW = range(3)
-_WEIGHTS = (1.0, 1.0, 0.02)
+_WEIGHTS = (2.0, 1.0, 0.02)
 _POWERS = (14.0, 1.0, 0.1)
 
+_REPEAT = np.float32(0.3)  # what a step's further uses of an expert count, since one miss would serve them all
 _RECENT = 0.1  # the main count that earns a vacant slot: at a decay of 0.95, one use in the last 45 rounds
 _NEGLIGIBLE = 0.01  # a prompt's token whose uses have decayed to this is left out
 _PRIOR = 0.4  # what a profile adds at most, so that one use in the conversation outweighs it
 _PRIOR_HALFWAY = 4  # an expert with this many times the mean use gets half of that
 _PROFILE_USES = 200  # a profile's mean is scaled down to this, so that later runs can still change it
 _FLOOR = np.float32(1e-9)  # keeps idle counts out of the subnormal range, where arithmetic is slow
-_ALL = slice(None)
+_ALL, _NOBODY = slice(None), np.empty(0, np.int64)
 
 
 class DecayedLfu:
@@ -40,7 +42,7 @@ class DecayedLfu:
         self._per_layer, size = experts_per_layer, layers * experts_per_layer
         self._weights = np.array(_WEIGHTS, np.float32)[:, None]
         self._decays = decay ** np.array(_POWERS)[:, None]
-        self.more_than_one_use = RATIO * float((self._weights * self._decays).sum())  # as a count, after `age`
+        self.more_than_one_use = USED_AGAIN * float(np.average(self._decays.ravel(), weights=_WEIGHTS))  # after `age`
         self._parts = np.zeros((len(_WEIGHTS), size), np.float32)  # weighted, as of the last `age`
         self._fresh = np.zeros(size, np.float32)  # uses since then. `note` is in a hurry, so `age` sorts them in
         self._lasting = np.zeros(size) if profile is None else profile.astype(np.float64).reshape(size)
@@ -51,10 +53,12 @@ class DecayedLfu:
         self._parts[_SLOW, known] = 1e-3 + _PRIOR * uses / (uses + _PRIOR_HALFWAY * self._lasting.mean())
         self.counts: Floats = self._parts.sum(axis=0)
 
-    def note(self, experts: Integers, uses: int = 1) -> None:
-        """Count a step's uses, or with -1 take them back before `age`. An expert may be named more than once."""
-        np.add.at(self._fresh, experts, np.float32(uses))
-        np.add.at(self.counts, experts, np.float32(uses * sum(_WEIGHTS)))
+    def note(self, experts: Integers) -> None:
+        """Count a step's uses. An expert may be named more than once."""
+        before = self._fresh[experts]
+        self._fresh[experts] = before + (1 - _REPEAT)
+        np.add.at(self._fresh, experts, _REPEAT)
+        self.counts[experts] += (self._fresh[experts] - before) * np.float32(sum(_WEIGHTS))
 
     def age(self, rounds: float = 1, experts: slice = _ALL) -> None:
         parts, fresh = self._parts[:, experts], self._fresh[experts]
@@ -97,29 +101,32 @@ class DecayedLfu:
         return _lowest(self.counts[experts], count)
 
     def choose_swaps(
-        self, cached: Integers, absent: NDArray[np.bool_], limit: int, vacancies: int = 0
+        self, cached: Integers, absent: NDArray[np.bool_], limit: int, vacancies: int = 0, fetched: Integers = _NOBODY
     ) -> tuple[Integers, Integers]:
-        """Victims, as positions in `cached`, and up to `limit` absent experts to bring in, the most wanted first.
+        """Victims, as positions in `cached`, and the experts that join the cache, the most deserving first: up to
+        `limit` that are `absent`, and any number of the `fetched`, which are in VRAM already.
 
         The first `vacancies` of those need no victim, only to have been asked for recently. Each of the others
         replaces the next victim. `cached` need hold only the coldest.
         """
-        if min(vacancies, limit):
+        if vacancies:
             wanted = self._parts[_MAIN] + self._fresh > _RECENT
         else:
             wanted = self.counts > self.counts[cached].min(initial=np.inf) * RATIO + MARGIN
-        return self.choose_swaps_among(cached, np.flatnonzero(wanted & absent), limit, vacancies)
+        wanted[fetched] = False
+        return self.choose_swaps_among(cached, np.flatnonzero(wanted & absent), limit, vacancies, fetched)
 
     def choose_swaps_among(
-        self, cached: Integers, candidates: Integers, limit: int, vacancies: int
+        self, cached: Integers, absent: Integers, limit: int, vacancies: int, fetched: Integers = _NOBODY
     ) -> tuple[Integers, Integers]:
-        """The same for a few distinct absent experts, all asked for recently."""
-        vacancies = min(vacancies, limit)
-        victims = self.coldest(cached, limit - vacancies)
-        thresholds = np.concatenate((np.zeros(vacancies, np.float32), self.counts[cached[victims]] * RATIO + MARGIN))
-        incoming = candidates[self.hottest(candidates, len(thresholds))]
-        wins = int(np.count_nonzero(self.counts[incoming] > thresholds[: len(incoming)]))
-        return victims[: max(0, wins - vacancies)], incoming[:wins]
+        """The same for a few distinct `absent` experts, all asked for recently."""
+        incoming = np.concatenate((fetched, absent[self.hottest(absent, limit)]))
+        bids = self.counts[incoming]
+        bids[len(fetched) :] = (bids[len(fetched) :] - MARGIN) / RATIO
+        order = (-bids).argsort()
+        victims = self.coldest(cached, max(0, len(order) - vacancies))
+        wins = int(np.count_nonzero(bids[order[vacancies:][: len(victims)]] > self.counts[cached[victims]]))
+        return victims[:wins], incoming[order[: vacancies + wins]]
 
 
 def _lowest(values: Floats, count: int) -> Integers:

@@ -25,8 +25,8 @@ from greenroom.settings import Settings
 Integers = NDArray[np.int64]
 
 _RECENT, _RECENT_DECAY = 0.5, 0.9
-"""What it adds to an expert's count that a pass has read it or routed any row to it. The counts know only accepted
-rows, but what a rejected draft or a wrong prediction wanted is often wanted next."""
+"""What it adds to an expert's count that a pass has read it or routed any row to it. The counts know nothing of
+predictions, but what a wrong one wanted is often wanted next."""
 
 _STILL_TO_STREAM = 1e4  # added likewise for each layer from an expert's own on, while a prefill has yet to reach it
 _READ_TOGETHER = 16  # a prefill's experts, which then cross PCIe while the next are read

@@ -78,28 +78,31 @@ class SizeClass:
             self._receivers, self._donors = receivers[worthwhile], donors[worthwhile]
         self._cold = cached[usage.coldest(cached, count)]
 
-    def swap(self, limit: int, reserve: int, used: Integers | None = None) -> int:
-        """One round of swaps, which leaves `reserve` slots to others. Says how many experts joined.
+    def swap(self, limit: int, reserve: int, used: Integers, spares_pcie: bool) -> tuple[int, int]:
+        """One round of swaps, with up to `limit` copies, which leaves `reserve` slots to others. `used` are the
+        distinct uncached experts of the last step. Says how many joined from the slots that it filled, and by a copy.
 
-        Given the uncached experts that a step has just `used`, it spares PCIe. Only those may join, and none is
-        copied for a single use: should it return, a step will fetch it.
+        If it `spares_pcie`, only those may join, and none is copied for a single use: should it return, a step will
+        fetch it.
         """
         allocator, usage = self._allocator, self._usage
         self._evict_coldest(self._cached_count - (self.capacity - reserve))
         vacancies, cold = max(0, self.capacity - reserve - self._cached_count), self._victims()
         may_join = self._at_hand()
-        if used is None:
-            victims, incoming = usage.choose_swaps(cold, may_join & ~allocator.is_cached, limit, vacancies)
+        used = used[may_join[used]]
+        is_fetched = allocator.slot_of[used] != NONE
+        if spares_pcie:
+            earned = used[~is_fetched & (usage.counts[used] > USED_AGAIN)]
+            victims, incoming = usage.choose_swaps_among(cold, earned, limit, vacancies, used[is_fetched])
         else:
-            earned = (allocator.slot_of[used] != NONE) | (usage.counts[used] > USED_AGAIN)
-            candidates = np.array(sorted(set(used[earned & may_join[used]].tolist())), np.int64)
-            victims, incoming = usage.choose_swaps_among(cold, candidates, limit, vacancies)
+            absent = may_join & ~allocator.is_cached
+            victims, incoming = usage.choose_swaps(cold, absent, limit, vacancies, used[is_fetched])
         self.evict(cold[victims])
-        before, is_here = self._cached_count, allocator.slot_of[incoming] != NONE
-        allocator.promote(incoming[is_here])
-        self._cached_count += int(np.count_nonzero(is_here))
+        is_here = allocator.slot_of[incoming] != NONE
+        allocator.promote(promoted := incoming[is_here])
+        self._cached_count = before = self._cached_count + len(promoted)
         self.fill(incoming[~is_here])
-        return self._cached_count - before
+        return len(promoted), self._cached_count - before
 
     def exchange_host_copies(self) -> None:
         """The experts least likely to be evicted give their host copies' RAM to those most likely to, ahead of time."""
@@ -158,7 +161,8 @@ class SizeClass:
         of them. Up to `limit` take the places of such experts. The caller makes the copy."""
         allocator = self._allocator
         done = self._free_to_leave(np.flatnonzero(allocator.is_cached[: passing[-1]] & self.fits[: passing[-1]]))
-        victims, incoming = self._usage.choose_swaps_among(done, passing, limit, 0)
+        passing = passing[self._usage.hottest(passing, limit)]
+        victims, incoming = self._usage.choose_swaps_among(done, passing[:0], 0, 0, fetched=passing)
         self.evict(done[victims])
         slots = allocator.free(self.slots)[: len(incoming)]
         self._cached_count += len(slots)

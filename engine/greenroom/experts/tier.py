@@ -61,7 +61,6 @@ class ExpertTier:
         # A cache that does not adapt must not learn, but its map still shows what is asked for.
         self._shown_usage = self.usage if self._learns else DecayedLfu(layers, per_layer, settings.adapt_decay)
         self._last_experts = np.empty((layers, 0, 0), np.int64)  # the last step's routing
-        self._is_accepted = np.empty(0, np.bool_)  # by row of that step
         self._first_of_layer = (np.array(model.visits) * per_layer)[:, None, None]
         self._uncommitted: tuple[NDArray[np.int32], Integers] | None = None
         self.is_frozen = False
@@ -130,13 +129,13 @@ class ExpertTier:
         rows: int,
         launch: Callable[[], None] = _nothing,
         finish: Callable[[], None] = _nothing,
-        tentative: bool = False,
+        defers_round: bool = False,
     ) -> Iterator[Dispatch]:
         """Leases the table, the host copies and some empty slots to one step, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish`, and the host prepares the next round and
         runs the block between the two. `finish` waits for the device, and is called whatever went wrong.
-        The round after a `tentative` step, whose rows may yet be rejected, waits for `commit`.
+        With `defers_round`, the round after the step waits for `commit`.
         """
         self.commit()
         self._complete_copies(self.cache.steps)
@@ -154,24 +153,18 @@ class ExpertTier:
             raise
         self.cache.steps += 1
         self._count()
-        if not tentative:
+        if not defers_round:
             self.commit()
 
     def reading_misses(self, is_step: bool = False) -> AbstractContextManager[None]:
         """In the `with` block, the CPU may be asked for experts that are on disk."""
         return self.ram.lent(is_step) if self.ram else nullcontext()
 
-    def reject(self, rows: slice) -> None:
-        """These rows of the last step were wrong drafts, so what they asked for does not count."""
-        self._is_accepted[rows] = False
-        if self.adapts and not self._uncommitted:
-            self.usage.note(self._last_experts[:, rows].ravel(), -1)
-
     def commit(self) -> None:
         """Adapt to the last step, unless that is done."""
         if self._uncommitted:
             (placement, prefetch_hits), experts, self._uncommitted = self._uncommitted, self._last_experts, None
-            self._adapt(experts[:, self._is_accepted].ravel(), experts[placement == Placement.CPU.value], prefetch_hits)
+            self._adapt(experts.ravel(), experts[placement == Placement.CPU.value], prefetch_hits)
             self._raise_if_bad()
 
     def synchronize(self) -> None:
@@ -307,7 +300,7 @@ class ExpertTier:
         counters.foresight_hits += len(prefetch_hits)
         counters.pcie_fetches += fetched
         counters.cpu_experts += on_cpu
-        self._last_experts, self._is_accepted = experts, np.ones(dispatch.rows, np.bool_)
+        self._last_experts = experts
         if self.ram:
             self.ram.note(experts)
         if self.has_misses:
@@ -322,7 +315,7 @@ class ExpertTier:
             self.usage.note(experts)
             if (self.cache.steps - 1) % self.settings.adapt_every == 0 and not self.is_frozen:
                 is_pcie_busy = self._governor.is_busy and self.settings.adapt_every == 1
-                self.cache.swap(experts[~allocator.is_cached[experts]] if is_pcie_busy else None)
+                self.cache.swap(experts[~allocator.is_cached[experts]], is_pcie_busy)
                 for lease in self.ram.write_backs() if self.ram else ():
                     self.cache.send(lease, False)
         if len(copied):

@@ -94,7 +94,6 @@ class CudaBackend:
             self._pipeline = Pipeline(self.stages, min(settings.prefill, settings.max_context))
             cleanup.callback(self._pipeline.close)
             self._free, self._parallel = states[::-1], settings.parallel
-            self._last_rows: dict[CudaSequence, range] = {}  # of the last step
             self._warm_up(model, states[0], settings.short_read < NO_PREFILL, progress)
             self._cleanup = cleanup.pop_all()
 
@@ -167,18 +166,13 @@ class CudaBackend:
                     stage.gpu.synchronize()
                 stage.elastic.follow()
             outputs = decode([stage.decoder for stage in self.stages[:-1]], self._last_decoder, parts)
-        self._last_rows = {step.sequence: part.rows for step, part in zip(batch, parts, strict=True)}
-        for sequence, rows in self._last_rows.items():
-            sequence.end_step(len(rows))
+        for step in batch:
+            step.sequence.end_step(step.inputs.rows)
         return outputs
 
     def commit(self, sequence: CudaSequence, accepted: int) -> None:
         """It only takes note. The next pass replays DeltaNet's journal."""
         sequence.commit(accepted)
-        if rejected := self._last_rows.pop(sequence, range(0))[accepted:]:
-            for stage in self.stages:
-                with stage.elastic.working():
-                    stage.tier.reject(slice(rejected.start, rejected.stop))
 
     def draft(self, sequence: CudaSequence, inputs: ModelInput, short_head: bool = False) -> DraftToken:
         sequence.check_draft(inputs.position, inputs.rows)

@@ -116,7 +116,7 @@ class Decoder:
             self._finish(step)
             self._tier.dispatch.pool_ns = self._service.busy_ns - busy_before
 
-        return self._tier.step(step.rows, launch, finish, self._is_tentative(step))
+        return self._tier.step(step.rows, launch, finish, self._defers_round(step))
 
     def start_copies(self) -> None:
         """Those of the round that has just ended. This stage's PCIe link is idle while the later stages run."""
@@ -125,7 +125,7 @@ class Decoder:
     def _kernels_outside_graphs(self) -> set[Kernel]:
         return set()
 
-    def _is_tentative(self, step: _Step) -> bool:
+    def _defers_round(self, step: _Step) -> bool:
         return False
 
     def _load(self, part: Part, places: PlacePair) -> None:
@@ -260,8 +260,8 @@ class LastDecoder(Decoder):
     def _kernels_outside_graphs(self) -> set[Kernel]:
         return self._sampler.kernels()
 
-    def _is_tentative(self, step: _Step) -> bool:
-        """The tier's round hides behind the head. If a draft is likely to hide it, it waits for the accepted rows."""
+    def _defers_round(self, step: _Step) -> bool:
+        """The tier's round hides behind the head, or behind a draft if one is likely to follow."""
         has_drafted, self._has_drafted = self._has_drafted, False
         return has_drafted and step.rows > len(step.parts)
 
