@@ -1,18 +1,19 @@
 #!/usr/bin/env python3
 """Replay recorded routing through the cache's policy, and through LRU and Belady's rule at equal slots.
 
-A hit is an expert that was in the cache before its token began. All three load only between tokens, at lag 1 unless a
-column says otherwise, and LRU and Belady as much as they like. LRU is the better of one list for all layers and one
-for each. Belady keeps, of what is cached or was just used, whatever is needed soonest. Misses, swaps and the limit on
-swaps are a token's, scaled to the real model's 480 lookups. The first 100 tokens only warm the caches.
+A hit is an expert that was in the cache before its token began. In the first columns every miss is fetched, and each
+rule decides what to keep: Belady's keeps whatever is needed soonest. In the last, misses run on the CPU, and the cache
+copies what it wants with a lag. LRU is the better of one list for all layers and one for each. Copies are a share of
+the lookups. Only a trace's second half counts, as the policy's constants were chosen on the first.
 
-A trace's `routed` is (tokens, layers, used). granite-routing.npz is Granite's on six prompts in three languages, and
-standin-routing.npz comes from record_routing.py.
+A trace is a file from record_routing.py, or a `route_trace v1` CSV from github.com/Helldez/BigMoeOnEdge.
 """
 
 import argparse
+import csv
+import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,8 @@ from greenroom.experts.policy import DecayedLfu
 from greenroom.settings import Settings
 
 TRACES = {"stand-in": "standin-routing.npz", "Granite": "granite-routing.npz"}
-SHARES = (0.125, 0.2, 0.25, 0.5)
-COUNTED = slice(100, None)
+SHARES = (0.125, 0.25, 0.5)
+CSV_COLUMNS = "turn", "step", "layer", "slot", "expert"
 REAL_LOOKUPS = 480
 
 
@@ -31,6 +32,11 @@ class Trace:
     experts: np.ndarray  # (tokens, layers * used), numbered over all layers
     layers: int
     per_layer: int
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # the rest of what record_routing.py saves
+
+    @property
+    def counted(self) -> slice:
+        return slice(len(self.experts) // 2, None)
 
     @property
     def expert_count(self) -> int:
@@ -46,19 +52,43 @@ class Trace:
         return round(share * self.per_layer) * self.layers
 
 
+def read_csv(path: Path) -> tuple[np.ndarray, int]:
+    """The decode steps' routing, and the experts of a layer."""
+    lines = path.read_text(encoding="utf-8").splitlines()
+    header = re.search(r"\bn_expert=(\d+)", " ".join(line for line in lines if line.startswith("#")))
+    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
+    if not header or not {"phase", *CSV_COLUMNS} <= set(rows.fieldnames or ()):
+        raise SystemExit(f"{path} is not a route trace: it needs n_expert, phase, {', '.join(CSV_COLUMNS)}.")
+    table = np.array(sorted([int(row[name]) for name in CSV_COLUMNS] for row in rows if row["phase"] == "1"))
+    shape = [len(np.unique(key, axis=0)) for key in np.split(table, [2, 3, 4], 1)[:3]] if len(table) else [1]
+    if len(table) != np.prod(shape):
+        raise SystemExit(f"{path} has no decode steps, or one that lacks some of its layers or experts.")
+    return table[:, -1].reshape(shape), int(header[1])
+
+
 def load_trace(path: Path) -> Trace:
-    with np.load(path) as file:
-        routed = file["routed"].astype(np.int64)
+    if path.suffix == ".csv":
+        (routed, per_layer), extras = read_csv(path), {}
+    else:
+        with np.load(path) as file:
+            extras = {name: values.astype(np.int64) for name, values in file.items()}
+        per_layer = int((routed := extras.pop("routed")).max()) + 1
     tokens, layers, _ = routed.shape
-    per_layer = int(routed.max()) + 1
-    return Trace((routed + np.arange(layers)[:, None] * per_layer).reshape(tokens, -1), layers, per_layer)
+    return Trace((routed + np.arange(layers)[:, None] * per_layer).reshape(tokens, -1), layers, per_layer, extras)
+
+
+def load_traces(paths: list[Path]) -> dict[str, Trace]:
+    """Without any, the two beside this script."""
+    return {path.stem: load_trace(path) for path in paths} or {name: named_trace(name) for name in TRACES}
 
 
 def named_trace(name: str) -> Trace:
     return load_trace(Path(__file__).with_name(TRACES[name]))
 
 
-def replay_policy(trace: Trace, usage: DecayedLfu, slots: int, limit: int, lag: int) -> tuple[np.ndarray, np.ndarray]:
+def replay_policy(
+    trace: Trace, usage: DecayedLfu, slots: int, limit: int, lag: int, fetches: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Each token's hit rate and swaps. A victim goes at once; an expert chosen after token t serves from t + lag."""
     ready = np.zeros(trace.expert_count, bool)
     ready[usage.hottest(np.arange(trace.expert_count), slots)] = True
@@ -70,12 +100,18 @@ def replay_policy(trace: Trace, usage: DecayedLfu, slots: int, limit: int, lag: 
         hits.append(ready[experts].mean())
         usage.note(experts)
         cached = np.flatnonzero(ready)
-        victims, incoming = usage.choose_swaps(cached, absent, limit)
+        victims, incoming = usage.choose_swaps(cached, absent, limit, fetched=experts[absent[experts] & fetches])
         ready[cached[victims]], absent[cached[victims]], absent[incoming] = False, True, False
         under_way.append(incoming)
         swaps.append(len(incoming))
         usage.age()
     return np.array(hits), np.array(swaps)
+
+
+def replay_fetching(trace: Trace, slots: int, decay: float = Settings.adapt_decay) -> float:
+    """The policy's hit rate if it may keep any miss and copies nothing else, like LRU and Belady's rule."""
+    usage = DecayedLfu(trace.layers, trace.per_layer, decay)
+    return replay_policy(trace, usage, slots, 0, 1, fetches=True)[0][trace.counted].mean()
 
 
 def replay_lru(trace: Trace, slots: int, lists: int, lag: int = 1) -> np.ndarray:
@@ -91,9 +127,9 @@ def replay_lru(trace: Trace, slots: int, lists: int, lag: int = 1) -> np.ndarray
     return np.array(hits)
 
 
-def replay_better_lru(trace: Trace, slots: int, lag: int = 1, counted: slice = COUNTED) -> float:
+def replay_better_lru(trace: Trace, slots: int, lag: int = 1) -> float:
     """The hit rate of one list for all layers or of one for each, whichever is higher."""
-    return max(replay_lru(trace, slots, lists, lag)[counted].mean() for lists in (1, trace.layers))
+    return max(replay_lru(trace, slots, lists, lag)[trace.counted].mean() for lists in (1, trace.layers))
 
 
 def replay_belady(trace: Trace, slots: int) -> np.ndarray:
@@ -114,38 +150,32 @@ def replay_belady(trace: Trace, slots: int) -> np.ndarray:
 
 
 def print_rows(name: str, trace: Trace, args: argparse.Namespace) -> None:
-    counted = slice(len(trace.experts) // 2, None) if args.second_half else COUNTED
-    limit = round(args.swaps * trace.scale)
-
-    def policy(slots: int, lag: int) -> tuple[float, float]:
-        hits, swaps = replay_policy(trace, DecayedLfu(trace.layers, trace.per_layer, args.decay), slots, limit, lag)
-        return hits[counted].mean(), swaps[counted].mean() / trace.scale
-
-    for share in SHARES:
-        slots = trace.slots(share)
-        lru, late_lru = (replay_better_lru(trace, slots, lag, counted) for lag in (1, args.lag))
-        belady = replay_belady(trace, slots)[counted].mean()
-        (rate, swaps), (late_rate, _) = policy(slots, 1), policy(slots, args.lag)
+    for slots in map(trace.slots, args.shares):
+        lru, late_lru = (replay_better_lru(trace, slots, lag) for lag in (1, args.lag))
+        ours, belady = replay_fetching(trace, slots, args.decay), replay_belady(trace, slots)[trace.counted].mean()
+        usage = DecayedLfu(trace.layers, trace.per_layer, args.decay)
+        replayed = replay_policy(trace, usage, slots, round(args.swaps * trace.scale), args.lag)
+        late, swaps = (values[trace.counted].mean() for values in replayed)
+        way = f"{(ours - lru) / (belady - lru):.0%}" if belady > lru else ""
         print(
-            f"| {name} | {slots / trace.expert_count:.1%} | {lru:.1%} | {rate:.1%} | {belady:.1%} "
-            f"| {(rate - lru) / (belady - lru):.0%} | {(1 - lru) * REAL_LOOKUPS:.0f} | {swaps:.0f} "
-            f"| {late_lru:.1%} | {late_rate:.1%} |"
+            f"| {name} | {slots / trace.expert_count:.1%} | {lru:.1%} | {ours:.1%} | {belady:.1%} | {way} "
+            f"| {late_lru:.1%} | {late:.1%} | {1 - lru:.1%} | {swaps / trace.experts.shape[1]:.1%} |"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("traces", nargs="*", type=Path, help="instead of the two beside this script")
-    parser.add_argument("--decay", type=float, default=Settings().adapt_decay)
-    parser.add_argument("--swaps", type=int, default=Settings().adapt_swaps, help="the most after each token")
-    parser.add_argument("--lag", type=int, choices=range(2, 9), default=2, help="of the last two columns")
-    parser.add_argument("--second-half", action="store_true", help="count only the part not used for tuning")
+    parser.add_argument("--shares", nargs="+", type=float, default=SHARES, help="of the experts that are cached")
+    parser.add_argument("--decay", type=float, default=Settings.adapt_decay)
+    parser.add_argument("--swaps", type=int, default=Settings.adapt_swaps, help="the most copies for 480 lookups")
+    parser.add_argument("--lag", type=int, choices=range(2, 9), default=2, help="of the last columns")
     args = parser.parse_args()
-    heads = ["Trace", "Cached", "LRU", "Greenroom", "Belady", "Of the way", "LRU's misses", "Greenroom's swaps"]
-    heads += [f"LRU, lag {args.lag}", f"Greenroom, lag {args.lag}"]
+    traces = load_traces(args.traces)
+    heads = ["Trace", "Cached", "LRU", "Greenroom", "Belady", "Of the way"]
+    heads += [f"LRU, lag {args.lag}", f"Greenroom, lag {args.lag}", "LRU's copies", "Greenroom's copies"]
     print("|", " | ".join(heads), "|")
     print("|---|" + "---:|" * (len(heads) - 1))
-    traces = {path.stem: load_trace(path) for path in args.traces} or {name: named_trace(name) for name in TRACES}
     for name, trace in traces.items():
         print_rows(name, trace, args)
 

@@ -4,7 +4,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from benchmarks import replay, replay_tier
+from benchmarks import online_bound, replay, replay_tier
 from greenroom.experts.policy import USED_AGAIN, DecayedLfu
 from greenroom.settings import Settings
 
@@ -31,16 +31,58 @@ def random_trace(seed, tokens, layers, per_layer, used):
     return replay.Trace((routed + np.arange(layers)[:, None] * per_layer).reshape(tokens, -1), layers, per_layer)
 
 
-@pytest.mark.parametrize("lag", [1, 2])
 @pytest.mark.parametrize("share", replay.SHARES)
 @pytest.mark.parametrize("name", replay.TRACES)
-def test_hits_at_least_as_often_as_lru_with_fewer_copies(name, share, lag):
+def test_hits_at_least_as_often_as_lru_with_fewer_copies(name, share):
     trace = replay.named_trace(name)
     slots, limit = trace.slots(share), round(DEFAULTS.adapt_swaps * trace.scale)
     usage = DecayedLfu(trace.layers, trace.per_layer, DEFAULTS.adapt_decay)
-    hits, swaps = (values[replay.COUNTED].mean() for values in replay.replay_policy(trace, usage, slots, limit, lag))
-    assert hits >= replay.replay_better_lru(trace, slots, lag)
-    assert swaps < (1 - replay.replay_better_lru(trace, slots)) * trace.experts.shape[1]
+    hits, swaps = (values[trace.counted].mean() for values in replay.replay_policy(trace, usage, slots, limit, 2))
+    assert hits >= replay.replay_better_lru(trace, slots, 2)
+    assert replay.replay_fetching(trace, slots) >= (lru := replay.replay_better_lru(trace, slots))
+    assert swaps < (1 - lru) * trace.experts.shape[1]
+
+
+ROUTE_TRACE = """\
+# route_trace v1
+# model=m.gguf arch=qwen3moe n_layer=3 n_expert=16 n_expert_used=2
+turn,phase,step,layer,slot,expert,weight,residency,expert_bytes
+0,0,0,1,0,9,0.5,0,8
+0,1,9,1,1,4,0.4,0,8
+0,1,9,1,0,3,0.6,1,0
+0,1,9,2,0,5,nan,0,8
+0,1,9,2,1,0,nan,0,8
+1,1,2,1,0,1,0.6,0,8
+1,1,2,1,1,3,0.4,1,0
+1,1,2,2,0,7,0.6,0,8
+1,1,2,2,1,5,0.4,1,0
+"""
+
+
+def test_a_route_trace_gives_its_decode_steps_in_order(tmp_path):
+    (path := tmp_path / "route.csv").write_text(ROUTE_TRACE)
+    trace = replay.load_trace(path)
+    assert (trace.experts.tolist(), trace.layers, trace.per_layer) == ([[3, 4, 21, 16], [1, 3, 23, 21]], 2, 16)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [("n_expert=16", "", "needs n_expert"), (",slot,", ",rank,", "slot"), ("1,1,2,2,1,5,0.4,1,0\n", "", "lacks")],
+)
+def test_a_route_trace_with_something_missing_is_refused(tmp_path, old, new, cause):
+    (path := tmp_path / "route.csv").write_text(ROUTE_TRACE.replace(old, new))
+    with pytest.raises(SystemExit, match=cause):
+        replay.load_trace(path)
+
+
+def test_no_fitted_model_gains_on_random_routing_unless_token_ids_decide_it():
+    trace, tokens = random_trace(4, 30, 2, 16, 4), np.random.default_rng(4).integers(30, size=600)
+    trace = replay.Trace(trace.experts[tokens], 2, 16)
+    blind, knowing = (
+        online_bound.hold_likeliest(*online_bound.run(trace, known, online_bound.fit(trace, known)), 8, True)[0]
+        for known in (None, tokens)
+    )
+    assert blind < 0.45 and knowing > 0.9
 
 
 @pytest.mark.parametrize("lag", [1, 3])
@@ -81,7 +123,8 @@ def test_the_replays_belady_agrees_with_trying_every_choice():
 def test_the_whole_tier_hits_at_least_as_often_as_lru(name, share, tmp_path):
     trace = replay.named_trace(name)
     slots, model = trace.slots(share), replay_tier.model_for(trace, tmp_path)
-    assert replay_tier.replay_tier(trace, model, slots) >= replay.replay_better_lru(trace, slots, replay_tier.LAG)
+    misses, _ = replay_tier.replay_tier(trace, model, slots)
+    assert 1 - misses >= replay.replay_better_lru(trace, slots, replay_tier.LAG)
 
 
 def test_near_equals_do_not_trade_places():
@@ -194,10 +237,10 @@ def test_the_first_fill_follows_the_profile_and_one_use_overrides_it():
 
 def test_a_profile_from_the_first_half_warms_the_second():
     whole = replay.named_trace("stand-in")
-    earlier, later = (replay.Trace(part, 8, 512) for part in (whole.experts[:600], whole.experts[-20:]))
-    profile = run(DecayedLfu(8, 512, 0.95), earlier.experts).profile()
+    earlier, later = (replay.Trace(part, 4, 512) for part in (whole.experts[:600], whole.experts[-20:]))
+    profile = run(DecayedLfu(4, 512, 0.95), earlier.experts).profile()
     cold, warm = (
-        replay.replay_policy(later, DecayedLfu(8, 512, 0.95, p), 816, 16, 1)[0].mean() for p in (None, profile)
+        replay.replay_policy(later, DecayedLfu(4, 512, 0.95, p), 408, 8, 1)[0].mean() for p in (None, profile)
     )
     assert warm > cold + 0.05
 
