@@ -69,11 +69,12 @@ def test_a_deferred_round_waits_for_its_commit_and_counts_every_row(mixed):
     assert tier.table[:, 12:].all()
 
 
-def test_while_steps_fetch_most_misses_a_single_use_earns_no_copy(mixed):
-    tier = tier_for(mixed, expert_cache=36, pcie_frac=0.5, adapt_lag=1)
-    first, second, third = (ask(tier, mixed, LAST) for _ in range(3))
-    assert (first == Placement.CPU).any() and (second[first == Placement.CPU] != Placement.SLOT).all()
-    assert (second[first == Placement.FETCH] == Placement.SLOT).all() and (third == Placement.SLOT).all()
+@pytest.mark.parametrize(("can_fetch", "uses"), [(True, 3), (False, 2)])
+def test_while_pcie_is_busy_a_copy_takes_several_uses(mixed, can_fetch, uses):
+    tier = tier_for(mixed, expert_cache=36, pcie_frac=0.0, foresight_slots=1, foresight_budget=9, adapt_lag=1)
+    tier.allocator.sources[LAST] *= can_fetch
+    in_slots = [ask(tier, mixed, LAST, predicted=[0, 1])[0] == Placement.SLOT for _ in range(uses + 1)]
+    assert not np.any(in_slots[:uses]) and in_slots[uses].all()
 
 
 def test_a_prompts_experts_go_on_arriving_while_steps_fetch(mixed):

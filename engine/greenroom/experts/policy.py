@@ -16,8 +16,8 @@ RATIO, MARGIN = 1.5, 1.0
 Near-equals would only trade places for ever: the ratio parts those used often, whose counts are noisy, and the margin
 those hardly used. An expert that is in VRAM already need only exceed its victim's."""
 
-USED_AGAIN = 4.0
-"""Between the count that one use leaves and that of two."""
+USED_AGAIN, USED_OFTEN = 4.0, 5.5
+"""Between the count that one use leaves and that of two in a row, and between that and the count of three."""
 
 # A count is the sum of three, each with its weight and with a power of `decay` as its own decay. The fast one follows
 # the last few tokens, the main one the passage, and the slow one orders the experts that the others have forgotten.

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from greenroom.experts.allocator import Lease, Role, SlotAllocator
 from greenroom.experts.host_copies import NONE
-from greenroom.experts.policy import USED_AGAIN, DecayedLfu
+from greenroom.experts.policy import USED_AGAIN, USED_OFTEN, DecayedLfu
 from greenroom.experts.slot_memory import Pieces
 
 Integers = NDArray[np.int64]
@@ -82,8 +82,8 @@ class SizeClass:
         """One round of swaps, with up to `limit` copies, which leaves `reserve` slots to others. `used` are the
         distinct uncached experts of the last step. Says how many joined from the slots that it filled, and by a copy.
 
-        If it `spares_pcie`, only those may join, and none is copied for a single use: should it return, a step will
-        fetch it.
+        If it `spares_pcie`, only those may join, and none is copied for a single use. Nor for two, if a step can fetch
+        it when it returns.
         """
         allocator, usage = self._allocator, self._usage
         self._evict_coldest(self._cached_count - (self.capacity - reserve))
@@ -92,7 +92,8 @@ class SizeClass:
         used = used[may_join[used]]
         is_fetched = allocator.slot_of[used] != NONE
         if spares_pcie:
-            earned = used[~is_fetched & (usage.counts[used] > USED_AGAIN)]
+            enough = np.where(allocator.sources[used], USED_OFTEN, USED_AGAIN)
+            earned = used[~is_fetched & (usage.counts[used] > enough)]
             victims, incoming = usage.choose_swaps_among(cold, earned, limit, vacancies, used[is_fetched])
         else:
             absent = may_join & ~allocator.is_cached
