@@ -4,7 +4,7 @@
 A hit is an expert that was in the cache before its token began. In the first columns every miss is fetched, and each
 rule decides what to keep: Belady's keeps whatever is needed soonest. In the last, misses run on the CPU, and the cache
 copies what it wants with a lag. LRU is the better of one list for all layers and one for each. Copies are a share of
-the lookups. Only a trace's second half counts, as the policy's constants were chosen on the first.
+the lookups. Only a trace's second half counts.
 
 A trace is a file from record_routing.py, or a `route_trace v1` CSV from github.com/Helldez/BigMoeOnEdge.
 """

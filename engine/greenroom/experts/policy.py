@@ -1,6 +1,6 @@
 """The cache's eviction policy, LFU with decay: slots go to the experts with the highest decayed count of uses.
 
-The constants were chosen on the first halves of the traces in benchmarks/, which replay_tier.py replays.
+The constants were chosen on replays of Granite's routing and the stand-in's. benchmarks/replay_tier.py judges them.
 """
 
 from typing import Any
