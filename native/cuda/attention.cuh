@@ -3,7 +3,8 @@
 #pragma once
 #include "kv_cache.cuh"
 
-constexpr int KEYS_AT_ONCE = 16, STAGE_THREADS = 256, WIDEST = 256;
+constexpr int KEYS_AT_ONCE = 16, STAGE_THREADS = 256, WIDEST = 256, ATTEND_LINES = 64;
+constexpr float MASKED = -3.0e38f;
 
 // The tokens that one query attends to, as a list.
 template <class H, int SPLITS>
@@ -11,10 +12,10 @@ struct Visible {
     static constexpr int KEPT_TOKENS = H::KEPT_BLOCKS * H::BLOCK_TOKENS;
     int count, span, skipped;  // `skipped` tokens lie in blocks that the indexer left out, or before the window
 
-    GR_FN Visible(int position, int ahead = 0) {
+    GR_FN Visible(int position) {
         skipped = H::INDEX_HEADS ? max((position + 1) / H::BLOCK_TOKENS * H::BLOCK_TOKENS - KEPT_TOKENS, 0) : 0;
         if constexpr (H::WINDOW > 0) skipped = max(position + 1 - H::WINDOW, 0);
-        count = position + 1 + ahead - skipped;
+        count = position + 1 - skipped;
         span = ceil_div(count, SPLITS * KEYS_AT_ONCE) * KEYS_AT_ONCE;
     }
 
@@ -49,125 +50,200 @@ __global__ void __launch_bounds__(STAGE_THREADS) stage_blocks(KvCache caches, co
     for (int i = threadIdx.x; i < QUADS; i += STAGE_THREADS) target[i] = __ldcv(source + i);
 }
 
-// A query's relative state times the bias for a distance.
-GR_FN float relative_bias(const float4 *state, const float4 *bias) {
-    float sum = 0.0f;
-    GR_UNROLL for (int i = 0; i < GR_RELATIVE / 4; i++) {
-        float4 a = state[i], b = bias[i];
-        sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-    }
-    return sum;
-}
+// How the product of a query and a key becomes a score.
+struct Scoring {
+    const float4 *whole_queries, *bias;  // with a relative position bias: each query's state, and each distance's bias
+    float scale;
 
-// One warp takes the query heads of one KV head as the lines of a tile. Where they leave it half empty or more, it can
-// take those of SHARING consecutive rows, which then load each key once. Those must see every earlier token, in a
-// single span: a row's sums then only gain terms of zero, and keep their bits.
-// A sum does not mind which dimension sits in which column of a tile, so every lane loads 16 contiguous bytes and
-// nothing passes through shared memory.
+    template <class H>
+    GR_FN float of(float product, int64_t head, int distance) const {
+        if (H::DISTANCES == 0 || distance >= H::DISTANCES) return product * scale;
+        const float4 *state = whole_queries + (head * H::QUERY_STRIDE + 2 * H::SIZE) / 4;
+        float sum = 0.0f;
+        GR_UNROLL for (int i = 0; i < GR_RELATIVE / 4; i++) sum += dot(state[i], bias[distance * (GR_RELATIVE / 4) + i]);
+        return product * scale + sum;
+    }
+};
+
+struct Spans {
+    float4 *partials;  // (rows, HEADS, SPLITS, SIZE), not yet divided
+    float2 *totals;    // (rows, HEADS, SPLITS): the highest score, and the sum of exp(score - highest)
+};
+
+// Which key of a tile a lane's score i belongs to.
+GR_FN int own_key(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+// The softmax so far of a warp's 16 lines, each a query head of some row, and its weighed sum of values. With g and t
+// as in multiply_tiles, a lane has lines g and g + 8, which are h = 0 and 1.
+// A sum does not mind which dimension sits in which column of a tile, so a lane always loads 16 contiguous bytes.
 // Registers hold the sums of WIDEST dimensions, so a wider head takes several warps, which all compute its scores.
-// So does a KV head with more than 16 query heads, for each 16.
-// Grid: (SPLITS, KV_HEADS times those warps, enough for the rows from `first_row` up to `end_row`).
-//   ahead:    (rows), or null: in a prefill with a window, how many later rows each sees too
-//   partials: (rows, HEADS, SPLITS, SIZE), not yet divided
-//   totals:   (rows, HEADS, SPLITS) pairs of the highest score and the sum of exp(score - highest)
-template <class H, int SPLITS, int SHARING>
-__global__ void __launch_bounds__(32)
-    attend_spans(const uint4 *queries, KvCache caches, const int *selected, Places places, int first_row,
-                 int end_row, float scale, float4 *partials, float2 *totals, const float4 *whole_queries,
-                 const float4 *bias, const int *ahead) {
-    static_assert(SHARING == 1 || (SPLITS == 1 && H::INDEX_HEADS == 0 && H::WINDOW == 0), "rows differ in their keys");
-    constexpr int TEAMS = ceil_div(H::HEADS / H::KV_HEADS, 16), GROUP = H::HEADS / H::KV_HEADS / TEAMS;
-    constexpr int QUADS = H::SIZE / 8;
-    constexpr int PARTS = ceil_div(H::SIZE, WIDEST), WIDTH = H::SIZE / PARTS;
-    constexpr float NOTHING = -3.0e38f;
-    int team = blockIdx.y / PARTS, kv_head = team / TEAMS, part = blockIdx.y % PARTS;
-    int g = threadIdx.x / 4, t = threadIdx.x % 4, split = blockIdx.x;
-    int row = first_row + blockIdx.z * SHARING, rows = SHARING == 1 ? 1 : min(SHARING, end_row - row);
-    await_inputs();
-    Place place = places[row];
-    KvCache cache = caches.of(places, place);
-    Visible<H, SPLITS> visible(place.position_of(row + rows - 1), H::WINDOW && SPLITS == 1 && ahead ? ahead[row] : 0);
-    int begin = split * visible.span, end = min(begin + visible.span, visible.count);
-    if (begin >= end) return;
-    selected += (int64_t)row * H::KEPT_BLOCKS;
-    int keys = kv_head * QUADS, values = keys + !H::LATENT * H::KV_HEADS * QUADS + part * WIDTH / 8;  // in a record
-    int64_t head[2];  // of this lane's two lines, over all rows
-    int own_end[2];
-    GR_UNROLL for (int h = 0; h < 2; h++) {
-        int line = min(g + 8 * h, rows * GROUP - 1), later = SHARING == 1 ? 0 : line / GROUP;
-        head[h] = (int64_t)(row + later) * H::HEADS + team * GROUP + line - later * GROUP;
-        own_end[h] = end - (rows - 1 - later);
-    }
-    const uint4 *query[2] = {queries + head[0] * QUADS, queries + head[1] * QUADS};
+template <class H>
+struct RunningSoftmax {
+    static constexpr int PARTS = ceil_div(H::SIZE, WIDEST), WIDTH = H::SIZE / PARTS;
+    float mixed[WIDTH / 64][8][4] = {}, highest[2] = {MASKED, MASKED}, total[2] = {};
 
-    float mixed[WIDTH / 64][8][4] = {}, highest[2] = {NOTHING, NOTHING}, total[2] = {};
-    for (int first = begin; first < end; first += KEYS_AT_ONCE) {
-        const uint8_t *key[2], *value[4];
-        GR_UNROLL for (int i = 0; i < 2; i++) key[i] = record_of<H>(cache, visible.token(first + 8 * i + g, selected));
-        GR_UNROLL for (int i = 0; i < 4; i++) {
-            value[i] = record_of<H>(cache, visible.token(first + i / 2 * 8 + 2 * t + i % 2, selected));
-        }
-
-        float scores[2][4] = {};  // two tiles of 8 keys
+    // Takes in KEYS more. These load eight halves: `query(h, j)` quad 4j + t, `key(tile, quad)` of key 8 * tile + g, and
+    // `value(i, quad)` of own_key(i). `score(h, key, product)` is MASKED where the line does not see that key.
+    template <int KEYS, class Query, class Key, class Value, class Score>
+    GR_FN void add(Query query, Key key, Value value, Score score) {
+        int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+        float scores[KEYS / 8][4] = {};
         GR_UNROLL for (int j = 0; j < H::SIZE / 32; j++) {
-            uint4 upper = query[0][4 * j + t], lower = query[1][4 * j + t];
-            GR_UNROLL for (int tile = 0; tile < 2; tile++) {
-                uint4 k = load_halves<H>(key[tile], keys + 4 * j + t);
+            uint4 upper = query(0, j), lower = query(1, j);
+            GR_UNROLL for (int tile = 0; tile < KEYS / 8; tile++) {
+                uint4 k = key(tile, 4 * j + t);
                 multiply_tiles(scores[tile], {upper.x, lower.x, upper.y, lower.y}, {k.x, k.y});
                 multiply_tiles(scores[tile], {upper.z, lower.z, upper.w, lower.w}, {k.z, k.w});
             }
         }
 
-        uint32_t shares[4];
+        uint32_t shares[KEYS / 16][4];
+        float fade[2];
         GR_UNROLL for (int h = 0; h < 2; h++) {
-            float mine[4], top = highest[h];
-            GR_UNROLL for (int i = 0; i < 4; i++) {
-                bool live = first + i / 2 * 8 + 2 * t + i % 2 < own_end[h];
-                mine[i] = live ? scores[i / 2][2 * h + i % 2] * scale : NOTHING;
-                if constexpr (H::DISTANCES > 0) {
-                    int distance = visible.count - 1 - (end - own_end[h]) - (first + i / 2 * 8 + 2 * t + i % 2);
-                    const float4 *state = whole_queries + (head[h] * H::QUERY_STRIDE + 2 * H::SIZE) / 4;
-                    if (live && distance < H::DISTANCES) {
-                        mine[i] += relative_bias(state, bias + distance * (GR_RELATIVE / 4));
-                    }
-                }
-                top = fmaxf(top, mine[i]);
+            float mine[KEYS / 4], top = highest[h];
+            GR_UNROLL for (int i = 0; i < KEYS / 4; i++) {
+                top = fmaxf(top, mine[i] = score(h, own_key(i), scores[i / 2][2 * h + i % 2]));
             }
             top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
             top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
-            float fade = expf(highest[h] - top);
-            highest[h] = top;
-            total[h] *= fade;
-            GR_UNROLL for (int i = 0; i < 4; i++) total[h] += mine[i] = expf(mine[i] - top);
-            shares[h] = to_halves(mine[0], mine[1]);
-            shares[h + 2] = to_halves(mine[2], mine[3]);
-            GR_UNROLL for (int i = 0; i < WIDTH / 4; i++) mixed[i / 16][i / 2 % 8][2 * h + i % 2] *= fade;
+            fade[h] = __expf(highest[h] - top), highest[h] = top;
+            total[h] *= fade[h];
+            GR_UNROLL for (int i = 0; i < KEYS / 4; i++) total[h] += mine[i] = __expf(mine[i] - top);
+            GR_UNROLL for (int i = 0; i < KEYS / 8; i++) {
+                shares[i / 2][h + i % 2 * 2] = to_halves(mine[2 * i], mine[2 * i + 1]);
+            }
         }
+        GR_UNROLL for (int i = 0; i < WIDTH / 2; i++) mixed[i / 32][i / 4 % 8][i % 4] *= fade[i % 4 / 2];
 
         // Column n of tile (j, i) is dimension 64j + 8n + i.
-        GR_UNROLL for (int j = 0; j < WIDTH / 64; j++) {
+        GR_UNROLL for (int step = 0; step < KEYS / 16 * (WIDTH / 64); step++) {
+            int sixteen = step / (WIDTH / 64), j = step % (WIDTH / 64);
             uint4 v[4];
-            GR_UNROLL for (int i = 0; i < 4; i++) v[i] = load_halves<H>(value[i], values + 8 * j + g);
+            GR_UNROLL for (int i = 0; i < 4; i++) v[i] = value(4 * sixteen + i, 8 * j + g);
             GR_UNROLL for (int i = 0; i < 8; i++) {
                 uint32_t picks = i % 2 ? 0x7632 : 0x5410;
-                multiply_tiles(mixed[j][i], shares,
+                multiply_tiles(mixed[j][i], shares[sixteen],
                                {gr_pick_bytes(word_of(v[0], i / 2), word_of(v[1], i / 2), picks),
                                 gr_pick_bytes(word_of(v[2], i / 2), word_of(v[3], i / 2), picks)});
             }
         }
     }
 
-    GR_UNROLL for (int h = 0; h < 2; h++) {
+    // The whole warp calls this. `at` counts the spans of all heads and rows, and is -1 for a line that is idle.
+    GR_FN void store(int h, int64_t at, int part, const Spans &spans) const {
+        int t = threadIdx.x % 4;
         float sum = fold<4>(total[h]);
-        if (g + 8 * h >= rows * GROUP) continue;
-        int64_t at = head[h] * SPLITS + split;
-        if (t == 0 && part == 0) totals[at] = {highest[h], sum};
+        if (at < 0) return;
+        if (t == 0 && part == 0) spans.totals[at] = {highest[h], sum};
         GR_UNROLL for (int quad = 0; quad < WIDTH / 16; quad++) {
             int j = quad / 4, c = 2 * h + quad / 2 % 2, i = quad % 2 * 4;
-            partials[(at * PARTS + part) * (WIDTH / 4) + 16 * j + 4 * t + quad % 4] = {
+            spans.partials[(at * PARTS + part) * (WIDTH / 4) + 16 * j + 4 * t + quad % 4] = {
                 mixed[j][i][c], mixed[j][i + 1][c], mixed[j][i + 2][c], mixed[j][i + 3][c]};
         }
     }
+};
+
+// For a decode step, or where an indexer gives each row its own keys. One warp takes up to 16 query heads of one row
+// and KV head, and nothing passes through shared memory. Grid: (SPLITS, KV_HEADS times their warps, rows).
+template <class H, int SPLITS>
+__global__ void __launch_bounds__(32)
+    attend_spans(const uint4 *queries, KvCache caches, const int *selected, Places places, Scoring scoring,
+                 Spans spans) {
+    using Softmax = RunningSoftmax<H>;
+    constexpr int TEAMS = ceil_div(H::HEADS / H::KV_HEADS, 16), GROUP = H::HEADS / H::KV_HEADS / TEAMS;
+    constexpr int QUADS = H::SIZE / 8;
+    int team = blockIdx.y / Softmax::PARTS, kv_head = team / TEAMS, part = blockIdx.y % Softmax::PARTS;
+    int g = threadIdx.x / 4, t = threadIdx.x % 4, split = blockIdx.x, row = blockIdx.z;
+    await_inputs();
+    Place place = places[row];
+    KvCache cache = caches.of(places, place);
+    Visible<H, SPLITS> visible(place.position_of(row));
+    int begin = split * visible.span, end = min(begin + visible.span, visible.count);
+    if (begin >= end) return;
+    selected += (int64_t)row * H::KEPT_BLOCKS;
+    int keys = kv_head * QUADS, values = keys + !H::LATENT * H::KV_HEADS * QUADS + part * Softmax::WIDTH / 8;
+    int64_t head[2];  // over all rows
+    GR_UNROLL for (int h = 0; h < 2; h++) head[h] = (int64_t)row * H::HEADS + team * GROUP + min(g + 8 * h, GROUP - 1);
+
+    Softmax softmax;
+    for (int first = begin; first < end; first += KEYS_AT_ONCE) {
+        const uint8_t *key[2], *value[4];
+        GR_UNROLL for (int i = 0; i < 2; i++) key[i] = record_of<H>(cache, visible.token(first + 8 * i + g, selected));
+        GR_UNROLL for (int i = 0; i < 4; i++) value[i] = record_of<H>(cache, visible.token(first + own_key(i), selected));
+        softmax.template add<KEYS_AT_ONCE>(
+            [&](int h, int j) { return queries[head[h] * QUADS + 4 * j + t]; },
+            [&](int tile, int quad) { return load_halves<H>(key[tile], keys + quad); },
+            [&](int i, int quad) { return load_halves<H>(value[i], values + quad); },
+            [&](int h, int number, float product) {
+                int distance = visible.count - 1 - first - number;
+                return first + number < end ? scoring.of<H>(product, head[h], distance) : MASKED;
+            });
+    }
+    GR_UNROLL for (int h = 0; h < 2; h++) softmax.store(h, g + 8 * h < GROUP ? head[h] * SPLITS + split : -1, part, spans);
+}
+
+// FlashAttention, for a prefill whose rows share their keys. The query heads of one KV head are counted row by row, and
+// a block takes ATTEND_LINES of them in a single span. Keys and values pass through shared memory in tiles that begin
+// at multiples of their length, so a line's bits do not depend on its neighbours.
+// Grid: (enough for the rows from `first_row` up to `end_row`, KV_HEADS times their warps).
+//   ahead: (rows), or null: with a window, how many later rows each sees too
+template <class H>
+__global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
+    attend_tiles(const uint4 *queries, KvCache cache, const Place *place, int first_row, int end_row, Scoring scoring,
+                 Spans spans, const int *ahead) {
+    using Softmax = RunningSoftmax<H>;
+    constexpr int THREADS = 2 * ATTEND_LINES, GROUP = H::HEADS / H::KV_HEADS;
+    constexpr int QUADS = H::SIZE / 8, VALUE_QUADS = Softmax::WIDTH / 8, KEYS = H::SIZE > 128 ? 16 : 4096 / H::SIZE;
+    constexpr bool HOLDS_QUERIES = H::SIZE <= 128 && H::DISTANCES == 0;
+    __shared__ uint4 key_tile[KEYS][QUADS + 4], value_tile[KEYS][VALUE_QUADS + 1];  // the padding spreads the banks
+    int kv_head = blockIdx.y / Softmax::PARTS, part = blockIdx.y % Softmax::PARTS;
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, start = place->position, last_line = end_row * GROUP - 1;
+    int first_line = first_row * GROUP + (gridDim.x - 1 - blockIdx.x) * ATTEND_LINES;  // those with most keys go first
+    int own_line = first_line + threadIdx.x / 32 * 16 + g;
+    auto begin_of = [&](int row) { return H::WINDOW ? max(start + row + 1 - H::WINDOW, 0) : 0; };
+    auto end_of = [&](int row) { return start + row + 1 + (H::WINDOW && ahead ? ahead[row] : 0); };
+    int begin = begin_of(first_line / GROUP), end = end_of(min(first_line + ATTEND_LINES - 1, last_line) / GROUP);
+
+    int head[2], own_begin[2], own_end[2];
+    uint4 held[2][HOLDS_QUERIES ? QUADS / 4 : 1];
+    auto load_query = [&](int h, int j) { return queries[(int64_t)head[h] * QUADS + 4 * j + t]; };
+    GR_UNROLL for (int h = 0; h < 2; h++) {
+        int line = min(own_line + 8 * h, last_line), row = line / GROUP;
+        head[h] = row * H::HEADS + kv_head * GROUP + line % GROUP, own_begin[h] = begin_of(row), own_end[h] = end_of(row);
+        GR_UNROLL for (int j = 0; j < QUADS / 4 && HOLDS_QUERIES; j++) held[h][j] = load_query(h, j);
+    }
+
+    // Neighbouring threads share a token. The next tile waits in registers while this one is worked on.
+    constexpr int SHARING = THREADS / KEYS;
+    int token = threadIdx.x / SHARING, quad = threadIdx.x % SHARING;
+    uint4 next_keys[QUADS / SHARING], next_values[VALUE_QUADS / SHARING];
+    auto load_tile = [&](int first) {
+        const uint8_t *record = record_of<H>(cache, min(max(first + token, begin), end - 1));
+        int keys = kv_head * QUADS + quad, values = keys + !H::LATENT * H::KV_HEADS * QUADS + part * VALUE_QUADS;
+        GR_UNROLL for (int i = 0; i < QUADS / SHARING; i++) next_keys[i] = load_halves<H>(record, keys + i * SHARING);
+        GR_UNROLL for (int i = 0; i < VALUE_QUADS / SHARING; i++) {
+            next_values[i] = load_halves<H>(record, values + i * SHARING);
+        }
+    };
+
+    Softmax softmax;
+    load_tile(begin / KEYS * KEYS);
+    for (int first = begin / KEYS * KEYS; first < end; first += KEYS) {
+        __syncthreads();
+        GR_UNROLL for (int i = 0; i < QUADS / SHARING; i++) key_tile[token][quad + i * SHARING] = next_keys[i];
+        GR_UNROLL for (int i = 0; i < VALUE_QUADS / SHARING; i++) value_tile[token][quad + i * SHARING] = next_values[i];
+        __syncthreads();
+        load_tile(first + KEYS);
+        softmax.template add<KEYS>(
+            [&](int h, int j) { return HOLDS_QUERIES ? held[h][HOLDS_QUERIES * j] : load_query(h, j); },
+            [&](int tile, int at) { return key_tile[8 * tile + g][at]; },
+            [&](int i, int at) { return value_tile[own_key(i)][at]; },
+            [&](int h, int number, float product) {
+                bool is_seen = first + number < own_end[h] && (!H::WINDOW || first + number >= own_begin[h]);
+                return is_seen ? scoring.of<H>(product, head[h], own_end[h] - 1 - first - number) : MASKED;
+            });
+    }
+    GR_UNROLL for (int h = 0; h < 2; h++) softmax.store(h, own_line + 8 * h <= last_line ? head[h] : -1, part, spans);
 }
 
 // Joins a head's spans and its sink, and applies its gate. A thread a dimension. Grid: (HEADS, rows).
@@ -187,7 +263,7 @@ __global__ void __launch_bounds__(H::SIZE) join_spans(const float *partials, con
     }
 
     float2 mine[ceil_div(SPLITS, 32)];
-    float highest = -3.0e38f, total = 0.0f, sum = 0.0f;
+    float highest = MASKED, total = 0.0f, sum = 0.0f;
     const float *sink = H::DISTANCES ? query + head * H::QUERY_STRIDE + 2 * H::SIZE + GR_RELATIVE : sinks + blockIdx.x;
     if constexpr (H::SINKS) highest = fmaxf(highest, *sink);
     GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) {

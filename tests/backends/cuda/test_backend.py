@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda import decoder, driver, ops
+from greenroom.backends.cuda import decoder, driver, prefill_ops
 from greenroom.errors import EngineFault, LastingFault
 from greenroom.experts.cpu_experts import ExpertService
 from greenroom.generation.inputs import embed
@@ -117,18 +117,17 @@ def test_biases_sinks_and_a_kv_ring_change_no_bit_with_placement_or_rows(open_cu
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
 
 
-@pytest.mark.parametrize("heads", [2, 6, 16])
-def test_rows_that_share_a_tile_or_a_launch_of_attention_keep_their_bits(open_cuda, tmp_path, monkeypatch, heads):
-    model = small(tmp_path, "qwen3moe", "F32", heads=heads, kv_heads=2)
-    tokens, results = some_tokens(model, 39), []
-    for lines, rows in (16, 1024), (heads // 2, 1024), (16, 7):  # shared, not shared, and shared in slices
-        monkeypatch.setattr(ops, "_TILE_LINES", lines)
-        monkeypatch.setattr(ops, "_PAIRS_A_LAUNCH", 0)
-        monkeypatch.setattr(ops, "_LEAST_ROWS_A_LAUNCH", rows)
+@pytest.mark.parametrize(("family", "heads"), [("qwen3moe", 2), ("qwen3moe", 6), ("qwen3moe", 16), ("gpt-oss", 6)])
+def test_rows_keep_their_bits_whichever_share_a_tile_of_attention(open_cuda, tmp_path, monkeypatch, family, heads):
+    model = small(tmp_path, family, "F32", heads=heads, kv_heads=2)
+    tokens, results = some_tokens(model, 75), []
+    for rows in 1024, 7:
+        monkeypatch.setattr(prefill_ops, "_PAIRS_A_LAUNCH", 0)
+        monkeypatch.setattr(prefill_ops, "_LEAST_ROWS_A_LAUNCH", rows)
         with open_cuda(model, expert_cache=model.expert_count) as backend:
-            results.append(prefill_logits(backend, model, tokens, [18, 39]))
-    assert errors(reference_logits(model, tokens)[[17, 38]], results[0]).max() < 5e-3
-    assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 2
+            results.append(prefill_logits(backend, model, tokens, [18, 75]))
+    assert errors(reference_logits(model, tokens)[[17, 74]], results[0]).max() < 5e-3
+    assert results[1].tobytes() == results[0].tobytes()
 
 
 @pytest.mark.parametrize("family", ["qwen4exp", "qwen35moe", "gpt-oss"])

@@ -39,12 +39,7 @@ ELEMENTWISE_THREADS = 256
 EXPAND_THREADS, CONTRACT_THREADS, CONTRACT_OUTPUTS = 512, 256, 64  # of a block in experts_decode.cuh
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
-_TILE_LINES = MAX_HEADS_PER_KV_HEAD  # of attention: one for each query head, of one row or of several
-_WIDEST = 256  # as in attention.cuh
-
-_PAIRS_A_LAUNCH, _LEAST_ROWS_A_LAUNCH = 2**27, 1024
-"""Of rows and keys. Windows may reset a GPU after a kernel of 2 s, and fewer rows would leave much of it idle."""
-
+WIDEST = 256  # as in attention.cuh
 
 Units = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -88,12 +83,21 @@ class Residual(NamedTuple):
         return Residual(streams, pending, inject, self.scale, self.kept)
 
 
+class Attending(NamedTuple):
+    """What attention.cuh's kernels take."""
+
+    queries: torch.Tensor
+    cache: KvCache
+    selected: torch.Tensor | None
+    scoring: Argument
+    spans: Argument
+
+
 class CudaOps(ABC):
     """Implements `models.forward.Ops`."""
 
     attention_splits: int  # the warps that share one query's keys
     score_splits: int  # the blocks that share the indexer's scores for 8 queries
-    ahead: torch.Tensor | None = None  # as in `ModelInput`
 
     def __init__(
         self,
@@ -244,12 +248,7 @@ class CudaOps(ABC):
 
     def attend_in(self, cache: KvCache, block: Attention, inputs: tuple[torch.Tensor | None, ...]) -> Activation:
         """`inputs` is as heads.cuh's HeadInputs."""
-        settings, indexer, teams = (
-            self.loaded.settings,
-            block.indexer,
-            ceil_div(block.heads // block.kv_heads, _TILE_LINES),
-        )
-        splits = ceil_div(self.attention_splits, teams)
+        settings, indexer, splits = self.loaded.settings, block.indexer, self._splits(block)
         heads, width = _heads(block, settings.kv == "int8", bool(cache.host_copy)), block.heads * block.head_size
 
         queries = self.buffer("queries", width, torch.float16)
@@ -263,22 +262,18 @@ class CudaOps(ABC):
             self.run("attention", template("stage_blocks", heads), grid, _STAGE_THREADS, cache, selected, self.place)
 
         spans = (self.buffer("partials", splits * width), self.buffer("totals", splits * block.heads * 2))
-        sees_all = not (indexer or block.window)
-        sharing = _TILE_LINES * block.kv_heads // block.heads if sees_all and splits == 1 else 1
-        name = template("attend_spans", heads, splits, sharing)
-        warps = block.kv_heads * teams * ceil_div(block.head_size, _WIDEST)
-        at_once = max(_PAIRS_A_LAUNCH // settings.max_context, _LEAST_ROWS_A_LAUNCH) if sees_all else self.rows
-        bias = (inputs[0], self.weights.floats(block.relative.bias if block.relative else None))
-        ahead = self.ahead if block.bidirectional else None
-        for first in range(0, self.rows, at_once):
-            end = min(first + at_once, self.rows)
-            arguments = (queries, cache, selected, self.place, first, end, float(block.scale), *spans, *bias, ahead)
-            self.run("attention", name, (splits, warps, ceil_div(end - first, sharing)), 32, *arguments)
+        scoring = (inputs[0], self.weights.floats(block.relative.bias if block.relative else None), float(block.scale))
+        self.attend_to_keys(block, heads, Attending(queries, cache, selected, scoring, spans))
         out = Activation(self.buffer("latents", width)) if block.latent else self.activation("mixed", width)
         name = template("join_spans", heads, splits)
         joining = (*spans, inputs[0], self.place, out, self.weights.floats(block.sinks))
         self.run("attention", name, (block.heads, self.rows), block.head_size, *joining)
         return out
+
+    def attend_to_keys(self, block: Attention, heads: str, given: Attending) -> None:
+        splits, warps = self._splits(block), block.kv_heads * _teams(block) * ceil_div(block.head_size, WIDEST)
+        arguments = (given.queries, given.cache, given.selected, self.place, given.scoring, given.spans)
+        self.run("attention", template("attend_spans", heads, splits), (splits, warps, self.rows), 32, *arguments)
 
     def store_kv(
         self, block: Attention, key: Activation, value: Activation, index_key: Activation | None = None
@@ -390,6 +385,9 @@ class CudaOps(ABC):
         arguments = (self.residual, streams, self.weights.floats(norm), model.epsilon, out)
         self.run("residual", name, (self.streams, self.rows), threads, *arguments)
         self.residual = Residual(streams)
+
+    def _splits(self, block: Attention) -> int:
+        return ceil_div(self.attention_splits, _teams(block))
 
     def _read(self, block: RmsNorm | SinkhornMixer | DepthNorm, out: Activation) -> Activation:
         if not isinstance(block, SinkhornMixer):
@@ -520,6 +518,11 @@ def _heads(block: Attention, int8: bool, offloaded: bool) -> str:
     return template(
         "Heads", *sizes, block.gated, *rope, *indexing, *seen, int8, offloaded, distances, bool(block.latent)
     )
+
+
+def _teams(block: Attention) -> int:
+    """The warps that share a KV head's query heads."""
+    return ceil_div(block.heads // block.kv_heads, MAX_HEADS_PER_KV_HEAD)
 
 
 def _threads_for(width: int) -> int:

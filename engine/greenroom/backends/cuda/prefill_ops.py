@@ -11,7 +11,9 @@ from greenroom.backends.cuda.ops import (
     CONTRACT_OUTPUTS,
     CONTRACT_THREADS,
     EXPAND_THREADS,
+    WIDEST,
     Activation,
+    Attending,
     CudaOps,
     Input,
     Loaded,
@@ -30,6 +32,10 @@ from greenroom.weights.types import Tensor
 _THREADS = 256
 _EXPAND_OUTPUTS, _CONTRACT_OUTPUTS, _HEAD_WARPS, _RECUR_COLUMNS = 64, 128, 8, 32  # of a block
 _TOKEN_SPLITS = 4  # the blocks that share a popular expert's tokens
+_ATTEND_LINES = 64  # as in attention.cuh
+
+_PAIRS_A_LAUNCH, _LEAST_ROWS_A_LAUNCH = 2**27, 1024
+"""Of rows and keys. Windows may reset a GPU after a kernel of 2 s, and fewer rows would leave much of it idle."""
 
 
 class PrefillOps(CudaOps):
@@ -47,8 +53,7 @@ class PrefillOps(CudaOps):
         pair = Places(places[0]), Places(places[1])
         super().__init__(loaded, state, chunk.rows, pair, sent(chunk.embeddings), sent(chunk.table_rows))
         self._position, self._stream = chunk.position, stream
-        if chunk.ahead is not None:
-            self.ahead = torch.from_numpy(chunk.ahead).to(loaded.gpu.device)
+        self._ahead = None if chunk.ahead is None else torch.from_numpy(chunk.ahead).to(loaded.gpu.device)
 
     def submit(self, launch: Launch) -> None:
         self.loaded.gpu.launch(launch)
@@ -116,6 +121,18 @@ class PrefillOps(CudaOps):
         out = super().attend_in(cache._replace(records=copy, host_copy=0), block, inputs)
         copy_now(self.loaded.gpu, [(cache.host_copy + position * size, copy + position * size, self.rows * size)])
         return out
+
+    def attend_to_keys(self, block: Attention, heads: str, given: Attending) -> None:
+        if block.indexer:
+            return super().attend_to_keys(block, heads, given)
+        at_once = max(_PAIRS_A_LAUNCH // (block.window or self.loaded.settings.max_context), _LEAST_ROWS_A_LAUNCH)
+        name, ahead = template("attend_tiles", heads), self._ahead if block.bidirectional else None
+        for first in range(0, self.rows, at_once):
+            end = min(first + at_once, self.rows)
+            lines = (end - first) * block.heads // block.kv_heads
+            grid = (ceil_div(lines, _ATTEND_LINES), block.kv_heads * ceil_div(block.head_size, WIDEST))
+            arguments = (given.queries, given.cache, self.place.at, first, end, given.scoring, given.spans, ahead)
+            self.run("attention", name, grid, 2 * _ATTEND_LINES, *arguments)
 
     def feed_forward(self, block: FeedForward, x: Activation) -> Activation:
         gate, up = self.project(x, block.gate, block.up)
