@@ -28,7 +28,7 @@ class Pace:
         self.pc = pc
         self.links = gpu.link, gpu.link_back, *((other.link, other.link_back) if other else [(None, 0)] * 2)
         self.extra_ns_a_byte = max(1 / (VRAM_REACHED * pc.vram_gb_s) - 1 / read_gb_s, 0)
-        self.marks = torch.zeros(3, dtype=torch.int64, device=gpu.device)
+        self.marks = torch.zeros(6, dtype=torch.int64, device=gpu.device)
         self.slows_prefill = True
         """Without it, a prefill has the host's own tensor cores and VRAM."""
 
@@ -98,18 +98,16 @@ class ActedDecodeOps(Owing, DecodeOps):
         self.owed_bytes += sum(part.nbytes for part in (mixer.norm, mixer.down, mixer.up, mixer.inject) if part)
         return super().mix_streams(mixer)
 
-    def run_experts(self, block, x, experts, slots):
-        outputs, pace = super().run_experts(block, x, experts, slots), self.pace
-        self.owed_bytes += sum(matrix.nbytes for matrix in block.shared.expert.matrices) if block.shared else 0
-        sizes = (
-            self.rows * block.used,
-            ExpertLayout.of(block.experts).nbytes,
-            self.take_owed_ns(),
-            4 * self.model.hidden,
-        )
+    def run_experts(self, block, x, experts, slots, are_fetched=False):
+        outputs, pace = super().run_experts(block, x, experts, slots, are_fetched), self.pace
+        if block.shared and not are_fetched:
+            self.owed_bytes += sum(matrix.nbytes for matrix in block.shared.expert.matrices)
+        is_last = are_fetched or not self.splits_experts(block)
+        pairs = (experts, slots, self.buffer("slots", block.used, torch.int64) if is_last else None)
+        sizes = (self.rows * block.used, ExpertLayout.of(block.experts).nbytes, self.take_owed_ns())
         rates = round(pace.extra_ns_a_byte * 1e6), round(1e6 / pace.pc.ram_gb_s)
         shared = pace.links, pace.marks, self.dispatch.doorbell, self.dispatch.mailbox
-        self.run(DELAYS, "pace_experts", (1,), 128, experts, slots, *sizes, rates, *shared)
+        self.run(DELAYS, "pace_experts", (1,), 128, *pairs, *sizes, 4 * self.model.hidden, rates, *shared)
         return outputs
 
 

@@ -7,6 +7,7 @@ constexpr int64_t LAUNCH_NS = 1000;  // that such a kernel takes anyway
 
 struct Marks {
     int64_t began, link_bytes, pool_busy_ns;
+    LinkClock vram;  // the passes of a layer's experts may run side by side, but take their extra time in turn
 };
 
 struct Links {
@@ -73,25 +74,27 @@ struct Rates {
     int64_t extra_vram_fs, ram_fs;  // femtoseconds a byte
 };
 
-// Comes between a step's experts and their sum. It takes the extra time that slower VRAM needs for the distinct
-// experts there, and holds the pool's answer back until the PC's RAM could have served both the pool and PCIe.
+// Follows each pass of a step's experts, and takes the extra time that slower VRAM needs for its distinct ones. The
+// last has `all_slots`, and holds the pool's answer back until the PC's RAM could have served both the pool and PCIe.
 // The pool is told of that delay, so that the governor sees what it would on the PC.
-__global__ void pace_experts(const int *experts, const int64_t *slots, int pairs, int64_t expert_bytes, int64_t ns,
-                             int64_t output_bytes, Rates rates, Links links, Marks *marks, Doorbell *doorbell,
-                             gr_mailbox *mailbox) {
+__global__ void pace_experts(const int *experts, const int64_t *slots, const int64_t *all_slots, int pairs,
+                             int64_t expert_bytes, int64_t ns, int64_t output_bytes, Rates rates, Links links,
+                             Marks *marks, Doorbell *doorbell, gr_mailbox *mailbox) {
     __shared__ int named[MAX_PAIRS];
     await_inputs();
     int64_t start = nanoseconds();
     int me = threadIdx.x;
     named[me] = me < pairs ? experts[me] : -1;
-    bool is_first = me < pairs, is_missed = is_first && slots[me] == 0;
+    bool is_first = me < pairs, has_run = is_first && slots[me];
+    bool is_missed = is_first && all_slots && !all_slots[me];
     __syncthreads();
     for (int other = 0; other < me && me < pairs; other++) is_first &= named[other] != named[me];
-    int64_t in_vram = __syncthreads_count(is_first && !is_missed) * expert_bytes;
+    int64_t in_vram = __syncthreads_count(is_first && has_run) * expert_bytes;
     int64_t in_ram = __syncthreads_count(is_first && is_missed) * expert_bytes;
     int64_t returned = __syncthreads_count(is_missed) * output_bytes;
     if (me > 0) return;
-    wait_until(start + ns + in_vram * rates.extra_vram_fs / 1000000 - LAUNCH_NS);
+    ns += in_vram * rates.extra_vram_fs / 1000000;
+    if (ns) wait_until(Link{&marks->vram, 1000}.book(ns, start) - LAUNCH_NS);
     if (!in_ram) return;
 
     wait_for_pool(doorbell, mailbox);

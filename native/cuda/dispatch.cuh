@@ -28,6 +28,11 @@ struct Dispatch {
     int *staged;  // fetches so far to this layer's staging slots
 };
 
+// Routing's slots in two parts, each with 0 for the other's pairs. Null where the experts run in one pass.
+struct SplitSlots {
+    int64_t *cached, *fetched;
+};
+
 // The block puts `count` activations back in their plain order.
 template <class Value>
 GR_FN void join_units(Value *target, const Units<Value> &source, int count) {
@@ -88,7 +93,7 @@ template <int EXPERTS, int USED, int HIDDEN, int SIGMOID = 0>
 __global__ void __launch_bounds__(DISPATCH_THREADS)
     dispatch_experts(const float *logits, const float *next_logits, int rows, int layer, Routing routing,
                      Dispatch dispatch, CopyList *fetch, CopyList *ahead, Activation x, Doorbell *doorbell,
-                     gr_mailbox *mailbox) {
+                     gr_mailbox *mailbox, SplitSlots split) {
     int predicts = threadIdx.x / ROUTE_THREADS, row = threadIdx.x % ROUTE_THREADS / 32, lane = threadIdx.x % 32;
     bool has_row = row < rows && (!predicts || next_logits);
     int pair = has_row && lane < USED ? row * USED + lane : -1;
@@ -137,6 +142,7 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
     if (is_routed) {
         routing.experts[pair] = choice.expert, routing.weights[pair] = choice.weight, routing.slots[pair] = slot;
         dispatch.placement[layer * GR_DECODE_ROWS * USED + pair] = slot ? placement : ON_CPU;
+        if (split.cached) split.cached[pair] = misses ? 0 : slot, split.fetched[pair] = misses ? slot : 0;
     }
     if (threadIdx.x == 0) dispatch.timeline[layer * STAMPS + STAMP_ROUTED] = nanoseconds();
     if (!__syncthreads_or((is_routed && slot == 0) || may_be_on_disk) || bell.stalled) return;

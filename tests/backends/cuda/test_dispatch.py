@@ -39,7 +39,7 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
             on_gpu = {name: torch.from_numpy(copy.copy(getattr(dispatch, name))).to(gpu.device) for name in BUFFERS}
             lists = torch.zeros(2, 257, dtype=torch.int64, device=gpu.device)
             experts, weights, landed, doorbell = torch.zeros(4, 8 * USED, dtype=torch.int32, device=gpu.device)
-            slots = torch.zeros(8 * USED, dtype=torch.int64, device=gpu.device)
+            slots, *split = torch.zeros(3, 8 * USED, dtype=torch.int64, device=gpu.device)
             for layer in range(LAYERS):
                 logits = rng.integers(-9, 9, (2, rows, EXPERTS)).astype(np.float32)  # with many ties
                 routed, predicted = np.argsort(-logits, kind="stable")[..., :USED]
@@ -47,12 +47,14 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
                 this, following = torch.from_numpy(logits).to(gpu.device)
                 routing, buffers = (experts, weights, slots), (*on_gpu.values(), landed)
                 arguments = this, following if prefetches else None, rows, layer, routing, buffers, *lists, Activation()
-                gpu.launch(Launch(kernel, (1,), 512, *arguments, doorbell, mailbox.ctypes.data))
+                gpu.launch(Launch(kernel, (1,), 512, *arguments, doorbell, mailbox.ctypes.data, tuple(split)))
 
                 copies = decide(dispatch, layer, routed, predicted if prefetches else None)
                 assert experts[: rows * USED].tolist() == routed.ravel().tolist()
                 expected = [copies.fetched.get(e, dispatch.table[layer, e]) for e in routed.ravel().tolist()]
                 assert slots[: rows * USED].tolist() == expected
+                assert split[0][: rows * USED].tolist() == dispatch.table[layer, routed].ravel().tolist()
+                assert split[1][: rows * USED].tolist() == [copies.fetched.get(e, 0) for e in routed.ravel().tolist()]
                 for which, chosen in enumerate([copies.fetched, copies.prefetched][: 1 + prefetches]):
                     words = [word for e, slot in chosen.items() for word in (slot, dispatch.sources[layer + which, e])]
                     assert lists[which, : 1 + len(words)].tolist() == [len(chosen), *words]

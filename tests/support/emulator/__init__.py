@@ -121,12 +121,12 @@ class EmulatedGpu(SpoilingSlots):
 
     def capture(self, launches):
         """What is forked runs as late as it may, so that a missing join shows."""
-        in_order, forked = [], []
+        in_order, forked = [], {}
         for launch in launches:
             if launch.joins:
-                assert forked, "CUDA cannot join a branch that was never forked"
-                in_order, forked = in_order + forked, []
-            (forked if launch.forks else in_order).append(launch)
+                assert launch.joins in forked, "CUDA cannot join a branch that was never forked"
+                in_order += forked.pop(launch.joins)
+            (forked.setdefault(launch.branch, []) if launch.branch else in_order).append(launch)
         assert not forked, "CUDA cannot end a capture with a branch still open"
         return lambda: (self.builder.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
 

@@ -7,7 +7,7 @@ import torch
 
 from greenroom.backends.cuda.dispatch import DeviceDispatch
 from greenroom.backends.cuda.gpu import QUAD
-from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
+from greenroom.backends.cuda.launch import Argument, Branch, Launch, ceil_div, template
 from greenroom.backends.cuda.ops import (
     CONTRACT_OUTPUTS,
     CONTRACT_THREADS,
@@ -161,39 +161,42 @@ class DecodeOps(CudaOps):
         if next_moe and not block.router:
             next_logits = logits
 
-        slots = self.buffer("slots", used, torch.int64)
-        routing, pool = (
-            (dispatch.routed[block.visit], self.buffer("weights", used), slots),
-            (dispatch.doorbell, dispatch.mailbox),
+        slots, cached, fetched = (
+            self.buffer(f"{role}slots", used, torch.int64) for role in ("", "cached ", "fetched ")
         )
+        experts, splits = dispatch.routed[block.visit], self.splits_experts(block)
+        routing, pool = (experts, self.buffer("weights", used), slots), (dispatch.doorbell, dispatch.mailbox)
         lists = (dispatch.copy_lists[layer, 0], dispatch.copy_lists[layer + 1, 1] if next_moe else None)
-        name, buffers = (
-            template("dispatch_experts", block.count, used, hidden, block.sigmoid),
-            dispatch.buffers(layer, block.repeat),
-        )
-        arguments = (
-            logits,
-            next_logits,
-            self.rows,
-            layer,
-            routing,
-            buffers,
-            *lists,
-            _forms_read(x, block.experts),
-            *pool,
-        )
-        self.run("dispatch", name, (1,), _DISPATCH_THREADS, *arguments)
+        name = template("dispatch_experts", block.count, used, hidden, block.sigmoid)
+        choosing = (logits, next_logits, self.rows, layer, routing, dispatch.buffers(layer, block.repeat), *lists)
+        split = (cached, fetched) if splits else (None, None)
+        self.run("dispatch", name, (1,), _DISPATCH_THREADS, *choosing, _forms_read(x, block.experts), *pool, split)
 
+        first, shared_output = len(self.launches), None
+        if splits:
+            _, shared_output = self.run_experts(block, x, experts, cached)
+            for launch in self.launches[first:]:
+                launch.branch = Branch.CACHED_EXPERTS
         # A step's copies take turns: this layer's prefetches, its fetches, and then the next layer's prefetches.
-        first = len(self.launches)
         if dispatch.fetches:
             self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
         if next_moe:
             self._fetch(next_moe, lists[1], Timestamp.PREFETCH_BEGAN)
-            self.launches[-1].forks = True
-        outputs, shared_output = self.run_experts(block, x, dispatch.routed[block.visit], slots)
-        self.launches[first].joins = self._prefetches and layer > 0
-        return self.combine_experts(block, routing, outputs, (shared_output, shared_logit), pool)
+            self.launches[-1].branch = Branch.PREFETCH
+        after_copies = len(self.launches)
+        if splits:
+            outputs, _ = self.run_experts(block, x, experts, fetched, are_fetched=True)
+            self.launches[after_copies].may_start_early = False  # its waiting blocks would keep the branch's out
+        else:
+            outputs, shared_output = self.run_experts(block, x, experts, slots)
+        self.launches[first].joins = Branch.PREFETCH if self._prefetches and layer > 0 else None
+        out = self.combine_experts(block, routing, outputs, (shared_output, shared_logit), pool)
+        self.launches[-1].joins = Branch.CACHED_EXPERTS if splits else None
+        return out
+
+    def splits_experts(self, block: Moe) -> bool:
+        """Whether the cached experts run while others are being fetched, and those in a second pass."""
+        return self.dispatch.fetches and bool(block.router)
 
     def prefetch_router(self, block: Moe | None) -> Tensor | None:
         """What predicts a block's routing from the input of the layer before. A benchmark swaps in a poor one."""
@@ -257,18 +260,18 @@ class DecodeOps(CudaOps):
         self.run("fetch", "fetch_experts", (blocks,), _FETCH_THREADS, *arguments)
 
     def run_experts(
-        self, block: Moe, x: Activation, experts: torch.Tensor, slots: torch.Tensor
+        self, block: Moe, x: Activation, experts: torch.Tensor, slots: torch.Tensor, are_fetched: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The outputs of the pairs that have a slot, and the shared expert's."""
+        """The outputs of the pairs that have a slot, and the shared expert's, unless this is the second pass."""
         if not block.router:
             return self._run_dense(block.experts, x, slots, ExpertLayout.of(block.experts).offsets), None
         hidden, used = self.model.hidden, block.used
         shared = block.shared.expert if block.shared else None
         gate, up, down = map(self.weights.packed, shared.matrices) if shared else (0, 0, 0)
         _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
-        jobs, width = used + bool(shared), max(block.experts.width, shared.width if shared else 0)
+        jobs, width = used + bool(shared and not are_fetched), max(block.experts.width, shared.width if shared else 0)
         sizes = (hidden, used, expert_template(block.experts), expert_template(shared))
-        expanded = self.activation("expanded", jobs * width)
+        expanded = self.activation("fetched expanded" if are_fetched else "expanded", jobs * width)
         biases = (experts, self.weights.biases(block.experts, shared))
         name, grid = template("expand_experts", *sizes), (width // GROUP, jobs, self.rows)
         self.run("experts_decode", name, grid, EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)

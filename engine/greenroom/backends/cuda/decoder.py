@@ -11,7 +11,7 @@ from greenroom.backends.base import DraftToken, Floats, ModelInput, SamplingMeta
 from greenroom.backends.cuda.decode_ops import DecodeOps, Scratch
 from greenroom.backends.cuda.dispatch import DeviceDispatch, Mirror
 from greenroom.backends.cuda.hand_over import HandOver
-from greenroom.backends.cuda.launch import Kernel, Launch
+from greenroom.backends.cuda.launch import Branch, Kernel, Launch
 from greenroom.backends.cuda.ops import Loaded, Residual
 from greenroom.backends.cuda.sampler import GpuSampler
 from greenroom.backends.cuda.state import PLACE_WORDS, PlacePair, SequenceState, StatePool
@@ -317,9 +317,9 @@ class LastDecoder(Decoder):
 
 def _in_parts(launches: list[Launch]) -> list[list[Launch]]:
     """The driver takes a while to start a long CUDA graph, unless the GPU is kept busy with a short one meanwhile."""
-    is_forked = False
+    open_branches: set[Branch | None] = set()
     for count, launch in enumerate(launches, 1):
-        is_forked = launch.forks or (is_forked and not launch.joins)
-        if _FIRST_PART <= count < len(launches) // 2 and not is_forked:
+        open_branches = (open_branches - {launch.joins} | {launch.branch}) - {None}
+        if _FIRST_PART <= count < len(launches) // 2 and not open_branches:
             return [launches[:count], launches[count:]]
     return [launches] if launches else []

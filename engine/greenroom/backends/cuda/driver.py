@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from greenroom.backends.cuda.compiler import cached_kernel
 from greenroom.backends.cuda.gpu import QUAD, paced_link
-from greenroom.backends.cuda.launch import Kernel, Launch, ceil_div
+from greenroom.backends.cuda.launch import Branch, Kernel, Launch, ceil_div
 from greenroom.backends.cuda.pinned_staging import PinnedStaging, Wait
 from greenroom.backends.cuda.status import OUT_OF_VRAM, checked
 from greenroom.backends.cuda.virtual_memory import PIECE_BYTES, VirtualMemory
@@ -92,7 +92,8 @@ class CudaGpu:
         new_stream = partial(_new_stream, self)
         self._main = new_stream(0) if again else self._default
         # Copies have priority only for the sake of the kernel that paces them.
-        self._copies, self._copies_back, self._branch, self._captured = map(new_stream, (-1, -1, 0, 0))
+        self._copies, self._copies_back, self._captured = map(new_stream, (-1, -1, 0))
+        self._branches = {branch: new_stream(0) for branch in Branch}
         self._budget = open_vram_budget(self.uuid, _luid(index) if sys.platform == "win32" else None)
         self._virtual = VirtualMemory(index)
         self.mapping_bytes = self._virtual.granularity
@@ -320,13 +321,15 @@ class CudaGpu:
             raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
 
     def _launch_all(self, main: Any, launches: Sequence[Launch]) -> None:
-        for number, launch in enumerate(launches):
+        for before, launch in zip([None, *launches], launches, strict=False):
             if launch.joins:
-                main.wait_stream(self._branch)
-            if launch.forks:
-                self._branch.wait_stream(main)
-            early = self._starts_early and number > 0 and not launch.forks
-            self._launch_on(self._branch if launch.forks else main, launch, early)
+                main.wait_stream(self._branches[launch.joins])
+            stream = self._branches[launch.branch] if launch.branch else main
+            if forks := bool(launch.branch and (not before or before.branch is not launch.branch)):
+                stream.wait_stream(main)
+            self._launch_on(
+                stream, launch, self._starts_early and launch.may_start_early and bool(before) and not forks
+            )
 
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +18,13 @@ class Kernel:
     name: str  # a C++ expression, template arguments included
 
 
+class Branch(Enum):
+    """Of a CUDA graph. It forks from the main line, and runs beside it up to the launch that joins it."""
+
+    PREFETCH = auto()
+    CACHED_EXPERTS = auto()
+
+
 def template(name: str, *arguments: int | str) -> str:
     return f"{name}<{', '.join(item if isinstance(item, str) else str(int(item)) for item in arguments)}>"
 
@@ -30,8 +38,9 @@ class Launch:
 
     def __init__(self, kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Argument) -> None:
         self.kernel, self.grid, self.threads = kernel, (*grid, 1, 1)[:3], threads
-        self.forks = False  # in a CUDA graph: runs beside the launches that follow it, up to one that `joins`
-        self.joins = False
+        self.branch: Branch | None = None  # it forks here, unless the launch before was on the same
+        self.joins: Branch | None = None  # the main line waits for it first, before any fork
+        self.may_start_early = True  # see await_inputs in intrinsics.cuh
         cells: list[int] = []
         starts = []
         for argument in arguments:
