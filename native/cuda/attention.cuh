@@ -195,6 +195,7 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
     constexpr int THREADS = 2 * ATTEND_LINES, GROUP = H::HEADS / H::KV_HEADS;
     constexpr int QUADS = H::SIZE / 8, VALUE_QUADS = Softmax::WIDTH / 8, KEYS = H::SIZE > 128 ? 16 : 4096 / H::SIZE;
     constexpr bool HOLDS_QUERIES = H::SIZE <= 128 && H::DISTANCES == 0;
+    constexpr bool LOADS_AHEAD = H::SIZE <= (H::INT8 ? 128 : 256);  // where registers allow
     __shared__ uint4 key_tile[KEYS][QUADS + 4], value_tile[KEYS][VALUE_QUADS + 1];  // the padding spreads the banks
     int kv_head = blockIdx.y / Softmax::PARTS, part = blockIdx.y % Softmax::PARTS;
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, start = place->position, last_line = end_row * GROUP - 1;
@@ -213,7 +214,7 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
         GR_UNROLL for (int j = 0; j < QUADS / 4 && HOLDS_QUERIES; j++) held[h][j] = load_query(h, j);
     }
 
-    // Neighbouring threads share a token. The next tile waits in registers while this one is worked on.
+    // Neighbouring threads share a token. With LOADS_AHEAD, the next tile is on its way while this one is worked on.
     constexpr int SHARING = THREADS / KEYS;
     int token = threadIdx.x / SHARING, quad = threadIdx.x % SHARING;
     uint4 next_keys[QUADS / SHARING], next_values[VALUE_QUADS / SHARING];
@@ -227,13 +228,14 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
     };
 
     Softmax softmax;
-    load_tile(begin / KEYS * KEYS);
+    if (LOADS_AHEAD) load_tile(begin / KEYS * KEYS);
     for (int first = begin / KEYS * KEYS; first < end; first += KEYS) {
+        if (!LOADS_AHEAD) load_tile(first);
         __syncthreads();
         GR_UNROLL for (int i = 0; i < QUADS / SHARING; i++) key_tile[token][quad + i * SHARING] = next_keys[i];
         GR_UNROLL for (int i = 0; i < VALUE_QUADS / SHARING; i++) value_tile[token][quad + i * SHARING] = next_values[i];
         __syncthreads();
-        load_tile(first + KEYS);
+        if (LOADS_AHEAD) load_tile(first + KEYS);
         softmax.template add<KEYS>(
             [&](int h, int j) { return HOLDS_QUERIES ? held[h][HOLDS_QUERIES * j] : load_query(h, j); },
             [&](int tile, int at) { return key_tile[8 * tile + g][at]; },
