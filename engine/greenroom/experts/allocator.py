@@ -58,6 +58,7 @@ class SlotAllocator:
         self.addresses, self._host_copies = slot_addresses, host_copies
         self.role = np.zeros(len(slot_addresses), np.int8)
         self.expert_in = np.full(len(slot_addresses), NONE, np.int64)
+        self.left_in = self.expert_in.copy()  # the prefetched expert whose bytes an empty slot still has
         self.slot_of = np.full(expert_count, NONE, np.int64)  # from the start of its copy
         self.is_cached = np.zeros(expert_count, np.bool_)
         self.host_of = np.full(expert_count, NONE, np.int64)
@@ -156,6 +157,7 @@ class SlotAllocator:
             return
         experts = self.expert_in[slots]
         self._require((experts != NONE).all(), "evict from a slot that holds nothing")
+        self.left_in[slots] = np.where((self.table[experts] != 0) & ~self.is_cached[experts], experts, NONE)
         self.role[slots], self.expert_in[slots] = Role.EMPTY.value, NONE
         self.table[experts], self.slot_of[experts], self.is_cached[experts] = 0, NONE, False
         self._update_sources(experts)
@@ -174,6 +176,18 @@ class SlotAllocator:
         """Give free slots a role."""
         self._require(self.slot_leases.are_clear(slots).all(), "reuse a slot that a copy still uses")
         self._change(slots, Role.EMPTY, role)
+        self.left_in[slots] = NONE
+
+    def reserve_for_step(self, slots: Integers, lasting: Integers) -> Integers:
+        """Until `end_second_use`, the table names the experts that are left in the `lasting` slots among them."""
+        experts = self.left_in[lasting]
+        self._require(((experts != NONE) & (self.slot_of[experts] == NONE)).all(), "name an expert that it lacks")
+        self.reserve(slots, Role.RESERVED)
+        self.table[experts] = self.addresses[lasting]
+        return experts
+
+    def end_second_use(self, experts: Integers, slots: Integers, is_overwritten: NDArray[np.bool_]) -> None:
+        self.table[experts], self.left_in[slots] = 0, np.where(is_overwritten, NONE, experts)
 
     def take_back(self, slots: Integers, role: Role) -> None:
         """The step that had these slots is over, or their memory is back."""

@@ -7,18 +7,26 @@ from numpy.typing import NDArray
 
 from greenroom.experts.allocator import Role, SlotAllocator
 from greenroom.experts.dispatch import Dispatch, SlotRange
+from greenroom.experts.host_copies import NONE
 
 Integers = NDArray[np.int64]
 
 
 class ReservedSlots:
-    """`Dispatch.reserved` lists each size's slots in turn: its staging slots, then its layers' prefetch slots."""
+    """`Dispatch.reserved` lists each size's slots in turn: its staging slots, then its layers' prefetch slots.
+
+    A copy that did not join the cache gets a second use for nothing. Its slot serves a layer at least two further on,
+    so the next step can run the expert there before it overwrites it.
+    """
 
     def __init__(
         self, allocator: SlotAllocator, slots_by_size: Mapping[int, range], layer_sizes: Integers, has_loop: bool
     ) -> None:
         self._allocator, self._ranges, self._layer_sizes = allocator, slots_by_size, layer_sizes
-        self._slots, self._has_loop = np.empty(0, np.int64), has_loop
+        self._has_loop, self._per_layer = has_loop, len(allocator.table) // len(layer_sizes)
+        self._slots = self._lasting = np.empty(0, np.int64)  # the second are positions in the first
+        self.used_again = self._slots
+        """The experts that were left in those slots for the last step."""
         self.prefetches = False
         """Whether the last step to be told anything had prefetch slots."""
         self.plan(dict.fromkeys(slots_by_size, 0), np.zeros_like(layer_sizes))
@@ -28,7 +36,7 @@ class ReservedSlots:
         self._staging, self._ahead = staging, ahead
         self._spans = np.empty((len(ahead), len(SlotRange)), np.int32)
         self._counts: dict[int, int] = {}
-        is_ahead = []
+        self._layers: dict[int, Integers] = {}  # that each slot is for. The first layer may want any staging slot
         for size in self._ranges:
             layers, at = self._layer_sizes == size, sum(self._counts.values())
             edges = staging[size] + np.cumsum(np.append(0, ahead[layers]))
@@ -37,8 +45,8 @@ class ReservedSlots:
             self._spans[layers, SlotRange.PREFETCH_START] = at + edges[:-1]
             self._spans[layers, SlotRange.PREFETCH_COUNT] = np.diff(edges)
             self._counts[size] = int(edges[-1])
-            is_ahead.append(np.arange(edges[-1]) >= edges[0])
-        self._is_ahead = np.concatenate(is_ahead)
+            self._layers[size] = np.repeat(np.append(0, np.flatnonzero(layers)), np.diff(edges, prepend=0))
+        self._is_ahead = np.concatenate(list(self._layers.values())) > 0
 
     @property
     def are_needed(self) -> bool:
@@ -46,11 +54,13 @@ class ReservedSlots:
         return len(self._slots) > 0 or any(self._counts.values())
 
     def lease(self, dispatch: Dispatch) -> None:
-        free = {size: self._allocator.free(slots)[: self._counts[size]] for size, slots in self._ranges.items()}
+        free = {size: self._allocator.free(slots) for size, slots in self._ranges.items()}
         if any(len(free[size]) < count for size, count in self._counts.items()):
             self.plan(self._staging, self._ahead, {size: len(slots) for size, slots in free.items()})
-        self._slots, self._leased_ahead = np.concatenate(list(free.values())), self._is_ahead
-        self._allocator.reserve(self._slots, Role.RESERVED)
+        slots, lasts = zip(*(self._arrange(free[size], self._layers[size]) for size in free), strict=True)
+        self._slots, self._lasting = np.concatenate(slots), np.flatnonzero(np.concatenate(lasts))
+        self._leased_ahead = self._is_ahead
+        self.used_again = self._allocator.reserve_for_step(self._slots, self._slots[self._lasting])
         dispatch.reserved[: len(self._slots)] = self._allocator.addresses[self._slots]
         dispatch.slot_ranges[:], self.prefetches = self._spans, bool(self._is_ahead.any())
         dispatch.filled.fill(-1)
@@ -66,8 +76,25 @@ class ReservedSlots:
         if not len(filled):
             return filled, filled
         used = filled >= 0
+        self._allocator.end_second_use(self.used_again, self._slots[self._lasting], used[self._lasting])
         if self._has_loop:  # two passes may have fetched the same expert
             used &= np.isin(np.arange(len(filled)), np.unique(filled, return_index=True)[1])
         self._allocator.admit(self._slots[used], copied := filled[used])
         self._allocator.take_back(self._slots[~used], Role.RESERVED)
         return copied, filled[used & self._leased_ahead]
+
+    def _arrange(self, free: Integers, layers: Integers) -> tuple[Integers, NDArray[np.bool_]]:
+        """A slot for each of the ascending `layers`, and whether the expert that is left in it lasts long enough."""
+        lasts = np.zeros(len(layers), np.bool_)
+        if self._has_loop or not layers.any():
+            return free[: len(layers)], lasts
+        experts, found = np.unique(self._allocator.left_in[free], return_index=True)
+        is_absent = (experts != NONE) & (self._allocator.slot_of[experts] == NONE)
+        experts, found = experts[is_absent], found[is_absent]
+        turns = np.arange(len(experts))  # each takes the first place that is late enough, and still to be had
+        places = turns + np.maximum.accumulate(layers.searchsorted(experts // self._per_layer + 2) - turns)
+        places = places[places < len(layers)]
+        slots, lasts[places] = np.empty_like(layers), True
+        slots[places] = free[found := found[: len(places)]]
+        slots[~lasts] = np.delete(free, found)[: len(layers) - len(places)]
+        return slots, lasts

@@ -337,13 +337,14 @@ class ExpertTier:
         """Keeps the step's figures, to be worked out during the next."""
         dispatch = self.dispatch
         timeline, fetches, pool_ns = dispatch.timeline.copy(), dispatch.fetches.astype(np.int64), dispatch.pool_ns
+        used_again = self._reserved.used_again
 
         def by_layer(experts: Integers) -> Integers:
             return np.bincount(np.unique(experts) // self._model.experts_per_layer, minlength=len(fetches))
 
         def work_out() -> Measurement:
             used = len(np.intersect1d(predicted, prefetch_hits))
-            recent_used = len(np.unique(prefetch_hits)) - used
+            recent_used = len(np.setdiff1d(prefetch_hits, used_again)) - used
             return Measurement(
                 timeline, fetches, by_layer(predicted), used, by_layer(misses), pool_ns, recent_copies, recent_used
             )
