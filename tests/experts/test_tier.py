@@ -16,6 +16,7 @@ from greenroom.experts.slot_memory import RamSlots
 from greenroom.experts.tier import ExpertTier
 from greenroom.settings import Settings
 from greenroom.weights import paging
+from tests.support.feeding import load
 from tests.support.tiers import (
     EXPERTS,
     LAYERS,
@@ -28,6 +29,7 @@ from tests.support.tiers import (
     stream,
     tier_for,
 )
+from tests.support.tiny import write_tiny
 
 LAST = [EXPERTS - 2, EXPERTS - 1]  # the last to be cached at the start
 
@@ -137,6 +139,16 @@ def test_a_fetched_expert_is_kept_without_another_copy(mixed):
     first, second = (ask(tier, mixed, [0, EXPERTS - 1])[:, 1].tolist() for _ in range(2))
     assert (first, second, late.queued) == ([Placement.FETCH] * LAYERS, [Placement.SLOT] * LAYERS, [])
     assert (tier.counters.swaps, tier.counters.foresight_hits) == (LAYERS, 0)
+
+
+@pytest.mark.parametrize(("layer", "second"), [(0, Placement.SLOT), (1, Placement.FETCH)])
+def test_a_copy_serves_the_next_step_too_if_a_layer_two_further_on_can_take_its_slot(tmp_path, layer, second):
+    model = load(write_tiny(tmp_path / "even.gguf", "granitemoe", layers=LAYERS, experts=EXPERTS, used=USED))
+    tier = tier_for(model, expert_cache=24, foresight_slots=2, foresight_budget=4, pcie_frac=1.0, adapt_swaps=0)
+    routed, wrong = [LAST if each == layer else [0, 1] for each in range(LAYERS)], [EXPERTS - 4, EXPERTS - 3]
+    placed = [set(ask(tier, model, routed, wrong)[layer].tolist()) for _ in range(3)]
+    assert placed == [{Placement.FETCH}, {second}, {Placement.FETCH}]  # the wrong prefetches have overwritten it
+    assert not tier.table[:, wrong + LAST].any()
 
 
 def test_foresight_keeps_to_its_budget_and_its_counters_add_up(mixed):
