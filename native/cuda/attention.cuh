@@ -4,7 +4,7 @@
 #include "kv_cache.cuh"
 
 constexpr int KEYS_AT_ONCE = 16, STAGE_THREADS = 256, WIDEST = 256, ATTEND_LINES = 64;
-constexpr float MASKED = -3.0e38f;
+constexpr float UNSEEN = -3.0e38f;
 
 // The tokens that one query attends to, as a list.
 template <class H, int SPLITS>
@@ -80,10 +80,10 @@ GR_FN int own_key(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 template <class H>
 struct RunningSoftmax {
     static constexpr int PARTS = ceil_div(H::SIZE, WIDEST), WIDTH = H::SIZE / PARTS;
-    float mixed[WIDTH / 64][8][4] = {}, highest[2] = {MASKED, MASKED}, total[2] = {};
+    float mixed[WIDTH / 64][8][4] = {}, highest[2] = {UNSEEN, UNSEEN}, total[2] = {};
 
     // Takes in KEYS more. These load eight halves: `query(h, j)` quad 4j + t, `key(tile, quad)` of key 8 * tile + g, and
-    // `value(i, quad)` of own_key(i). `score(h, key, product)` is MASKED where the line does not see that key.
+    // `value(i, quad)` of own_key(i). `score(h, key, product)` is UNSEEN where the line does not see that key.
     template <int KEYS, class Query, class Key, class Value, class Score>
     GR_FN void add(Query query, Key key, Value value, Score score) {
         int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(32)
             [&](int i, int quad) { return load_halves<H>(value[i], values + quad); },
             [&](int h, int number, float product) {
                 int distance = visible.count - 1 - first - number;
-                return first + number < end ? scoring.of<H>(product, head[h], distance) : MASKED;
+                return first + number < end ? scoring.of<H>(product, head[h], distance) : UNSEEN;
             });
     }
     GR_UNROLL for (int h = 0; h < 2; h++) softmax.store(h, g + 8 * h < GROUP ? head[h] * SPLITS + split : -1, part, spans);
@@ -242,7 +242,7 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
             [&](int i, int at) { return value_tile[own_key(i)][at]; },
             [&](int h, int number, float product) {
                 bool is_seen = first + number < own_end[h] && (!H::WINDOW || first + number >= own_begin[h]);
-                return is_seen ? scoring.of<H>(product, head[h], own_end[h] - 1 - first - number) : MASKED;
+                return is_seen ? scoring.of<H>(product, head[h], own_end[h] - 1 - first - number) : UNSEEN;
             });
     }
     GR_UNROLL for (int h = 0; h < 2; h++) softmax.store(h, own_line + 8 * h <= last_line ? head[h] : -1, part, spans);
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(H::SIZE) join_spans(const float *partials, con
     }
 
     float2 mine[ceil_div(SPLITS, 32)];
-    float highest = MASKED, total = 0.0f, sum = 0.0f;
+    float highest = UNSEEN, total = 0.0f, sum = 0.0f;
     const float *sink = H::DISTANCES ? query + head * H::QUERY_STRIDE + 2 * H::SIZE + GR_RELATIVE : sinks + blockIdx.x;
     if constexpr (H::SINKS) highest = fmaxf(highest, *sink);
     GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) {
