@@ -123,11 +123,9 @@ class EmulatedGpu(SpoilingSlots):
         """What is forked runs as late as it may, so that a missing join shows."""
         in_order, forked = [], {}
         for launch in launches:
-            if launch.joins:
-                assert launch.joins in forked, "CUDA cannot join a branch that was never forked"
-                in_order += forked.pop(launch.joins)
+            in_order += forked.pop(launch.joins, [])
             (forked.setdefault(launch.branch, []) if launch.branch else in_order).append(launch)
-        assert not forked, "CUDA cannot end a capture with a branch still open"
+        in_order += [launch for branch in forked.values() for launch in branch]
         return lambda: (self.builder.build(launch.kernel for launch in in_order), [*map(self.launch, in_order)])
 
     def multiply(self, x, weights):

@@ -27,7 +27,7 @@ from greenroom.settings import MAX_STEP_ROWS
 
 POOL_TRIES = 40
 
-_FIRST_PART = 32  # launches: about two layers
+_FIRST_PARTS = 24, 96  # launches, of which a layer has 10 to 20
 
 Boxes = tuple[HandOver | None, HandOver | None]
 """A stage's inbox and outbox. The first has no inbox, and the last no outbox."""
@@ -316,10 +316,15 @@ class LastDecoder(Decoder):
 
 
 def _in_parts(launches: list[Launch]) -> list[list[Launch]]:
-    """The driver takes a while to start a long CUDA graph, unless the GPU is kept busy with a short one meanwhile."""
+    """The driver takes a while to start a long CUDA graph, unless the GPU is kept busy with shorter ones meanwhile.
+    A part may end where the main line would wait for its branches anyway."""
+    parts: list[list[Launch]] = []
     open_branches: set[Branch | None] = set()
-    for count, launch in enumerate(launches, 1):
-        open_branches = (open_branches - {launch.joins} | {launch.branch}) - {None}
-        if _FIRST_PART <= count < len(launches) // 2 and not open_branches:
-            return [launches[:count], launches[count:]]
-    return [launches] if launches else []
+    for launch in launches:
+        open_branches -= {launch.joins, None}
+        is_full = 0 < len(parts) <= len(_FIRST_PARTS) and len(parts[-1]) >= _FIRST_PARTS[len(parts) - 1]
+        if not parts or (is_full and not open_branches and len(launches) > 2 * sum(map(len, parts))):
+            parts.append([])
+        parts[-1].append(launch)
+        open_branches.add(launch.branch)
+    return parts

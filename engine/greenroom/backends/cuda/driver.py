@@ -321,15 +321,17 @@ class CudaGpu:
             raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
 
     def _launch_all(self, main: Any, launches: Sequence[Launch]) -> None:
+        forked: dict[Branch | None, Any] = {}
         for before, launch in zip([None, *launches], launches, strict=False):
-            if launch.joins:
-                main.wait_stream(self._branches[launch.joins])
-            stream = self._branches[launch.branch] if launch.branch else main
-            if forks := bool(launch.branch and (not before or before.branch is not launch.branch)):
-                stream.wait_stream(main)
-            self._launch_on(
-                stream, launch, self._starts_early and launch.may_start_early and bool(before) and not forks
-            )
+            if launch.joins in forked:
+                main.wait_stream(forked.pop(launch.joins))
+            early = self._starts_early and launch.may_start_early and before is not None
+            if launch.branch and not (before and before.branch is launch.branch):
+                forked[launch.branch], early = self._branches[launch.branch], False
+                forked[launch.branch].wait_stream(main)
+            self._launch_on(forked.get(launch.branch, main), launch, early)
+        for branch in forked.values():
+            main.wait_stream(branch)
 
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:

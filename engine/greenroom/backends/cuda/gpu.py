@@ -63,7 +63,7 @@ class Gpu(SlotMemory, Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that starts all of these as one CUDA graph, each on its branch."""
+        """A function that starts all of these as one CUDA graph, each on its branch. Its end joins them all."""
 
     def multiply(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`x @ weights.T` for halves, summed and returned as floats. Both may be stacks of matrices."""
