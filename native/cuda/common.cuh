@@ -141,6 +141,8 @@ struct Activation {
     }
 };
 
+GR_FN uint32_t woven_index(uint32_t index) { return (index & ~15) | (index & 3) << 2 | (index >> 2 & 3); }
+
 // A whole warp calls this together, holding one group: lane i has element 32n + i.
 GR_FN void store_activation(const Activation &out, int64_t index, float value) {
     if (out.values) out.values[index] = value;
@@ -150,7 +152,38 @@ GR_FN void store_activation(const Activation &out, int64_t index, float value) {
         gr_quantizer quantizer = gr_quantizer_for(warp_max(gr_magnitude(value)));
         int8_t code = gr_quantize(value, quantizer.inverse);
         int code_sum = warp_sum(code);
-        out.codes[index] = out.woven[(index & ~15) | (index & 3) << 2 | (index >> 2 & 3)] = code;
+        out.codes[index] = out.woven[woven_index(index)] = code;
         if (index % GR_GROUP == 0) out.scales[index / GR_GROUP] = {quantizer.scale, code_sum};
+    }
+}
+
+// The same for a block whose threads hold elements start + i * THREADS + threadIdx.x. It has far fewer instructions,
+// since each lane works out the quantiser of one group.
+template <int THREADS, int EACH>
+GR_FN void store_activations(const Activation &out, int start, const float (&values)[EACH]) {
+    Activation mine = out.from(start);
+    int me = threadIdx.x, lane = me % 32;
+    GR_UNROLL for (int i = 0; i < EACH; i++) {
+        if (out.values) mine.values[me + i * THREADS] = values[i];
+        if (out.halves) mine.halves[me + i * THREADS] = to_half(values[i]);
+        if (out.runs.low) (&mine.runs[me])[i * THREADS / 2] = values[i];
+    }
+    if (!out.scales) return;
+    int8_t *codes = &mine.codes[me], *woven = &mine.woven[woven_index(me)];
+    GR_UNROLL for (int first = 0; first < EACH; first += 32) {
+        uint32_t largest = 0;
+        GR_UNROLL for (int i = first; i < min(first + 32, EACH); i++) {
+            uint32_t of_group = warp_max(gr_magnitude(values[i]));
+            if (first + lane == i) largest = of_group;
+        }
+        gr_quantizer quantizer = gr_quantizer_for(largest);
+        int code_sum = 0;
+        GR_UNROLL for (int i = first; i < min(first + 32, EACH); i++) {
+            int8_t code = gr_quantize(values[i], __shfl_sync(WHOLE_WARP, quantizer.inverse, i - first));
+            int of_group = warp_sum(code);
+            codes[i * THREADS / 2] = woven[i * THREADS / 2] = code;
+            if (first + lane == i) code_sum = of_group;
+        }
+        if (first + lane < EACH) mine.scales[((first + lane) * THREADS + me) / GR_GROUP] = {quantizer.scale, code_sum};
     }
 }

@@ -11,13 +11,13 @@ struct DepthMix {
 template <int HIDDEN, int THREADS>
 GR_FN void store_normalized(const float (&values)[HIDDEN / THREADS], const float *norm, float epsilon,
                             const Activation &out, int64_t start) {
-    float squares = 0.0f;
-    GR_UNROLL for (int i = 0; i < HIDDEN / THREADS; i++) squares = fmaf(values[i], values[i], squares);
+    constexpr int EACH = HIDDEN / THREADS;
+    float squares = 0.0f, weighed[EACH];
+    GR_UNROLL for (int i = 0; i < EACH; i++) weighed[i] = norm ? norm[i * THREADS + threadIdx.x] : 1.0f;
+    GR_UNROLL for (int i = 0; i < EACH; i++) squares = fmaf(values[i], values[i], squares);
     float scale = inverse_rms(block_sum<THREADS>(squares), HIDDEN, epsilon);
-    GR_UNROLL for (int i = 0; i < HIDDEN / THREADS; i++) {
-        int channel = i * THREADS + threadIdx.x;
-        store_activation(out, start + channel, values[i] * scale * (norm ? norm[channel] : 1.0f));
-    }
+    GR_UNROLL for (int i = 0; i < EACH; i++) weighed[i] *= values[i] * scale;
+    store_activations<THREADS>(out, start, weighed);
 }
 
 // `out` gets the normalised mix, and `plain` the mix as it is, unless that is null. With a message, each of their rows

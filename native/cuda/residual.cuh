@@ -39,9 +39,8 @@ __global__ void __launch_bounds__(THREADS)
         squares = fmaf(values[i], values[i], squares);
     }
     float scale = norm ? inverse_rms(block_sum<THREADS>(squares), HIDDEN, epsilon) : 1;
-    GR_UNROLL for (int i = 0; i < EACH; i++) {
-        store_activation(out, start + i * THREADS + threadIdx.x, values[i] * scale * weights[i]);
-    }
+    GR_UNROLL for (int i = 0; i < EACH; i++) values[i] = values[i] * scale * weights[i];
+    store_activations<THREADS>(out, start, values);
 }
 
 // In place, rms(values) * norm for each of a row's parts, plus `added` unless that is null. Grid: (parts, rows).
