@@ -85,6 +85,44 @@ struct InputUnit<GR_Q2_0> {
     }
 };
 
+// MXFP4's nibbles are a sign and a magnitude. As they stand they pick the levels of the positive values, and with the
+// signs flipped those of the others. The activations are put in their order. The integer sum is the same.
+template <>
+struct WeightUnit<GR_MXFP4> {
+    static constexpr int REGISTERS = 6;
+    uint32_t packed[4], exponent;
+
+    GR_FN WeightUnit() {}
+    GR_FN WeightUnit(const uint8_t *row, uint32_t unit, int moved = 0) : exponent(gr_load_u8(row + moved + unit * 17)) {
+        gr_load_words(row + moved + unit * 17 + 1, packed, 4);
+    }
+};
+
+template <>
+struct InputUnit<GR_MXFP4> {
+    uint32_t codes[8];
+    float scale;
+
+    GR_FN InputUnit(const Activation &x, int unit) : scale(x.scales[unit].scale) {
+        uint4 low = x.codes.low[unit], high = x.codes.high[unit];
+        GR_UNROLL for (int i = 0; i < 8; i++) {
+            codes[i] = gr_pick_bytes(word_of(low, i / 2), word_of(high, i / 2), i % 2 ? 0x7362 : 0x5140);
+        }
+    }
+
+    template <bool EXACT>
+    GR_FN float added_to(float sum, const WeightUnit<GR_MXFP4> &weights) const {
+        uint32_t low = gr_nibble_levels(GR_MXFP4, 0), high = gr_nibble_levels(GR_MXFP4, 1);
+        int positive = 0, negative = 0;
+        GR_UNROLL for (int i = 0; i < 8; i++) {
+            uint32_t word = weights.packed[i / 2];
+            positive = gr_dot4(pick_or_zero(low, high, word >> i % 2 * 16), codes[i], positive);
+            negative = gr_dot4(pick_or_zero(low, high, (word ^ 0x88888888) >> i % 2 * 16), codes[i], negative);
+        }
+        return sum + (float)(positive - negative) * (gr_mxfp4_scale(weights.exponent) * scale);
+    }
+};
+
 __host__ __device__ constexpr int units_in(int type, int columns) {
     return columns / (GR_IS_FLOAT(type) ? GR_RUN : GR_GROUP);
 }
@@ -131,14 +169,22 @@ class LaneWeights {
         GR_UNROLL for (int step = 0; step < HELD; step++) load(step, held[step]);
     }
 
-    // `sums` goes by output, and then by row of `x`.
-    template <bool EXACT, int COUNT>
+    // `sums` goes by output, and then by row of `x`. A lane with many steps should load a BATCH of them at a time.
+    template <bool EXACT, int BATCH = 1, int COUNT>
     GR_FN void add_terms(const Activation &x, float (&sums)[COUNT]) const {
         GR_UNROLL for (int step = 0; step < HELD; step++) add_step<EXACT>(step, held[step], x, sums);
         // More steps than this would not fit in registers. gpt-oss's experts have six of MXFP4.
         constexpr int UNROLLED = COUNT > 4 * OUTPUTS ? 1 : TYPE == GR_MXFP4 && STEPS > 3 ? 3 : STEPS > 8 ? 4 : STEPS;
+        constexpr int BATCHED = BATCH > 1 ? HELD + (STEPS - HELD) / BATCH * BATCH : HELD;
+#pragma unroll 1
+        for (int step = HELD; step < BATCHED; step += BATCH) {
+            WeightUnit<TYPE> units[BATCH][OUTPUTS];
+            GR_UNROLL for (int i = 0; i < BATCH; i++) load(step + i, units[i]);
+            finish_loading();
+            GR_UNROLL for (int i = 0; i < BATCH; i++) add_step<EXACT>(step + i, units[i], x, sums);
+        }
 #pragma unroll UNROLLED
-        for (int step = HELD; step < STEPS; step++) {
+        for (int step = BATCHED; step < STEPS; step++) {
             WeightUnit<TYPE> units[OUTPUTS];
             load(step, units);
             add_step<EXACT>(step, units, x, sums);

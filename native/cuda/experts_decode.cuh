@@ -9,9 +9,10 @@ template <int GATE_, int UP_, int DOWN_, int WIDTH_, int BIASED_ = 0, int GATING
 struct Expert {
     static constexpr int GATE = GATE_, UP = UP_, DOWN = DOWN_, WIDTH = WIDTH_, BIASED = BIASED_;
     static constexpr int GATING = GATING_, SCALED = SCALED_;
+    static constexpr int DOWN_ROWS_EACH = WIDTH > 1536 ? 2 : 4;  // of a half-warp, as in ops.py
 };
 
-constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256, CONTRACT_ROWS_EACH = 4;
+constexpr int EXPAND_THREADS = GR_GROUP * GR_LANES, CONTRACT_THREADS = 256;
 constexpr int CONTRACT_HOLD = 40;  // registers
 
 // Asks for the block's COUNT of a matrix's ROWS.
@@ -83,9 +84,9 @@ __global__ void __launch_bounds__(EXPAND_THREADS, 2)
 
 // Down's rows are short, so a half-warp takes several to keep enough loads in flight. Where their last units leave most
 // lanes idle, it does those of all its rows in one step, and hands each term to the lane that it belongs to.
-template <class E, int HIDDEN>
+template <class E, int HIDDEN, int EACH = E::DOWN_ROWS_EACH>
 GR_FN void contract_rows(const uint8_t *down, const Activation &hidden, const float *bias, float scale, float *out) {
-    constexpr int EACH = CONTRACT_ROWS_EACH, UNITS = units_in(E::DOWN, E::WIDTH);
+    constexpr int UNITS = units_in(E::DOWN, E::WIDTH);
     constexpr int LAST = UNITS > GR_LANES && UNITS % GR_LANES * EACH == GR_LANES ? UNITS % GR_LANES : 0;
     int lane = threadIdx.x % GR_LANES, row_bytes = gr_row_bytes(E::DOWN, E::WIDTH);
     int first = (blockIdx.x * CONTRACT_THREADS + threadIdx.x) / GR_LANES * EACH;
@@ -116,7 +117,7 @@ template <int HIDDEN, int USED, class Routed, class Shared>
 __global__ void __launch_bounds__(CONTRACT_THREADS, 4)
     contract_experts(const int64_t *slots, int down_offset, const uint8_t *shared_down, Activation hidden,
                      float *outputs, float *shared_output, const int *experts, ExpertBiases biases) {
-    constexpr int OUTPUTS = CONTRACT_THREADS / GR_LANES * CONTRACT_ROWS_EACH;
+    constexpr int EACH = Routed::DOWN_ROWS_EACH, OUTPUTS = CONTRACT_THREADS / GR_LANES * EACH;
     int row = blockIdx.z, job = my_job();
     Activation mine = hidden.from(hidden_start<Routed, Shared>());
     if (job < USED) {
@@ -132,6 +133,6 @@ __global__ void __launch_bounds__(CONTRACT_THREADS, 4)
         prefetch_rows<Shared::DOWN, Shared::WIDTH, HIDDEN, OUTPUTS>(shared_down);
         await_inputs();
         float scale = Shared::SCALED ? biases.shared_scales[2] : 1.0f;
-        contract_rows<Shared, HIDDEN>(shared_down, mine, nullptr, scale, shared_output + row * HIDDEN);
+        contract_rows<Shared, HIDDEN, EACH>(shared_down, mine, nullptr, scale, shared_output + row * HIDDEN);
     }
 }

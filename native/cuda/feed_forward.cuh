@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(EXPAND_THREADS, ROWS == 1 ? 2 : 1)
 
 // Down's rows are long, so a half-warp takes just one. Grid: (HIDDEN * GR_LANES / DENSE_THREADS).
 template <int HIDDEN, class E, int ROWS>
-__global__ void __launch_bounds__(DENSE_THREADS) contract_dense(Matrices matrices, Activation hidden, float *out) {
+__global__ void __launch_bounds__(DENSE_THREADS, ROWS <= 2 ? 4 : 2)
+    contract_dense(Matrices matrices, Activation hidden, float *out) {
     int64_t start = matrices.start();  // the slot was chosen before expand_dense got going
     bool is_here = start || !matrices.slot;
     const uint8_t *down = (const uint8_t *)(start + matrices.down);
@@ -59,7 +60,8 @@ __global__ void __launch_bounds__(DENSE_THREADS) contract_dense(Matrices matrice
     int channel = (blockIdx.x * DENSE_THREADS + threadIdx.x) / GR_LANES;
     float sums[ROWS] = {};
     down += channel * gr_row_bytes(E::DOWN, E::WIDTH);
-    LaneWeights<E::DOWN, E::WIDTH, GR_LANES, 1>(down, 0, threadIdx.x % GR_LANES).template add_terms<true>(hidden, sums);
+    LaneWeights<E::DOWN, E::WIDTH, GR_LANES, 1> weights(down, 0, threadIdx.x % GR_LANES);
+    weights.template add_terms<true, ROWS <= 4 ? 4 : 2>(hidden, sums);
     float scale = E::SCALED ? matrices.scales[2] : 1.0f;
     fold_each<GR_LANES>(sums, [&](int row, float sum) { out[row * HIDDEN + channel] = sum * scale; });
 }

@@ -53,6 +53,12 @@ GR_FN int dot4_unsigned(uint32_t a, uint32_t b, int sum) {
     return sum;
 }
 
+// gr_pick_bytes of bytes below 128, but a nibble of 8 or more gives 0. It reads the lower half of `picks`.
+GR_FN uint32_t pick_or_zero(uint32_t low, uint32_t high, uint32_t picks) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(picks));
+    return low;
+}
+
 // Tensor cores: c (16 x 8, float) += a (16 x 16, half) times b (16 x 8, half). With g = lane / 4 and t = lane % 4,
 // a lane holds these pairs of neighbours:
 //   a[0], a[2]: row g, from columns 2t and 2t + 8        b[0], b[1]: column g, from rows 2t and 2t + 8

@@ -45,15 +45,21 @@ GR_FN uint32_t gr_nibble_levels(int type, int quarter) {
 }
 
 GR_FN void gr_unpack_levels(int type, const uint8_t *at, gr_group *group) {
-    gr_unpack_nibbles(at, group);
-#ifdef __CUDACC__  // a GPU has no table in its registers, but picks bytes in one instruction
-    GR_UNROLL for (int i = 0; i < 8; i++) {
-        uint32_t packed = gr_pick_bytes(group->codes[i] | group->codes[i] >> 4, 0, 0x20);
-        uint32_t lower = gr_pick_bytes(gr_nibble_levels(type, 0), gr_nibble_levels(type, 1), packed & 0x7777);
-        uint32_t upper = gr_pick_bytes(gr_nibble_levels(type, 2), gr_nibble_levels(type, 3), packed & 0x7777);
-        group->codes[i] = gr_pick_bytes(lower, upper, 0x3210 | (packed >> 1 & 0x4444));
+#ifdef __CUDACC__  // a GPU has no table in its registers, but picks bytes by nibbles in one instruction
+    uint32_t packed[4];
+    gr_load_words(at, packed, 4);
+    GR_UNROLL for (int i = 0; i < 4; i++) {
+        uint32_t within = packed[i] & 0x77777777, sides = 0x32103210 | (packed[i] >> 1 & 0x44444444), picked[2];
+        GR_UNROLL for (int half = 0; half < 2; half++) {
+            uint32_t lower = gr_pick_bytes(gr_nibble_levels(type, 0), gr_nibble_levels(type, 1), within >> 16 * half);
+            uint32_t upper = gr_pick_bytes(gr_nibble_levels(type, 2), gr_nibble_levels(type, 3), within >> 16 * half);
+            picked[half] = gr_pick_bytes(lower, upper, sides >> 16 * half);
+        }
+        group->codes[i] = gr_pick_bytes(picked[0], picked[1], 0x6420);
+        group->codes[i + 4] = gr_pick_bytes(picked[0], picked[1], 0x7531);
     }
 #else
+    gr_unpack_nibbles(at, group);
     uint32_t levels[4];
     for (int i = 0; i < 4; i++) levels[i] = gr_nibble_levels(type, i);
     uint8_t *codes = (uint8_t *)group->codes;
@@ -76,10 +82,11 @@ GR_FN void gr_unpack_iq4_xs(const uint8_t *block, uint32_t g, gr_group *group) {
     gr_unpack_levels(GR_IQ4_XS, block + 8 + 16 * g, group);
 }
 
+GR_FN float gr_mxfp4_scale(uint32_t e) { return gr_float(e < 2 ? 0x00200000u << e : (e - 1) << 23); }
+
 // A byte e for a scale of 2^(e - 128), then nibbles.
 GR_FN void gr_unpack_mxfp4(const uint8_t *block, gr_group *group) {
-    uint32_t exponent = gr_load_u8(block);
-    group->scale = gr_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
+    group->scale = gr_mxfp4_scale(gr_load_u8(block));
     gr_unpack_levels(GR_MXFP4, block + 1, group);
 }
 

@@ -80,6 +80,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     for (int i = 0; i < 4; i++) picked |= (((unsigned long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
     return picked;
 }
+inline unsigned pick_or_zero(unsigned low, unsigned high, unsigned picks) {
+    unsigned picked = __byte_perm(low, high, picks);
+    for (int i = 0; i < 4; i++) picked &= picks >> 4 * i & 8 ? ~(255u << 8 * i) : ~0u;
+    return picked;
+}
 inline int __dp4a(int a, int b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (signed char)(a >> i) * (signed char)(b >> i);
     return sum;

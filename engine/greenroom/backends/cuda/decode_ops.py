@@ -9,7 +9,6 @@ from greenroom.backends.cuda.dispatch import DeviceDispatch
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.backends.cuda.launch import Argument, Branch, Launch, ceil_div, template
 from greenroom.backends.cuda.ops import (
-    CONTRACT_OUTPUTS,
     CONTRACT_THREADS,
     EXPAND_THREADS,
     Activation,
@@ -17,6 +16,7 @@ from greenroom.backends.cuda.ops import (
     Loaded,
     Residual,
     Units,
+    contract_blocks,
     expert_template,
 )
 from greenroom.backends.cuda.state import PLACE_WORDS, Places, StatePool
@@ -277,7 +277,7 @@ class DecodeOps(CudaOps):
         self.run("experts_decode", name, grid, EXPAND_THREADS, slots, up_offset, gate, up, x, expanded, *biases)
         outputs = self.buffer("expert outputs", used * hidden)
         shared_output = self.buffer("shared output", hidden) if shared else None
-        name, grid = template("contract_experts", *sizes), (ceil_div(hidden, CONTRACT_OUTPUTS), jobs, self.rows)
+        name, grid = template("contract_experts", *sizes), (contract_blocks(block.experts), jobs, self.rows)
         arguments = (slots, down_offset, down, expanded, outputs, shared_output, *biases)
         self.run("experts_decode", name, grid, CONTRACT_THREADS, *arguments)
         return outputs, shared_output

@@ -36,7 +36,7 @@ from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.types import Tensor
 
 ELEMENTWISE_THREADS = 256
-EXPAND_THREADS, CONTRACT_THREADS, CONTRACT_OUTPUTS = 512, 256, 64  # of a block in experts_decode.cuh
+EXPAND_THREADS, CONTRACT_THREADS = 512, 256  # of a block in experts_decode.cuh
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
 WIDEST = 256  # as in attention.cuh
@@ -505,6 +505,11 @@ def expert_template(expert: FeedForward | None) -> str:
         return template("Expert", 0, 0, 0, 0)
     types = (matrix.type.id for matrix in expert.matrices)
     return template("Expert", *types, expert.width, bool(expert.gate.bias), expert.gating, expert.is_scaled)
+
+
+def contract_blocks(experts: FeedForward) -> int:
+    """For one expert's down matrix, in experts_decode.cuh."""
+    return ceil_div(experts.down.rows, 32 if experts.width > 1536 else 64)
 
 
 def _heads(block: Attention, int8: bool, offloaded: bool) -> str:

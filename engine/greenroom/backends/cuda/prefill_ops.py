@@ -8,7 +8,6 @@ from greenroom.backends.base import Floats, ModelInput
 from greenroom.backends.cuda.expert_streaming import ExpertStream, Wave
 from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
 from greenroom.backends.cuda.ops import (
-    CONTRACT_OUTPUTS,
     CONTRACT_THREADS,
     EXPAND_THREADS,
     WIDEST,
@@ -18,6 +17,7 @@ from greenroom.backends.cuda.ops import (
     Input,
     Loaded,
     Units,
+    contract_blocks,
     expert_template,
 )
 from greenroom.backends.cuda.state import Places
@@ -220,7 +220,7 @@ class PrefillOps(CudaOps):
         _, up_offset, down_offset = ExpertLayout.of(block.experts).offsets
         name, grid = template("expand_exact", expert, hidden, block.used), (block.experts.width // GROUP, wave.experts)
         self.run("experts_prefill", name, grid, EXPAND_THREADS, work, up_offset, x, expanded, biases)
-        name, grid = template("contract_exact", expert, hidden), (ceil_div(hidden, CONTRACT_OUTPUTS), wave.experts)
+        name, grid = template("contract_exact", expert, hidden), (contract_blocks(block.experts), wave.experts)
         self.run("experts_prefill", name, grid, CONTRACT_THREADS, work, down_offset, expanded, outputs, biases)
 
     def _exact_forms(self, count: int, *readers: Tensor) -> Activation:
