@@ -135,10 +135,10 @@ class ActedPrefillOps(Owing, PrefillOps):
             return super().mix_experts(block, x)
         return self.on_tensor_cores(self.owe_for(block.experts.matrices, self.rows), super().mix_experts, block, x)
 
-    def attend(self, block, *inputs):
+    def attend_to_keys(self, block, *inputs):
         contexts = self._position + 1 + np.arange(self.rows)
         keys = np.minimum(contexts, block.attended_tokens(contexts[-1])).sum()
-        return self.on_tensor_cores(2 * block.heads * block.head_size * int(keys), super().attend, block, *inputs)
+        self.on_tensor_cores(2 * block.heads * block.head_size * int(keys), super().attend_to_keys, block, *inputs)
 
     def owe_for(self, matrices, rows):
         """The weights are read, and written as halves. The product reads those and writes floats while it computes.
