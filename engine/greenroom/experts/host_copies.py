@@ -4,11 +4,12 @@ This file knows the host copies' addresses. The allocator knows which expert is 
 """
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.experts.host_loader import HostLoader
+from greenroom.experts.host_loader import HostLoader, Store
 from greenroom.experts.layout import addresses_in_file, layouts, read_buffer_bytes
 from greenroom.experts.slot_memory import Pieces, SlotMemory
 from greenroom.models.blocks import Model
@@ -38,7 +39,8 @@ class HostCopies:
         self.addresses = self._by_expert.reshape(len(model.layers), self._per_layer, 3)
         """Of each expert's gate, up and down."""
 
-        self._loading = list(zip(loader.stores, loader.pin(memory), strict=True))
+        self._to_pin = loader.pin(memory)
+        self._loading: list[tuple[Store, Future[int | None]]] = []  # those taken from it
         self.stores: list[NDArray[np.uint8]] = []
         experts: list[int] = []
         starts: list[int] = []
@@ -61,9 +63,18 @@ class HostCopies:
         """Whether a step will find any expert to fetch. It waits until the first store is pinned."""
         if self._reaches_pageable:
             return bool(self.stores) or not self.disk
-        return bool(self._pinned_at.any()) or any(pinned.result() for store, pinned in self._loading if store.is_to_pin)
+        for store, pinned in self._to_pin:
+            self._loading.append((store, pinned))
+            if store.is_to_pin and pinned.result():
+                return True
+        return bool(self._pinned_at.any())
+
+    def start_pinning(self) -> None:
+        """Until that ends, each other call to a GPU's driver waits for one store."""
+        self._loading += self._to_pin
 
     def await_loading(self, progress: Progress) -> None:
+        self.start_pinning()
         done = unpinned_bytes = 0
         for (_, _, is_to_pin, rows), pinned in self._loading:
             if rows is None:

@@ -1,6 +1,7 @@
 """Allocates the host copies, and fills and pins them in the background. Only pinning needs the device."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import NamedTuple
@@ -59,15 +60,16 @@ class HostLoader:
         self._fillers, self._pinner = ThreadPoolExecutor(threads, "host-copies"), ThreadPoolExecutor(1, "host-copies")
         self._filling = list(map(self._start_filling, self.stores))
 
-    def pin(self, memory: SlotMemory) -> list[Future[int | None]]:
-        """For each store: it is done once that is full, and gives the address at which the device finds it, if any."""
+    def pin(self, memory: SlotMemory) -> Iterator[tuple[Store, Future[int | None]]]:
+        """Taking a store queues its pinning. That ends once it is full, with its address for the device, if any."""
 
         def pinned(store: Store, filling: list[Future[None]]) -> int | None:
             for share in filling:
                 share.result()
             return memory.pin(store.rows) if store.is_to_pin and store.rows is not None else None
 
-        return [self._pinner.submit(pinned, *each) for each in zip(self.stores, self._filling, strict=True)]
+        stores = zip(self.stores, self._filling, strict=True)
+        return ((store, self._pinner.submit(pinned, store, filling)) for store, filling in stores)
 
     def close(self) -> None:
         """Waits only for the work that has begun."""

@@ -12,10 +12,10 @@ from greenroom.planner.memory import attended_bytes, dense_bytes, expert_bytes, 
 from greenroom.planner.placement import Part, Placement
 from greenroom.planner.prefill_cost import STAGING_GB_S
 
-# Fitted to the Flash-Next stand-in on an H100.
-RUNTIME_SECONDS = 1.3  # importing torch, while RAM is filled
-GPU_SECONDS = 0.3  # opening one
-GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.027, 0.009
+# Fitted to the Flash-Next stand-in on data-centre GPUs.
+RUNTIME_SECONDS = 1.5  # importing torch, while RAM is filled
+GPU_SECONDS = 0.2  # opening one
+GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.029, 0.007
 PIN_GB_S = 29
 FILL_CORE_GB_S = 1.2  # with the page faults of both ends
 FILL_PASSES = 3  # the system zeroes a host copy's pages, and the copy reads and writes
