@@ -413,6 +413,23 @@ def test_memory_that_cannot_be_had_or_pinned_is_done_without_and_named(mixed, mo
     assert tier.counters.pcie_fetches == 0 < tier.counters.swaps
 
 
+def test_where_ram_runs_out_the_slots_have_theirs_and_host_copies_give_way(mixed, monkeypatch):
+    left, fresh = [cache_bytes(mixed, mixed.expert_count)], paging.fresh_pages
+
+    def take(size):
+        if fits := size <= left[0]:
+            left[0] -= size
+        return fits
+
+    class Scarce(RamSlots):
+        def allocate(self, size):
+            return super().allocate(size if take(size) else 2**62)
+
+    monkeypatch.setattr(paging, "fresh_pages", lambda size: fresh(size) if take(size) else None)
+    tier = tier_for(mixed, Scarce(), expert_cache=12, ram_mode="pinned")
+    assert tier.slots == 12 and "no RAM" in tier.notices[0]
+
+
 def test_a_step_copies_from_where_the_gpu_finds_a_host_copy(mixed):
     class Elsewhere(RamSlots):
         reaches_pageable_ram = False

@@ -50,7 +50,9 @@ class ExpertTier:
         first: FirstPlacement | None = None,
     ) -> None:
         """Its addresses are final, so graphs can be recorded with them. All else waits for `load`."""
-        self._first = first = first or FirstPlacement(model, settings)
+        counts = slots_by_size(model, settings.expert_cache)
+        self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
+        self._first = first = first or FirstPlacement(model, settings)  # second: host copies can give way
         self.counters = Counters()
         self._model, self.settings, self._memory = model, settings, memory
         layers, per_layer = len(model.layers), model.experts_per_layer
@@ -66,8 +68,6 @@ class ExpertTier:
         self.is_frozen = False
         """Steps then leave the table as they found it, and teach the governor nothing: a prefill is under way."""
 
-        counts = slots_by_size(model, settings.expert_cache)
-        self._starts = {size: memory.allocate_elastic(size * count) for size, count in counts.items()}
         self.host_copies = HostCopies(model, first.loader, memory)
         addresses = [self._starts[size] + np.arange(count) * size for size, count in counts.items()]
         disk = self.host_copies.disk
