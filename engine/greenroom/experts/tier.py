@@ -224,6 +224,7 @@ class ExpertTier:
             try:
                 self.copies.close()
             finally:
+                self._first.loader.close()  # if a load was given up, its threads may still read the disk
                 if self.host_copies.disk:
                     self.host_copies.disk.close()
 

@@ -14,6 +14,7 @@ from greenroom.backends import open_backend
 from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.errors import UserError
 from greenroom.experts import host_loader
+from greenroom.native.disk import DiskReader
 from greenroom.settings import Settings
 from tests.support.feeding import load
 from tests.support.tiny import write_tiny
@@ -92,3 +93,16 @@ def test_closing_a_loader_drops_the_layers_that_it_has_not_begun(tmp_path, monke
     with closing(host_loader.HostLoader(model, np.ones(model.expert_count, np.bool_), None, None, 0)) as loader:
         loader._filling[-1][-1].add_done_callback(lambda _: released.set())  # as it is cancelled
     assert len(begun) <= 1
+
+
+def test_a_start_that_is_given_up_closes_the_disk_only_once_nothing_reads_it(tiny_granite, new_gpu, monkeypatch):
+    gpu, readers, close = new_gpu(), [], DiskReader.close
+    monkeypatch.setattr(DiskReader, "close", lambda disk: (readers.append(loader_threads()), close(disk)))
+
+    def give_up(*_):
+        raise Cancelled
+
+    gpu.capture = give_up
+    with pytest.raises(Cancelled):
+        CudaBackend(load(tiny_granite), replace(PINNED, ram_mode="disk", ram_cache=0), gpu)
+    assert readers == [[]]
