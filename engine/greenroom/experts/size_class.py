@@ -68,15 +68,19 @@ class SizeClass:
         changes nothing, so it is done while the device is busy."""
         allocator, usage = self._allocator, self._usage
         cached = allocator.expert_in[allocator.having(Role.CACHED, self.slots)]
-        if self._exchanges:
-            in_ram = allocator.host_of[cached] != NONE
-            vram_only, cached = cached[~in_ram], cached[in_ram]
-            receivers = vram_only[usage.coldest(vram_only, min(count, len(cached)))]
+        may_leave = (allocator.host_of[cached] != NONE) | (not self._exchanges)
+        vram_only, cached = cached[~may_leave], cached[may_leave]
+        self._cold = cached[usage.coldest(cached, count)]
+        self._receivers = self._donors = cached[:0]
+        if len(vram_only) and len(cached):
+            # Only one that would be among the next victims is written back, since a hotter one may never be evicted.
+            due = vram_only[usage.counts[vram_only] < usage.counts[self._cold[len(self._cold) // 3]]]
+            receivers = due[usage.coldest(due, len(self._cold))]
             donors = cached[usage.hottest(cached, len(receivers))]
             # One that was used only once may well leave again soon, and would then have to be written back.
             worthwhile = usage.counts[donors] > np.maximum(usage.counts[receivers], usage.more_than_one_use)
-            self._receivers, self._donors = receivers[worthwhile], donors[worthwhile]
-        self._cold = cached[usage.coldest(cached, count)]
+            if np.count_nonzero(worthwhile) >= len(self._cold) // 16:  # a round's own cost is the same for a few
+                self._receivers, self._donors = receivers[worthwhile], donors[worthwhile]
 
     def swap(self, limit: int, reserve: int, used: Integers, spares_pcie: bool) -> tuple[int, int]:
         """One round of swaps, with up to `limit` copies, which leaves `reserve` slots to others. `used` are the
