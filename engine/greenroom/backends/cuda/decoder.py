@@ -119,7 +119,7 @@ class Decoder:
         return self._tier.step(step.rows, launch, finish, self._defers_round(step))
 
     def start_copies(self) -> None:
-        """Those of the round that has just ended. This stage's PCIe link is idle while the later stages run."""
+        """Those of the round that has just ended. This stage's PCIe link is idle during later stages and drafts."""
         self._tier.copies.start_all()
 
     def _kernels_outside_graphs(self) -> set[Kernel]:
@@ -243,6 +243,7 @@ class LastDecoder(Decoder):
         self._replay("draft", vocab)
         try:
             self._tier.commit()
+            self.start_copies()
         finally:
             self._gpu.synchronize()
         logits = self._sampler.logits(range(1), vocab)
