@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import parallel_requests
 from benchmarks.limit import Bandwidths, beside, limit_tok_s
-from benchmarks.standin.walk import stretch
+from benchmarks.standin.walk import prompt_from, stretch
 from benchmarks.timeline import time_by_kernel
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
@@ -42,7 +42,8 @@ SAMPLINGS = {"usual": USUAL, "presence": replace(USUAL, presence_penalty=1.5), "
 
 def reply(engine, first, prompt, tokens, sampling=GREEDY):
     at_start = engine.counters
-    generated = engine.generate(stretch(first, prompt), tokens + 1, sampling)
+    given = prompt_from(first, prompt)
+    generated = engine.generate(given, tokens + 1, sampling)
     ids = [next(generated).id]
     before = engine.counters
     ids += [token.id for token in generated]
@@ -72,7 +73,7 @@ def reply(engine, first, prompt, tokens, sampling=GREEDY):
         # The share of the time in which the disk was reading. At 1 only fewer reads could be faster.
         "prompt_disk_busy": disk_busy(before.disk_bytes - at_start.disk_bytes, prompt / engine.timings.prompt_tok_s),
         "decode_disk_busy": disk_busy(counters.disk_bytes, tokens / engine.timings.decode_tok_s),
-        "counted_right": ids == stretch(first + prompt, tokens + 1),
+        "counted_right": ids == stretch(given[-1] + 1, tokens + 1),
     }
 
 

@@ -21,6 +21,7 @@ from greenroom.planner.cuda_memory import record_bytes
 from .gpu import DELAYS
 
 VRAM_REACHED, TENSOR_CORES_REACHED = 0.9, 0.85  # of a GPU's rated figures
+HOST_LINK_GB_S = 51  # at which the host's kernels read pinned RAM
 
 
 class Pace:
@@ -58,7 +59,15 @@ class ActedDecodeOps(Owing, DecodeOps):
     def submit(self, launch):
         if launch.kernel.name.startswith(("dispatch_experts", "route_rows", "prepare_heads")):
             self.spend()
+        if launch.kernel.name.startswith("stage_blocks"):
+            self.run(DELAYS, "spend", (1,), 32, 0, self.pace.links, self.pace.marks)
         super().submit(launch)
+
+    def attend_to_keys(self, block, heads, given):
+        """Staging an offloaded KV cache, and attending to it, are taken to wait for PCIe all the time."""
+        super().attend_to_keys(block, heads, given)
+        if given.cache.host_copy:
+            self.run(DELAYS, "prolong", (1,), 32, HOST_LINK_GB_S / self.pace.pc.link_gb_s, self.pace.marks)
 
     def spend(self):
         reads, pace = (self.owed_state, *self.owed_keys, round(self.pace.extra_ns_a_byte * 1e6)), self.pace
@@ -134,6 +143,13 @@ class ActedPrefillOps(Owing, PrefillOps):
         if block.router:
             return super().mix_experts(block, x)
         return self.on_tensor_cores(self.owe_for(block.experts.matrices, self.rows), super().mix_experts, block, x)
+
+    def attend_in(self, cache, block, inputs):
+        if cache.host_copy:
+            crossing = (self._position + self.rows) * record_bytes(block, self.loaded.settings)
+            ns = round(crossing / self.pace.pc.link_gb_s - crossing / HOST_LINK_GB_S)
+            self.run(DELAYS, "spend", (1,), 32, ns, self.pace.links, self.pace.marks)
+        return super().attend_in(cache, block, inputs)
 
     def attend_to_keys(self, block, *inputs):
         contexts = self._position + 1 + np.arange(self.rows)

@@ -62,6 +62,12 @@ __global__ void last_at_least(int64_t ns, const Marks *marks) {
     if (threadIdx.x == 0) wait_until(marks->began + ns);
 }
 
+// Makes the time since the last `spend` so many times as long.
+__global__ void prolong(float times, const Marks *marks) {
+    await_inputs();
+    if (threadIdx.x == 0) wait_until(marks->began + (int64_t)((nanoseconds() - marks->began) * times));
+}
+
 // Two links together could outrun the RAM. So a stream's copies also book their time there, and a second launch with
 // no bytes waits for its end.
 __global__ void pace_ram(Link ram, int64_t bytes, int64_t *through) {

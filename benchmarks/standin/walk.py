@@ -21,6 +21,15 @@ def stretch(first: int, length: int) -> list[int]:
     return [WALK[(first - WALK.start + offset) % len(WALK)] for offset in range(length)]
 
 
+def prompt_from(first: int, length: int) -> list[int]:
+    """A stretch, unless that is longer than the walk allows. Then its first half comes again and again before a fresh
+    end, so that prompt lookup cannot find the reply in it."""
+    half, fresh = len(WALK) // 2, len(WALK) // 8
+    if length <= len(WALK) - fresh // 2:
+        return stretch(first, length)
+    return (stretch(first, half) * (length // half + 1))[: length - fresh] + stretch(first + half, fresh)
+
+
 def in_parallel(work: Callable, items: Iterable) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as workers:
         list(workers.map(work, items))

@@ -45,7 +45,11 @@ def _flash_next() -> Iterator[Row]:
         return Row(name, title, Figure(name, key), target, **more)
 
     yield alone(run("5070"), "Flash-Next Q2_0 on the acted RTX 5070: decode", 130)
-    yield alone(f"{MIX}/5070", "The same with the IQ3_XXS mix", 85)
+    for work, key in WORKS.items():
+        key = f"long_{key}" if work == "prefill" else key
+        resident, pinned = Figure(run("5070-resident"), key), Figure(run("5070"), key, "`pinned`")
+        yield Row(resident.run, f"The same in `resident` mode: {work}", resident, 0.97, (pinned,))
+    yield alone(f"{MIX}/5070", "The IQ3_XXS mix there", 85)
     for work, key in WORKS.items():
         long, short = Figure(run("128k"), f"long_{key}"), Figure(run("5070"), f"long_{key}", "at 4K")
         yield Row(long.run, f"Q2_0 there at 128K of context: {work}", long, 0.85, (short,))

@@ -158,6 +158,7 @@ def all_runs(args: Namespace) -> Iterator[Run]:
     """Those whose programs and files were given."""
     flash = _flash_next(FLASH_NEXT, "Q2_0", 41)
     yield _acted(flash, "5070", "5070", args.repeats, [SHORT])
+    yield _acted(flash, "5070-resident", "5070", args.repeats, [SHORT], "--with", 'ram_mode="resident"')
     yield _acted(flash, "128k", "5070", 0, [LONG], "--with", "max_context=131072")
     yield _standard(flash, "cached", args, "all")
     for mode in "pinned", "resident":
