@@ -88,13 +88,16 @@ class ReservedSlots:
         lasts = np.zeros(len(layers), np.bool_)
         if self._has_loop or not layers.any():
             return free[: len(layers)], lasts
-        experts, found = np.unique(self._allocator.left_in[free], return_index=True)
-        is_absent = (experts != NONE) & (self._allocator.slot_of[experts] == NONE)
-        experts, found = experts[is_absent], found[is_absent]
-        turns = np.arange(len(experts))  # each takes the first place that is late enough, and still to be had
-        places = turns + np.maximum.accumulate(layers.searchsorted(experts // self._per_layer + 2) - turns)
-        places = places[places < len(layers)]
-        slots, lasts[places] = np.empty_like(layers), True
-        slots[places] = free[found := found[: len(places)]]
-        slots[~lasts] = np.delete(free, found)[: len(layers) - len(places)]
+        experts = self._allocator.left_in[free]
+        order = experts.argsort()
+        experts = experts[order]
+        is_usable = (experts != NONE) & (self._allocator.slot_of[experts] == NONE)
+        is_usable[1:] &= experts[1:] != experts[:-1]
+        usable = is_usable.nonzero()[0]
+        turns = np.arange(len(usable))  # each takes the first place that is late enough, and still to be had
+        places = turns + np.maximum.accumulate(layers.searchsorted(experts[usable] // self._per_layer + 2) - turns)
+        places = places[: places.searchsorted(len(layers))]
+        is_usable[usable[len(places) :]], lasts[places] = False, True
+        slots, free = np.empty_like(layers), free[order]
+        slots[places], slots[~lasts] = free[is_usable], free[~is_usable][: len(layers) - len(places)]
         return slots, lasts
