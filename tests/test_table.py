@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -136,7 +137,9 @@ def test_a_failure_is_saved_with_its_reason_and_the_rest_go_on(bench):
     }
 
 
-def test_an_interrupt_keeps_the_results_and_leaves_no_process_or_file(bench):
+def test_an_interrupt_keeps_the_results_and_leaves_no_process_or_file(bench, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     standin, slow = bench.standin("a"), bench.standin("b", "note('writer'); time.sleep(100)")
     interrupts = f"await_note('writer'); note('engine'); os.kill({os.getpid()}, 2); time.sleep(100)"
     with pytest.raises(KeyboardInterrupt):
