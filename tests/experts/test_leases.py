@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from greenroom.experts import prefill
 from greenroom.experts.allocator import Leases, Role, SlotAllocator
+from greenroom.experts.dispatch import Placement
 from greenroom.experts.host_copies import NONE
 from greenroom.experts.layout import layouts
 from tests.support.tiers import (
@@ -20,6 +21,7 @@ from tests.support.tiers import (
     LateCopies,
     ask,
     assert_all_is_as_named,
+    mixed_model,
     resize,
     stream,
     tier_for,
@@ -178,3 +180,23 @@ def test_without_leases_it_does_not(mixed, scenario, monkeypatch):
     monkeypatch.setattr(SlotAllocator, "_require", lambda *_: None)  # or it may notice before any bytes are spoilt
     with pytest.raises(AssertionError, match="other bytes"):
         scenario(mixed)
+
+
+@pytest.mark.parametrize("ram_mode", ["pinned", "resident"])
+def test_no_copy_is_overwritten_before_its_second_use(tmp_path, ram_mode):
+    model, rng, second_uses = mixed_model(tmp_path, layers=8), np.random.default_rng(0), 0
+    chosen = {"expert_cache": 56, "foresight_slots": 3, "foresight_budget": 24, "pcie_frac": 0.5}
+    tier = tier_for(model, executor=LateCopies(), ram_mode=ram_mode, **chosen)
+    for step in range(200):
+        routed, predicted = (np.array([rng.permutation(9)[:USED] for _ in range(8)]) for _ in range(2))
+        had_slot = tier.table[np.arange(8)[:, None], routed] != 0
+        with suppress(Cancelled):
+            placement = ask(tier, model, routed, predicted, rng.integers(8) if step % 11 == 0 else None)
+            is_unforeseen = (routed[..., None] != predicted[:, None]).all(-1)
+            second_uses += np.count_nonzero((placement == Placement.SLOT) & ~had_slot & is_unforeseen)
+        if step % 37 == 0:
+            resize(tier, rng.random())
+            resize(tier, 1)
+            prefill.end_prefill(tier)
+    assert second_uses > 100
+    assert_all_is_as_named(model, tier)

@@ -316,7 +316,7 @@ def test_resident_mode_follows_the_conversation_with_fewer_host_copies_than_expe
     assert tier.counters.verified_ok > 30 + tier.counters.swaps  # the write-backs too
 
 
-def test_an_expert_keeps_its_host_copy_until_it_is_used_again(mixed):
+def test_an_expert_keeps_its_host_copy_until_it_is_used_again_and_a_next_victim_lacks_one(mixed):
     tier = tier_for(mixed, expert_cache=30, ram_mode="resident", adapt_lag=1)
     incoming = np.arange(LAYERS) * EXPERTS + EXPERTS - 1
     for routed in [0, EXPERTS - 1], [0, 1], [0, 1]:
@@ -324,6 +324,9 @@ def test_an_expert_keeps_its_host_copy_until_it_is_used_again(mixed):
     assert tier.allocator.is_cached[incoming].all() and (tier.allocator.host_of[incoming] != host_copies.NONE).all()
     for _ in range(3):
         ask(tier, mixed, [0, EXPERTS - 1])
+    assert (tier.allocator.host_of[incoming] != host_copies.NONE).all()
+    for newcomer in np.repeat(range(EXPERTS - 5, EXPERTS - 1), 3):  # they take the places of the evictable ones
+        ask(tier, mixed, [newcomer, EXPERTS - 1])
     assert (tier.allocator.host_of[incoming] == host_copies.NONE).all()
 
 

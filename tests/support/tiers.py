@@ -17,10 +17,11 @@ from tests.support.tiny import write_tiny
 LAYERS, EXPERTS, USED = 3, 16, 2
 
 
-def mixed_model(folder):
-    """Its middle layer's experts are smaller than the others."""
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": USED, "hidden": 64, "width": 32}
-    return load(write_tiny(folder / "mixed.gguf", "granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}, **sizes))
+def mixed_model(folder, layers=LAYERS):
+    """Every third layer's experts, from the second on, are smaller than the others."""
+    types = {f"blk.{layer}.ffn_up_exps": "Q4_0" for layer in range(1, layers, 3)}
+    sizes = {"layers": layers, "experts": EXPERTS, "used": USED, "hidden": 64, "width": 32}
+    return load(write_tiny(folder / "mixed.gguf", "granitemoe", types, **sizes))
 
 
 def tier_for(model, memory=None, executor=None, **chosen):
@@ -61,13 +62,14 @@ class Cancelled(Exception):
 
 def ask(tier, model, routed, predicted=None, cancel_at=None):
     """One step of one row. It checks the bytes of each expert that it is to compute, and says where each ran."""
-    routed = np.broadcast_to(routed, (LAYERS, USED))[:, None]
-    predicted = routed if predicted is None else np.broadcast_to(predicted, (LAYERS, USED))[:, None]
+    layers = len(model.layers)
+    routed = np.broadcast_to(routed, (layers, USED))[:, None]
+    predicted = routed if predicted is None else np.broadcast_to(predicted, (layers, USED))[:, None]
     with tier.step(1) as dispatch:
-        for layer in range(LAYERS):
+        for layer in range(layers):
             if layer == cancel_at:
                 raise Cancelled
-            copies = decide(dispatch, layer, routed[layer], predicted[layer + 1] if layer + 1 < LAYERS else None)
+            copies = decide(dispatch, layer, routed[layer], predicted[layer + 1] if layer + 1 < layers else None)
             for of_layer, slots in (layer, copies.fetched), (layer + 1, copies.prefetched):
                 for expert, slot in slots.items():
                     RamSlots().copy(tier.host_copies.pieces(np.array([of_layer * EXPERTS + expert]), np.array([slot])))
