@@ -118,9 +118,11 @@ def test_a_lack_of_memory_postpones_the_check_to_the_next_start(pc, outcome):
     assert (pc.plan().notices, probe().gpus[0].self_check) == ((), SelfCheck())
 
 
-def test_no_error_counts_while_a_game_fills_the_vram(pc):
+@pytest.mark.parametrize(("before", "after"), [(GIB // 2, 11 * GIB), (11 * GIB, GIB // 2)])
+def test_no_error_counts_while_a_game_fills_the_vram(pc, monkeypatch, before, after):
+    monkeypatch.setattr(self_check, "free_vram_bytes", lambda gpu: after)
     pc.script({"0 decode": ["error", "error"]})
-    outcome = self_check.run_self_check(replace(RTX_5070, vram_free_bytes=GIB // 2), 0)
+    outcome = self_check.run_self_check(replace(RTX_5070, vram_free_bytes=before), 0)
     assert "nearly full" in outcome.postponed and probe().gpus[0].self_check is None
 
 

@@ -94,6 +94,17 @@ def find_gpus(measure: bool, with_torch: bool = True) -> Gpus:
     return Gpus(tuple(map(judged, {**seen, **gpus})), problem, measured, left_out)
 
 
+def free_vram_bytes(gpu: Gpu) -> int:
+    """Now, or if the driver will not say, when it was probed."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.uuid}")).free)
+        finally:
+            pynvml.nvmlShutdown()
+    return gpu.vram_free_bytes
+
+
 def _describe(handle: object) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)

@@ -14,6 +14,7 @@ from threading import Thread
 from typing import IO, Literal
 
 from greenroom.hardware.description import Gpu, SelfCheck
+from greenroom.hardware.nvidia import free_vram_bytes
 from greenroom.hardware.self_check_record import store_verdict
 from greenroom.progress import Progress, silent
 from greenroom.runtime import self_test
@@ -23,7 +24,7 @@ STAGE = "Checking the graphics card"
 TRIAL_SECONDS = 20.0
 """For work that takes a fraction of a second. The kernels are compiled before the first trial."""
 LEAST_VRAM_BYTES = 1 << 30
-"""With less free, errors and delays of any kind may come from that."""
+"""With less free before or after a child, errors and delays of any kind may come from that."""
 
 _START = "start"
 _SLICE_S = 0.2  # time passes in these, so a PC's sleep uses up only one
@@ -56,7 +57,7 @@ def run_self_check(gpu: Gpu, index: int, progress: Progress = silent) -> Outcome
     while left and (failure := _run_child(index, left, list(failed), progress)):
         if failure.kind == "busy":
             return Outcome(SelfCheck(**failed), failure.cause)
-        if failure.kind == "error" and gpu.vram_free_bytes < LEAST_VRAM_BYTES:
+        if failure.kind == "error" and min(gpu.vram_free_bytes, free_vram_bytes(gpu)) < LEAST_VRAM_BYTES:
             return Outcome(SelfCheck(**failed), f"its memory is nearly full: {failure.cause}")
         if failure.step == _START:  # torch, NVRTC or the driver's installation may be mended at any time
             return Outcome(SelfCheck(decode=f"the check did not start: {failure.cause}"))

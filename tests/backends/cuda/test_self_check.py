@@ -1,5 +1,6 @@
 """The self-check's trials on the emulator, and whole first starts on a real GPU."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from greenroom.backends.cuda.self_check import Trials, reports
 from greenroom.errors import LastingFault, UserError
 from greenroom.generation.sampling import Sampling
 from greenroom.hardware.description import SelfCheck
+from greenroom.hardware.nvidia import free_vram_bytes
 from greenroom.hardware.probe import probe
 from greenroom.runtime import self_check
 from tests.support.emulator import EmulatedGpu
@@ -95,16 +97,19 @@ def test_a_real_fault_gives_a_reply_on_the_plainer_path(first_start, tiny_granit
     monkeypatch.setattr(self_check, "CHILD", "tests.support.faulty_gpu")
     monkeypatch.setattr(self_check, "TRIAL_SECONDS", 5.0)
     monkeypatch.setenv("FAULT", fault)
-    settings, (notice,) = reply(tiny_granite)
-    assert settings == replace(settings, **plainer) and words.lower() in notice.lower()
+    settings, notices = reply(tiny_granite)
+    assert len(notices) == 1 and words.lower() in notices[0].lower(), notices
+    assert settings == replace(settings, **plainer)
     assert list(probe().gpus[0].self_check.failures) == [fault.partition(":")[0]]
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it would take the other tests' VRAM")
 def test_vram_that_is_really_full_leaves_no_verdict(first_start):
-    gpu = probe().gpus[0]  # so only the child can tell
+    gpu = probe().gpus[0]  # before the game starts
     game = torch.empty(torch.cuda.mem_get_info()[0] - (100 << 20), dtype=torch.uint8, device="cuda")
     outcome = self_check.run_self_check(gpu, 0)
+    assert free_vram_bytes(gpu) < gpu.vram_free_bytes // 2
     del game
     torch.cuda.empty_cache()
     assert (outcome.verdict, bool(outcome.postponed), probe().gpus[0].self_check) == (SelfCheck(), True, None)
