@@ -88,7 +88,9 @@ struct RunningSoftmax {
     GR_FN void add(Query query, Key key, Value value, Score score) {
         int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
         float scores[KEYS / 8][4] = {};
-        GR_UNROLL for (int j = 0; j < H::SIZE / 32; j++) {
+        constexpr int IN_FLIGHT = FEWER_LOADS && H::SIZE > 128 ? 8 >> FEWER_LOADS : H::SIZE / 32;
+#pragma unroll IN_FLIGHT
+        for (int j = 0; j < H::SIZE / 32; j++) {
             uint4 upper = query(0, j), lower = query(1, j);
             GR_UNROLL for (int tile = 0; tile < KEYS / 8; tile++) {
                 uint4 k = key(tile, 4 * j + t);
@@ -194,8 +196,8 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
     using Softmax = RunningSoftmax<H>;
     constexpr int THREADS = 2 * ATTEND_LINES, GROUP = H::HEADS / H::KV_HEADS;
     constexpr int QUADS = H::SIZE / 8, VALUE_QUADS = Softmax::WIDTH / 8, KEYS = H::SIZE > 128 ? 16 : 4096 / H::SIZE;
-    constexpr bool HOLDS_QUERIES = H::SIZE <= 128 && H::DISTANCES == 0;
-    constexpr bool LOADS_AHEAD = H::SIZE <= (H::INT8 ? 128 : 256);  // where registers allow
+    constexpr bool HOLDS_QUERIES = H::SIZE <= 128 && H::DISTANCES == 0 && FEWER_LOADS < 2;
+    constexpr bool LOADS_AHEAD = H::SIZE <= (H::INT8 ? 128 : 256) && !FEWER_LOADS;  // where registers allow
     __shared__ uint4 key_tile[KEYS][QUADS + 4], value_tile[KEYS][VALUE_QUADS + 1];  // the padding spreads the banks
     int kv_head = blockIdx.y / Softmax::PARTS, part = blockIdx.y % Softmax::PARTS;
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, start = place->position, last_line = end_row * GROUP - 1;

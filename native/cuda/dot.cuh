@@ -133,7 +133,7 @@ __host__ __device__ constexpr int units_in(int type, int columns) {
 template <int TYPE, int COLUMNS, int LANES, int OUTPUTS, int HOLD = 0, int UNITS = units_in(TYPE, COLUMNS)>
 class LaneWeights {
     static constexpr int STEPS = ceil_div(UNITS, LANES);
-    static constexpr int FITTING = HOLD / OUTPUTS / WeightUnit<TYPE>::REGISTERS;
+    static constexpr int FITTING = (HOLD >> FEWER_LOADS) / OUTPUTS / WeightUnit<TYPE>::REGISTERS;
     static constexpr int HELD = FITTING < STEPS ? FITTING : STEPS;
     const uint8_t *rows;
     int64_t stride;
@@ -175,7 +175,7 @@ class LaneWeights {
         GR_UNROLL for (int step = 0; step < HELD; step++) add_step<EXACT>(step, held[step], x, sums);
         // More steps than this would not fit in registers. gpt-oss's experts have six of MXFP4.
         constexpr int UNROLLED = COUNT > 4 * OUTPUTS ? 1 : TYPE == GR_MXFP4 && STEPS > 3 ? 3 : STEPS > 8 ? 4 : STEPS;
-        constexpr int BATCHED = BATCH > 1 ? HELD + (STEPS - HELD) / BATCH * BATCH : HELD;
+        constexpr int BATCHED = BATCH > 1 && FEWER_LOADS < 2 ? HELD + (STEPS - HELD) / BATCH * BATCH : HELD;
 #pragma unroll 1
         for (int step = HELD; step < BATCHED; step += BATCH) {
             WeightUnit<TYPE> units[BATCH][OUTPUTS];
@@ -183,7 +183,8 @@ class LaneWeights {
             finish_loading();
             GR_UNROLL for (int i = 0; i < BATCH; i++) add_step<EXACT>(step + i, units[i], x, sums);
         }
-#pragma unroll UNROLLED
+        constexpr int IN_FLIGHT = ceil_div(UNROLLED, 1 << FEWER_LOADS);
+#pragma unroll IN_FLIGHT
         for (int step = BATCHED; step < STEPS; step++) {
             WeightUnit<TYPE> units[OUTPUTS];
             load(step, units);

@@ -2,6 +2,11 @@
 #pragma once
 #include "../quant/portable.h"
 
+// How often to halve the loads that a lane has in flight. compiler.py raises it for a kernel that spills.
+#ifndef FEWER_LOADS
+#define FEWER_LOADS 0
+#endif
+
 constexpr uint32_t WHOLE_WARP = 0xffffffff;
 
 #ifdef __CUDA_ARCH__
