@@ -13,8 +13,8 @@ from benchmarks.acted.pcs import PCS
 from greenroom.backends.cuda.compiler import compile_kernel
 from greenroom.backends.cuda.launch import Kernel
 from greenroom.settings import Settings
-from tests.backends.cuda.test_compiler import ListingGpu
 from tests.support.feeding import load
+from tests.support.hollow_gpu import HollowGpu
 from tests.support.tiny import write_tiny
 
 SETTINGS = Settings(device="cuda", expert_cache=4, ram_mode="pinned", pcie_frac=0.0, spec=1, max_context=256)
@@ -43,7 +43,7 @@ def charges(model, monkeypatch):
     monkeypatch.setattr(ActedDecodeOps, "run", run)
     monkeypatch.setattr(ActedDecodeOps, "take_owed_ns", take_owed_ns)
     monkeypatch.setattr(ActedPrefillOps, "on_tensor_cores", on_tensor_cores)
-    gpu = ListingGpu()
+    gpu = HollowGpu()
     gpu.link_back, gpu.staging = gpu.link, SimpleNamespace(staged_bytes=0)
     gpu.pace = Pace(PCS["5070"], 2000, gpu, None)
     with closing(ActedBackend(model, SETTINGS, gpu)):
