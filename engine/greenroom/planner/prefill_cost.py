@@ -15,7 +15,7 @@ OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
 HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
-WORKER_GFLOPS, ATTENTION_GFLOPS = 110, 50  # of one thread of the CPU backend, with AVX2
+WORKER_GFLOPS, ATTENTION_GFLOPS = (110, 200), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
 
 
 def pieces(tokens: int, most: int) -> list[tuple[int, int]]:
@@ -51,16 +51,16 @@ def attention_s(placed: Placement, tokens: int) -> float:
         return 0
     blocks = [layer.mixer for layer in model.all_layers if isinstance(layer.mixer, Attention)]
     attended = sum(block.heads * block.head_size * block.attended_tokens(tokens // 2) for block in blocks)
-    return tokens * 4 * attended * rates.passes(model) / (ATTENTION_GFLOPS * 1e9 * _cpu_speedup(part))
+    return tokens * 4 * attended * rates.passes(model) / _cpu_flops(part, ATTENTION_GFLOPS)
 
 
-def _cpu_speedup(part: Part) -> float:
-    return min(part.settings.pool_workers, part.hardware.physical_cores) * rates.isa_speedup(part)
+def _cpu_flops(part: Part, gflops: tuple[int, int]) -> float:
+    return min(part.settings.pool_workers, part.hardware.physical_cores) * gflops[rates.has_avx512(part)] * 1e9
 
 
 def _on_cpu_s(part: Part, disk_s: float, tokens: int) -> float:
     hardware, model, settings = part
-    token_s = 2 * sum(_values(model)) / (WORKER_GFLOPS * 1e9 * _cpu_speedup(part))
+    token_s = 2 * sum(_values(model)) / _cpu_flops(part, WORKER_GFLOPS)
     gb_s = rates.REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
     dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
     for chunk, count in pieces(tokens, settings.prefill):

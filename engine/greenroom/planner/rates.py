@@ -10,7 +10,7 @@ VRAM_EFFICIENCY = 0.9  # of the rated peak
 WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
 CODEBOOK_WORKER_GB_S = 4.3  # except IQ1, IQ2 and IQ3
 AVX512_SPEEDUP = 1.5
-WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.85  # a thread reads that fast, or this much of its share of the RAM's bandwidth
+WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.75  # a thread reads that fast, or this much of its share of the RAM's bandwidth
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
@@ -25,14 +25,13 @@ def pool_gb_s(part: Part, rows: float = 1) -> float:
     hardware = part.hardware
     threads = min(part.settings.pool_workers, hardware.physical_cores)
     reads = max(WORKER_GB_S, RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores)
-    each = min(reads, isa_speedup(part) * _avx2_gb_s(part.model))
+    each = min(reads, _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
     return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
 
 
-def isa_speedup(part: Part) -> float:
-    """Of the CPU's kernels over AVX2's, which stand for a CPU that is not known."""
-    isa = part.settings.cpu_isa or (part.hardware.cpu_isas or ("avx2",))[-1]
-    return AVX512_SPEEDUP if isa == "avx512" else 1
+def has_avx512(part: Part) -> bool:
+    """A CPU that is not known is taken to have AVX2."""
+    return (part.settings.cpu_isa or (part.hardware.cpu_isas or ("avx2",))[-1]) == "avx512"
 
 
 def paging_gb_s(disk: Disk) -> float:
