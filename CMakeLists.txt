@@ -39,8 +39,6 @@ target_compile_options(greenroom_cpu PRIVATE -Wall -Wextra -Wno-unused-parameter
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
     # Keeps the kernels' instructions in the order of their source. GCC's own order runs out of AVX2's registers.
     target_compile_options(greenroom_cpu PRIVATE -fno-tree-ter)
-    # Or a vectorised loop computes everything after a clamp three times: for each bound, and for what lies between.
-    target_compile_options(greenroom_cpu PRIVATE -fno-thread-jumps)
 endif()
 
 if(WIN32)

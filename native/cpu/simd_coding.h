@@ -1,4 +1,4 @@
-// What the vector kernels need to know of a type. The including file supplies SIGNED_BIAS.
+// What the vector kernels need to know of a type. The including file supplies VECTOR_ROWS and SIGNED_BIAS.
 #pragma once
 #include "kernels.h"
 
@@ -36,8 +36,9 @@ GR_FN coding coding_of(int type) {
 }
 
 // Wide codes take half as many loads, where a group lies in a run of 32 bytes, but cost each input two shuffles.
+// Q8_0 gains only in the largest vectors.
 GR_FN coding coding_for(int type, int inputs) {
     coding is = coding_of(type);
-    is.wide = inputs == 1 && (type == GR_Q8_0 || (type >= GR_Q2_K && type <= GR_Q6_K));
+    is.wide = inputs == 1 && ((type == GR_Q8_0 && VECTOR_ROWS > 2) || (type >= GR_Q2_K && type <= GR_Q6_K));
     return is;
 }

@@ -69,8 +69,8 @@ SIMD void add_bundle(int type, coding is, const unpacked *w, bundle x, floats *s
 // One vector's rows.
 typedef struct {
     const uint8_t *rows, *end;  // nothing may be read from `end` on
-    const uint8_t *ahead;
-    size_t stream_bytes, stride, steps;
+    const uint8_t *ahead[STREAMS];
+    size_t stride, steps;
     int spare_groups;          // after the whole steps
     const uint8_t *following;  // the rows whose first heads are unpacked during these rows' last steps
     head *heads, *free_heads;  // two each: those of the next two steps, and room for the two after them
@@ -82,7 +82,7 @@ SIMD size_t step_bytes(int type) { return gr_row_bytes(type, 256) * step_values(
 SIMD void prefetch_steps(int type, const strip *s, size_t first, int count) {
     size_t bytes = VECTOR_ROWS * step_bytes(type) / STREAMS;
     UNROLLED for (int i = 0; i < STREAMS; i++) {
-        const uint8_t *from = s->ahead + i * s->stream_bytes + first * bytes;
+        const uint8_t *from = s->ahead[i] + first * bytes;
         UNROLLED for (size_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(from + at);
     }
 }
@@ -173,24 +173,19 @@ SIMD void multiply_rows(int type, int count, const gr_product *product, floats *
     int has_small_blocks = !GR_IS_FLOAT(type) && gr_row_bytes(type, 64);
     head heads[2][2];
     strip s = {.end = product->weights + product->rows * row_bytes,
-               .stream_bytes = product->rows * row_bytes / STREAMS,
                .heads = heads[0],
                .free_heads = heads[1],
                .steps = product->columns / step_values(type),
                .spare_groups = has_small_blocks ? product->columns % step_values(type) / GR_GROUP : 0};
-    // First all whole vectors of rows. Then each row that is left fills a vector.
-    for (int row = 0, end; row < product->rows; row = end) {
-        int whole = (product->rows - row) / VECTOR_ROWS * VECTOR_ROWS;
-        end = row + (whole ? whole : 1);
-        s.stride = whole ? row_bytes : 0;
-        s.rows = product->weights + row * row_bytes, s.ahead = product->ahead + row * row_bytes / STREAMS;
-        if (has_heads(type)) unpack_heads(type, s.rows, s.stride, s.heads);
-        for (; row < end; row += VECTOR_ROWS) {
-            s.following = s.rows + (row + VECTOR_ROWS < end ? VECTOR_ROWS * row_bytes : 0);
-            add_strip(type, count, &s, product, sums);
-            store_strip(count, &s, product, row, sums);
-            s.rows = s.following, s.ahead += VECTOR_ROWS * row_bytes / STREAMS;
-        }
+    for (int row = 0; row < product->rows; row += s.stride ? VECTOR_ROWS : 1) {
+        s.rows = product->weights + row * row_bytes;
+        UNROLLED for (int i = 0; i < STREAMS; i++)
+            s.ahead[i] = product->ahead + (i * product->rows + row) * row_bytes / STREAMS;
+        s.stride = product->rows - row >= VECTOR_ROWS ? row_bytes : 0;  // a last few rows each fill a vector
+        s.following = s.rows + (product->rows - row >= 2 * VECTOR_ROWS ? VECTOR_ROWS * row_bytes : 0);
+        if (has_heads(type) && (!row || !s.stride)) unpack_heads(type, s.rows, s.stride, s.heads);
+        add_strip(type, count, &s, product, sums);
+        store_strip(count, &s, product, row, sums);
     }
 }
 

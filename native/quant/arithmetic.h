@@ -57,8 +57,8 @@ GR_FN float gr_run_term(const float w[GR_RUN], const float x[GR_RUN]) {
 
 // e^x to about 2 ulp, with x held within -87 and 87. A NaN stays one.
 GR_FN float gr_exp(float x) {
-    x = x < -87.0f ? -87.0f : x;
-    x = x > 87.0f ? 87.0f : x;
+    // With constant bounds, GCC would compute all that follows once for each bound too.
+    x = gr_float(gr_magnitude(x)) > 87.0f ? gr_float((gr_bits(x) & 0x80000000) | gr_bits(87.0f)) : x;
     float rounded = x * 1.44269504f + GR_ROUNDER, power = rounded - GR_ROUNDER;
     float r = (x - power * 0.693359375f) + power * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
     float series = 1.0f / 720 + r * (1.0f / 5040);
