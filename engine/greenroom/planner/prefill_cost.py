@@ -15,7 +15,7 @@ OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
 HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
-WORKER_GFLOPS, ATTENTION_GFLOPS = (110, 200), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
+WORKER_GFLOPS, ATTENTION_GFLOPS = (122, 225), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
 
 
 def pieces(tokens: int, most: int) -> list[tuple[int, int]]:
