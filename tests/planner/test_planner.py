@@ -15,6 +15,7 @@ from greenroom.experts.layout import cache_bytes, can_fetch, host_copy_bytes, mo
 from greenroom.experts.policy import DecayedLfu
 from greenroom.hardware.description import Gpu, Hardware, Holder, load_hardware
 from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES
+from greenroom.hub.catalogue import find
 from greenroom.models.blocks import FeedForward, Layer, Model, Moe, RmsNorm
 from greenroom.models.mixer_blocks import Attention, Rope
 from greenroom.planner.cost_model import expected_prompt_tok_s
@@ -52,6 +53,7 @@ def header_only(layers, experts, expert_types=("Q2_0",), context=262_144):
 
 
 LARGE = header_only(48, 512)
+FLASH_NEXT = find("flash-next-q2_0").outline()
 MIXED = header_only(7, 64, ("Q2_0", "Q8_0", "Q4_0"))
 SMALL = header_only(2, 16, context=1000)
 H200_GPU = Gpu("H200", 140 * GIB, 139 * GIB, 50, False, 4800, compute_capability="9.0")
@@ -176,7 +178,7 @@ def test_resident_host_copies_take_the_ram_of_the_uncached_and_the_lent_experts_
         (A_FIFTH | {"ram_mode": "mmap"}, 0, 0),
         (A_FIFTH | {"link_limit": 3}, 0, 0),
         (A_FIFTH | {"link_limit": 8}, 0, 1),
-        (A_FIFTH | {"link_limit": 8.5}, None, 1),
+        (A_FIFTH | {"link_limit": 8.5}, None, 0),
         (A_FIFTH | {"link_limit": 25}, None, 1),
         (A_FIFTH | {"device": "cpu", "ram_mode": "pinned"}, 0, 0),
         ({"expert_cache": 960}, None, 2),
@@ -229,7 +231,7 @@ def test_swaps_get_less_of_pcie_beside_foresight_and_out_of_a_mapped_file():
     ],
 )
 def test_the_estimate_is_near_what_an_h200_measured(overrides, measured):
-    assert plan(H200, LARGE, overrides).expected_decode_tok_s == pytest.approx(measured, rel=0.1)
+    assert plan(H200, FLASH_NEXT, overrides).expected_decode_tok_s == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize(("overrides", "measured"), [(SWAPS_ALONE, 90 / 122), (SLOW_PCIE, 68 / 104)])
@@ -287,7 +289,7 @@ def test_the_expected_hit_rate_is_near_that_of_the_real_policy_on_recorded_routi
     demand = DecayedLfu(trace.layers, trace.per_layer, chosen.adapt_decay)
     hits, _ = replay.replay_policy(trace, demand, slots, swaps, chosen.adapt_lag)
     replayed = replace(chosen, adapt_swaps=round(swaps / trace.scale))  # the trace has fewer layers, and whole swaps
-    assert expected_hit_rate(LARGE, replayed) == pytest.approx(hits[replay.COUNTED].mean(), abs=0.04)
+    assert expected_hit_rate(LARGE, replayed) == pytest.approx(hits[trace.counted].mean(), abs=0.04)
 
 
 def prompt_speed(hardware, tokens, **overrides):
@@ -312,7 +314,7 @@ def test_on_fast_pcie_a_long_prompt_is_bound_by_the_gpu():
         return prompt_speed(with_gpu(machine("5070-12gb"), **changes), 30_000)
 
     assert speed(pcie_gb_s=28) == pytest.approx(speed(), rel=0.02)
-    assert min(speed(tensor_tflops=120), speed(multiprocessors=96)) > 1.1 * speed()
+    assert speed(tensor_tflops=120, multiprocessors=96) > 1.1 * speed(tensor_tflops=120) > 1.1**2 * speed()
     assert speed(tensor_tflops=None, multiprocessors=None) == pytest.approx(speed(), rel=0.3)
 
 
@@ -610,7 +612,7 @@ def test_a_ram_cache_of_every_uncached_expert_takes_over_where_resident_copies_j
 )
 def test_the_estimates_are_near_what_the_acted_pcs_measured(name, slots, decode, prompts):
     pc, given = PCS[name], {"prompt_cache": 0, "max_context": 32_768, "expert_cache": slots}
-    planned = plan(pc.described(), LARGE, given | {"link_limit": pc.link_gb_s})
+    planned = plan(pc.described(), FLASH_NEXT, given | {"link_limit": pc.link_gb_s})
     assert decode is None or planned.expected_decode_tok_s == pytest.approx(decode, rel=0.15)
-    expected = {n: expected_prompt_tok_s(pc.described(), LARGE, planned.settings, 0, n) for n in prompts}
+    expected = {n: expected_prompt_tok_s(pc.described(), FLASH_NEXT, planned.settings, 0, n) for n in prompts}
     assert expected == pytest.approx(prompts, rel=0.15)

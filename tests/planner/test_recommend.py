@@ -110,7 +110,7 @@ def choices(hardware):
 @pytest.mark.parametrize(
     ("hardware", "expected"),
     [
-        (windows_pc(16, 717, 32, 26), ["gemma4-26b", "flash-next-iq2_xs", "flash-next-iq3_s"]),
+        (windows_pc(16, 717, 32, 26), ["gpt-oss-20b", "flash-next-iq2_xs", "flash-next-iq3_s"]),
         (machine("5070-12gb"), ["gpt-oss-20b", "flash-next-iq3_s", "flash-next-iq3_s"]),
         (machine("no-gpu-16gb"), ["granite", "granite", "gemma4-26b"]),
         (machine("no-gpu-16gb", ram_free_bytes=5 * GIB), ["granite"] * 3),

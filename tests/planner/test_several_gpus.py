@@ -27,7 +27,7 @@ def pc(*gpus, ram_gib=32, **changes):
     [
         pc(RTX_5070, RTX_5070),
         pc(RTX_5070, RTX_3060, ram_gib=16),
-        pc(RTX_3090, RTX_5070, os="windows", commit_free_bytes=48 * GIB),
+        pc(gpu("4080", 16, 717, 25), RTX_5070, os="windows", commit_free_bytes=48 * GIB),
         pc(RTX_5070, RTX_5070, RTX_5070, ram_gib=16),
     ],
 )

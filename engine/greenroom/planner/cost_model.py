@@ -6,7 +6,7 @@ from greenroom.planner import rates
 from greenroom.planner.decode_cost import draft_counts, routed_bytes, step_s, tokens_per_step
 from greenroom.planner.memory import attended_bytes, dense_bytes
 from greenroom.planner.placement import Placement, placement_of
-from greenroom.planner.prefill_cost import attention_s, pieces, prefill_s
+from greenroom.planner.prefill_cost import pieces, prefill_s
 from greenroom.settings import MAX_STEP_ROWS, Settings
 
 PROMPT_TOKENS = 4096
@@ -29,8 +29,7 @@ def prompt_tok_s(placed: Placement, disk_bytes: int, tokens: int, attends: bool 
     tokens = min(tokens, settings.max_context)
     stepped = tokens if tokens <= settings.short_read else min(MAX_STEP_ROWS, settings.short_read)
     seconds = sum(count * step_s(placed, disk_bytes, rows) for rows, count in pieces(stepped, MAX_STEP_ROWS))
-    seconds += attention_s(placed, tokens) * attends
-    return tokens / (seconds + (prefill_s(placed, disk_bytes, tokens - stepped) if tokens > stepped else 0))
+    return tokens / (seconds + (prefill_s(placed, disk_bytes, tokens - stepped, attends) if tokens > stepped else 0))
 
 
 def expected_prompt_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, tokens: int) -> float:

@@ -12,10 +12,15 @@ from greenroom.settings import Settings
 ADAPTIVE_HITS = (0, 0.01, 0.02, 0.04, 0.0625, 0.085, 0.125, 0.25, 0.5, 1), (
     0, 0.15, 0.24, 0.38, 0.49, 0.56, 0.67, 0.81, 0.92, 1,
 )  # fmt: skip
+# A model whose tokens use more of its experts than Flash-Next's hits less. The adaptive rates are raised to a power,
+# which grows with that share. From the figures published for other families, and Granite's routing.
+USED_SHARE, POWER_BY_USED_SHARE = 0.02, 7
 STATIC_HITS = (0, 0.06, 0.13, 0.29, 1), (0, 0.17, 0.30, 0.52, 1)
-# Swaps for each lookup, and the share of those hit rates that is left. From the same replays.
+# Experts that join the cache for each lookup, and the share of those hit rates that is left. From the same replays.
 FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 FEW_MISSES = 0.12  # a cache that misses less needs proportionally fewer swaps
+PROMOTED = 0.1  # the fetched experts that join the cache besides, with no copy, for each lookup
+REUSED = 0.06  # the share of the misses that the last step's copies serve
 STALE_MISSES = 0.08  # what each of up to 3 draft tokens adds to the misses, as the cache lags by more tokens
 
 # As published for Qwen3.8-Flash-Next, steps of 1 to 4 rows need these multiples of one row's experts and of its misses.
@@ -34,18 +39,24 @@ def lookups(model: Model, rows: int = 1) -> float:
 def hit_rate(model: Model, slots: float, adaptive: bool = True) -> float:
     if model.is_dense:
         return slots / model.expert_count
-    curve = ADAPTIVE_HITS if adaptive else STATIC_HITS
-    return min(float(np.interp(slots / model.expert_count, *curve)), slots / lookups(model))
+    hits = float(np.interp(slots / model.expert_count, *(ADAPTIVE_HITS if adaptive else STATIC_HITS)))
+    if adaptive:
+        hits **= 1 + POWER_BY_USED_SHARE * max(0, model.experts_used / model.experts_per_layer - USED_SHARE)
+    return min(hits, slots / lookups(model))
 
 
-def hit_rate_at(model: Model, slots: int, swaps_per_step: Numbers, rows: int) -> Numbers:
+def hit_rate_at(model: Model, slots: int, swaps_per_step: Numbers, rows: int, fetching: float = 0) -> Numbers:
+    """`fetching` is 1 for steps that can fetch any miss over fast PCIe, and 0 for those that fetch none."""
     static = hit_rate(model, slots, adaptive=False)
     if static == 1 or model.is_dense or not np.any(swaps_per_step):
         return static
-    hits = hit_rate(model, slots)
-    kept = np.interp(swaps_per_step / lookups(model, rows) * max(1, FEW_MISSES / (1 - hits)), *FEW_SWAPS)
-    return np.maximum(1 - (1 - hits * kept) * (1 + STALE_MISSES * min(rows - 1, 3)), static)
+    hits, rounds = hit_rate(model, slots), np.minimum(swaps_per_step, 1)
+    joining = swaps_per_step / lookups(model, rows) + PROMOTED * fetching * rounds
+    kept = np.interp(joining * max(1, FEW_MISSES / (1 - hits)), *FEW_SWAPS)
+    misses = (1 - hits * kept) * (1 + STALE_MISSES * min(rows - 1, 3)) * (1 - REUSED * fetching)
+    return np.maximum(1 - misses, static)
 
 
 def expected_hit_rate(model: Model, settings: Settings) -> float:
-    return float(hit_rate_at(model, settings.expert_cache, settings.adapt_swaps / settings.adapt_every, 1))
+    fetches = settings.device == "cuda" and settings.pcie_frac != 0
+    return float(hit_rate_at(model, settings.expert_cache, settings.adapt_swaps / settings.adapt_every, 1, fetches))

@@ -3,15 +3,22 @@
 from dataclasses import replace
 
 from greenroom.models.blocks import Model
-from greenroom.models.mixer_blocks import Attention
+from greenroom.models.mixer_blocks import Attention, DeltaNet
 from greenroom.models.per_model import per_model
-from greenroom.planner import cuda_memory, rates
+from greenroom.planner import cuda_memory, rates, token_work
 from greenroom.planner.memory import dense_bytes, expert_bytes
 from greenroom.planner.placement import Part, Placement
 from greenroom.planner.stages import embedded_tokens
 
 TENSOR_EFFICIENCY = 0.8  # of the tensor cores' rated peak
-OTHER_KERNEL_SECONDS = 0.06e-3 * 132 / (48 * 2560)  # on one multiprocessor, for a token, a layer and a hidden value
+# What one multiprocessor does in a second, from traces of the stand-ins on an H200.
+EXPERT_FLOPS = 1.17e12  # it unpacks the weights as it goes
+TILE_FLOPS = 1.4e12  # of attention
+INDEXED_KEY_COST, BIAS_COST = 2.4, 5  # a key that an indexer chose, and a key's relative bias, in plain keys
+STATE_VALUES = 16e9  # of DeltaNet's recurrence
+RECURRENCE_SECONDS = 0.3e-6  # at least, for a token and a layer, since each token waits for the one before
+ACTIVATION_BYTES = 16  # that a kernel reads and writes, for each of a token's hidden values
+HOST_TOKEN_SECONDS = 4e-6  # its embedding, before the GPU starts
 CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
 HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
@@ -23,11 +30,12 @@ def pieces(tokens: int, most: int) -> list[tuple[int, int]]:
     return [(size, count) for size, count in ((most, tokens // most), (tokens % most, 1)) if size and count]
 
 
-def prefill_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
+def prefill_s(placed: Placement, disk_bytes: int, tokens: int, attends: bool = True) -> float:
     """`disk_bytes` of the weights have no room in RAM. Several GPUs work as a pipeline, each on another span."""
     paging_s = placed.paged_bytes(disk_bytes) / (rates.paging_gb_s(placed.disk) * 1e9)
     if placed.parts[0].settings.device == "cpu":
-        return _on_cpu_s(placed.parts[0], paging_s + placed.unheld_bytes / (placed.disk.read_gb_s * 1e9), tokens)
+        disk_s = paging_s + placed.unheld_bytes / (placed.disk.read_gb_s * 1e9)
+        return _on_cpu_s(placed.parts[0], disk_s, tokens, attends)
     streamed = [_streamed_bytes(part, tokens) for part in placed.parts]
     direct = [size * (part.settings.ram_mode == "disk") for part, size in zip(placed.parts, streamed, strict=True)]
     absent = max(0, sum(direct) - max(0, placed.ram_cache_bytes - placed.overhead_bytes))
@@ -37,30 +45,38 @@ def prefill_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
     ram_gb_s = placed.hardware.ram_gb_s / min(spans, len(streamed))  # GPUs that stream at once share it
     parts = [part._replace(hardware=replace(part.hardware, ram_gb_s=ram_gb_s)) for part in placed.parts]
     times = [
-        _on_gpu_s(part, tokens, size, pinned, direct_s * read / max(sum(direct), 1), paging_s / len(streamed))
+        _on_gpu_s(part, tokens, attends, size, pinned, direct_s * read / max(sum(direct), 1), paging_s / len(streamed))
         for part, size, read in zip(parts, streamed, direct, strict=True)
     ]
     pipelined_s = max(times) + (sum(times) - max(times)) / max(min(spans, in_flight), 1)
     return max(pipelined_s, spans * (direct_s + paging_s)) if spans > 1 else pipelined_s
 
 
-def attention_s(placed: Placement, tokens: int) -> float:
-    """What attention over the prompt adds to `prefill_s`. On a GPU it is left out."""
-    model, part = placed.model, placed.parts[0]
-    if part.settings.device != "cpu":
-        return 0
-    blocks = [layer.mixer for layer in model.all_layers if isinstance(layer.mixer, Attention)]
-    attended = sum(block.heads * block.head_size * block.attended_tokens(tokens // 2) for block in blocks)
-    return tokens * 4 * attended * rates.passes(model) / _cpu_flops(part, ATTENTION_GFLOPS)
+def _attention_flops(model: Model, tokens: int) -> tuple[float, float]:
+    """For the average token of such a prompt. Also the plain ones that would keep a GPU's multiprocessors as busy."""
+
+    def mean_keys(most: int) -> float:
+        return most * (1 - most / tokens / 2)
+
+    flops = as_plain = 0.0
+    for layer in model.all_layers:
+        if isinstance(block := layer.mixer, Attention):
+            most, each = block.attended_tokens(tokens), 4 * block.heads * block.head_size
+            biased = mean_keys(min(most, block.relative.bias.rows)) if block.relative else 0
+            flops += each * mean_keys(most)
+            as_plain += each * (mean_keys(most) * (INDEXED_KEY_COST if block.indexer else 1) + biased * BIAS_COST)
+    return flops, as_plain
 
 
 def _cpu_flops(part: Part, gflops: tuple[int, int]) -> float:
     return min(part.settings.pool_workers, part.hardware.physical_cores) * gflops[rates.has_avx512(part)] * 1e9
 
 
-def _on_cpu_s(part: Part, disk_s: float, tokens: int) -> float:
+def _on_cpu_s(part: Part, disk_s: float, tokens: int, attends: bool) -> float:
     hardware, model, settings = part
-    token_s = 2 * sum(_values(model)) / _cpu_flops(part, WORKER_GFLOPS)
+    attention = _attention_flops(model, tokens)[0] if attends else 0
+    token_s = 2 * sum(token_work.weights(model)) / _cpu_flops(part, WORKER_GFLOPS)
+    token_s += attention / _cpu_flops(part, ATTENTION_GFLOPS)
     gb_s = rates.REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
     dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
     for chunk, count in pieces(tokens, settings.prefill):
@@ -78,15 +94,18 @@ def _streamed_bytes(part: Part, tokens: int) -> int:
     return expert_bytes(model) - room + lent if part.uncached_bytes else 0
 
 
-def _on_gpu_s(part: Part, tokens: int, uncached: int, pinned: float, direct_s: float, paging_s: float) -> float:
+def _on_gpu_s(
+    part: Part, tokens: int, attends: bool, uncached: int, pinned: float, direct_s: float, paging_s: float
+) -> float:
     """The disk's times are those for all of its experts that are not in RAM."""
     hardware, model, settings = part
     experts, staged = expert_bytes(model), 1 - pinned * (settings.ram_mode != "mmap")
     taken = cuda_memory.prefill_memory(model, settings, tokens, cuda_memory.prefill_room(model, settings, tokens))
     pcie = 1 / max(1 / part.pcie_gb_s, staged / STAGING_GB_S, (1 + 2 * staged) / hardware.ram_gb_s)
+    attended = tokens * attends
     if cuda_memory.is_short(model, settings, tokens):
         # The CPU takes experts with few rows, so that it finishes with the copies. It waits for each layer's routing.
-        mixers_s, experts_s = _kernels_s(part, tokens)
+        mixers_s, experts_s = _kernels_s(part, tokens, attended)
         asked, many = _share_over(model, tokens, 0), _share_over(model, tokens, cuda_memory.EXACT_ROWS)
         rows = sum(_share_over(model, tokens, few) - many for few in range(cuda_memory.EXACT_ROWS)) / (asked - many)
         both = min(hardware.ram_gb_s / (1 + 2 * staged), pcie + rates.pool_gb_s(part, rows))
@@ -99,7 +118,7 @@ def _on_gpu_s(part: Part, tokens: int, uncached: int, pinned: float, direct_s: f
     copies_s, seconds = max(uncached / (pcie * 1e9), direct_s) + paging_s, 0.0
     layers_held = taken.expert_slots / max(1, model.experts_per_layer * uncached / experts)
     for span, count in pieces(tokens, taken.span):
-        mixers_s, experts_s = _kernels_s(part, span)
+        mixers_s, experts_s = _kernels_s(part, span, attended)
         if layers_held < 1:  # the copies wait for the experts before them to be computed
             seconds += count * (mixers_s + max(copies_s, experts_s))
         else:  # they overlap the mixers, and the experts as far as a second layer has slots
@@ -107,29 +126,33 @@ def _on_gpu_s(part: Part, tokens: int, uncached: int, pinned: float, direct_s: f
     return seconds
 
 
-def _kernels_s(part: Part, tokens: int) -> tuple[float, float]:
-    """The GPU's time for all but the routed experts, and for those. Each chunk unpacks the dense weights to f16."""
+def _kernels_s(part: Part, tokens: int, prompt: int) -> tuple[float, float]:
+    """The GPU's time for all but the routed experts, and for those. Each chunk unpacks the dense weights to f16.
+
+    The tokens attend as the average one of a `prompt` does, and not at all if that is 0.
+    """
     gpu, model, settings = part.gpu, part.model, part.settings
-    gb_s, layers, (dense, routed) = rates.vram_gb_s(gpu), len(model.routed_layers), _values(model)
-    flops = TENSOR_EFFICIENCY * (gpu.tensor_tflops or gb_s / 10) * 1e12  # both fallbacks are typical of GeForce cards
-    other_s = OTHER_KERNEL_SECONDS * layers * model.hidden / (gpu.multiprocessors or min(132, gb_s / 10))
+    gb_s, cores, (dense, routed) = rates.vram_gb_s(gpu), rates.multiprocessors(gpu), token_work.weights(model)
+    flops = TENSOR_EFFICIENCY * (gpu.tensor_tflops or gb_s / 10) * 1e12  # the fallback is typical of GeForce cards
+    attention, as_plain = _attention_flops(model, prompt) if prompt else (0, 0)
+    token_s = HOST_TOKEN_SECONDS + 2 * dense / flops
+    token_s += max(attention / flops, as_plain / (TILE_FLOPS * cores))
+    token_s += sum(max(RECURRENCE_SECONDS, values / (STATE_VALUES * cores)) for values in _states(model))
     rate, chunks = rates.VRAM_EFFICIENCY * gb_s * 1e9, pieces(tokens, settings.prefill)
-    chunk_s = (dense_bytes(model) + 2 * dense) / rate + layers * CHUNK_LAYER_SECONDS
-    read = (
-        rates.passes(model) * expert_bytes(model) * sum(count * _share_over(model, size, 0) for size, count in chunks)
-    )
-    mixers_s = tokens * (2 * dense / flops + other_s) + chunk_s * sum(count for _, count in chunks)
+    token_s += token_work.kernels(model) * model.hidden * ACTIVATION_BYTES / rate
+    chunk_s = (dense_bytes(model) + 2 * dense) / rate + len(model.routed_layers) * CHUNK_LAYER_SECONDS
+    asked = sum(count * _share_over(model, size, 0) for size, count in chunks)
+    read, chunk_count = token_work.passes(model) * expert_bytes(model) * asked, sum(count for _, count in chunks)
     if model.is_dense:
-        read += 2 * routed * sum(count for _, count in chunks)
-    return mixers_s, tokens * 2 * routed / flops + read / rate
+        read += 2 * routed * chunk_count
+    else:
+        flops = min(flops, EXPERT_FLOPS * cores)
+    return tokens * token_s + chunk_s * chunk_count, tokens * 2 * routed / flops + read / rate
 
 
 @per_model
-def _values(model: Model) -> tuple[int, int]:
-    """The weights that a prompt's token is multiplied by: dense ones, and its experts'."""
-    dense = sum(tensor.rows * tensor.columns for tensor in model.body_tensors())
-    expert = sum(matrix.rows * matrix.columns for layer in model.layers for matrix in layer.moe.experts.matrices)
-    return int(dense * rates.passes(model)), int(expert * model.experts_used * rates.passes(model))
+def _states(model: Model) -> list[int]:
+    return [layer.mixer.state_values for layer in model.all_layers if isinstance(layer.mixer, DeltaNet)]
 
 
 def _share_over(model: Model, tokens: int, rows: int) -> float:

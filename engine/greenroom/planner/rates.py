@@ -7,6 +7,7 @@ from greenroom.planner.memory import GIB
 from greenroom.planner.placement import Part
 
 VRAM_EFFICIENCY = 0.9  # of the rated peak
+MULTIPROCESSOR_WEIGHTS = 33e9  # that one unpacks and multiplies in a second of a decode step
 WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
 CODEBOOK_WORKER_GB_S = 4.3  # except IQ1, IQ2 and IQ3
 AVX512_SPEEDUP = 1.5
@@ -18,6 +19,16 @@ PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, 
 
 def vram_gb_s(gpu: Gpu) -> float:
     return gpu.vram_gb_s or min(1000, 50 * gpu.vram_total_bytes / GIB)  # typical of GeForce cards
+
+
+def multiprocessors(gpu: Gpu) -> float:
+    return gpu.multiprocessors or min(132, vram_gb_s(gpu) / 10)  # typical of GeForce cards
+
+
+def product_s(gpu: Gpu, nbytes: float, weights: float) -> float:
+    """Of a decode step's matrices. The fastest VRAM delivers them faster than they can be unpacked."""
+    reading_s = nbytes / (VRAM_EFFICIENCY * vram_gb_s(gpu) * 1e9)
+    return max(reading_s, weights / (MULTIPROCESSOR_WEIGHTS * multiprocessors(gpu)))
 
 
 def pool_gb_s(part: Part, rows: float = 1) -> float:
@@ -36,11 +47,6 @@ def has_avx512(part: Part) -> bool:
 
 def paging_gb_s(disk: Disk) -> float:
     return min(PAGING_SHARE * disk.read_gb_s, PAGING_GB_S)
-
-
-def passes(model: Model) -> float:
-    """How often a token runs through a layer, on average."""
-    return len(model.routed_layers) / len(model.layers)
 
 
 @per_model
