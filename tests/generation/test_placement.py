@@ -63,8 +63,13 @@ def run(granite, tmp_path_factory):
             with Engine(opened.file, settings) as engine:
                 for name, length in PROMPTS.items():
                     before = vars(engine.counters)
-                    logits = np.stack([token.logits.copy() for token in engine.generate(ids[-length:], REPLY, GREEDY)])
-                    results[name] = logits, {key: now - before[key] for key, now in vars(engine.counters).items()}
+                    logits = []
+                    for token in engine.generate(ids[-length:], REPLY, GREEDY):
+                        logits.append(token.logits.copy())
+                        if settings.foresight_ahead == "off" and len(logits) == 2:
+                            engine._backend._tier.synchronize()  # no step waits for a prefetch, and all may be late
+                    gained = {key: now - before[key] for key, now in vars(engine.counters).items()}
+                    results[name] = np.stack(logits), gained
         return results
 
     return with_settings
