@@ -69,6 +69,8 @@ class WindowDriver:
         return [each for each in buttons if name in (each.text(), each.accessibleName()) and each.isVisible()]
 
     def press(self, name, within=None):
+        # A click would miss a button that has only just been made, and has not been given any room yet.
+        self.wait(lambda: not any(each.rect().isEmpty() for each in self.buttons(name, within)))
         (button,) = self.buttons(name, within)
         assert button.isEnabled()
         self.qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
