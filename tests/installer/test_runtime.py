@@ -124,7 +124,9 @@ def test_nothing_is_fetched_from_an_index_that_cannot_vouch_for_it(serving, fold
 
 
 @pytest.mark.parametrize(
-    ("fragment", "message"), [("", "not a wheel.*CRC"), (f"#md5={md5(WHEEL).hexdigest()}", "did not arrive intact")]
+    ("fragment", "message"),
+    [("", "not a wheel.*CRC"), (f"#md5={md5(WHEEL).hexdigest()}", "did not arrive intact")],
+    ids=["none", "md5"],
 )
 def test_a_link_may_have_another_hash_or_none_and_damage_still_shows(serving, folder, fragment, message):
     with serving() as index:
