@@ -10,10 +10,11 @@ def test_a_chat_resumes_after_a_restart_and_deleting_it_needs_no_engine(open_win
     session, root = user.state.chat, cache_root()
 
     def say(text):
-        session.set_options(session.conversation.options.from_json({"sampling": {"max_tokens": 3}}))
+        # Greedy: a reply that happened to be empty would join this message to the next.
+        session.set_options(session.conversation.options.from_json({"sampling": {"max_tokens": 3, "temperature": 0}}))
         session.send(Draft(text))
         user.wait(lambda: session.conversation.last and not session.replying)
-        assert not session.replies.errors
+        assert session.conversation.last.reply and not session.replies.errors
         recent = user.get("/stats")["recent_requests"]  # the app asks for titles too
         return [each for each in recent if (each["completion_tokens"], each["finish"]) == (3, "length")][-1]
 
@@ -26,7 +27,7 @@ def test_a_chat_resumes_after_a_restart_and_deleting_it_needs_no_engine(open_win
     user.wait(lambda: "/v1/completions" in {each["route"] for each in user.get("/stats")["recent_requests"]})
     user.start()
     assert set(cache_folders(root)) == {other, chat_folder(root, chat)}
-    assert say("And?")["cached_tokens"] >= first["prompt_tokens"]
+    assert say("And?")["cached_tokens"] >= first["prompt_tokens"] > 100
 
     user.launcher.release()
     user.wait(lambda: not user.engine.stopping)

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from greenroom.backends.cpu.backend import CpuSequence
 from greenroom.server.worker import Job
 from tests.support.commands import wait_until
 from tests.support.serving import server_thread
@@ -59,6 +60,7 @@ def visit(server, expected, number):
 
 
 def test_every_request_ends_rightly_and_leaves_nothing_behind(tiny_qwen, caplog):
+    earlier = [each for each in gc.get_objects() if type(each) is CpuSequence]
     with server_thread(tiny_qwen) as server, ThreadPoolExecutor(CLIENTS) as clients:
         wait_until(lambda: server.ask("/health")[0] == 200)
         expected = [server.ask(ROUTES[0], request(number))[1]["choices"][0]["text"] for number in range(PROMPTS)]
@@ -68,6 +70,10 @@ def test_every_request_ends_rightly_and_leaves_nothing_behind(tiny_qwen, caplog)
             list(clients.map(lambda number: visit(server, expected, number), range(count)))
             wait_until(lambda: not server.stats()["busy"])
             assert server.ask(ROUTES[0], request(0))[0] == 200  # the engine has passed all that was cancelled
+            gc.collect()
+            # Which sequence stays open is down to chance, and so is how many step shapes it has recorded.
+            [idle] = (each for each in gc.get_objects() if type(each) is CpuSequence and each not in earlier)
+            idle.recorded.clear()
             gc.collect()
             return sys.getallocatedblocks()
 
