@@ -51,7 +51,7 @@ class LateGpu(EmulatedGpu):
 
     def launch(self, launch):
         assert launch.kernel.name == "copy_pieces"
-        self.queue(KERNELS, partial(self.copy, launch._cells.reshape(-1, 3)[: launch.grid[1]] * [1, 1, QUAD]))
+        self.queue(KERNELS, partial(self.copy, np.reshape(launch.cells, (-1, 3))[: launch.grid[1]] * [1, 1, QUAD]))
 
     def mark(self):
         return self.queued(KERNELS)

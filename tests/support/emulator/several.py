@@ -106,7 +106,7 @@ class _OneOfSeveral(EmulatedGpu):
         return super().map(address, size)
 
     def launch(self, launch):
-        self._check(launch._cells, launch.kernel.name)
+        self._check(launch.cells, launch.kernel.name)
         if self.queued:
             self.queued.append(lambda: EmulatedGpu.launch(self, launch))
         else:
@@ -114,7 +114,7 @@ class _OneOfSeveral(EmulatedGpu):
 
     def capture(self, launches):
         for launch in launches:
-            self._check(launch._cells, launch.kernel.name)
+            self._check(launch.cells, launch.kernel.name)
         replay = EmulatedGpu(self.builder).capture(launches)
 
         def start():

@@ -1,6 +1,7 @@
 """A decode step's launches, recorded once for each number of rows and then replayed as a CUDA graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -41,11 +42,23 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: dict[tuple[str, int, torch.dtype], torch.Tensor] = {}
+        self._activations: dict[tuple[str, int], Activation] = {}
 
     def buffer(self, role: str, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if (role, width, dtype) not in self._buffers:
             self._buffers[role, width, dtype] = torch.zeros(MAX_STEP_ROWS, width, dtype=dtype, device=self._device)
         return self._buffers[role, width, dtype]
+
+    def activation(self, role: str, width: int) -> Activation:
+        def units(form: str, dtype: torch.dtype) -> Units:
+            low, high = (self.buffer(f"{role} {half} {form}", width // 2, dtype) for half in ("low", "high"))
+            return low, high
+
+        if (role, width) not in self._activations:
+            forms = units("runs", torch.float32), units("codes", torch.int8), units("woven", torch.int8)
+            scales = self.buffer(role, width // GROUP, torch.int64)
+            self._activations[role, width] = Activation(None, None, *forms, scales)
+        return self._activations[role, width]
 
 
 class DecodeOps(CudaOps):
@@ -70,11 +83,16 @@ class DecodeOps(CudaOps):
             loaded, states.states[0].layout, rows, places, lambda: self.embeddings, lambda: self.table_rows
         )
         self.launches: list[Launch] = []
+        self._branch: Branch | None = None
+        self._joins: Branch | None = None  # this and the next are for the next launch alone
+        self._may_start_early = True
         self._scratch, self.dispatch, self._prefetches = scratch, dispatch, prefetches
         compiled = (1, MAX_STEP_ROWS) if loaded.settings.spec == 1 else _COMPILED_ROWS
         self._computed_rows = next(count for count in compiled if count >= rows)
 
     def submit(self, launch: Launch) -> None:
+        launch.branch, launch.joins, launch.may_start_early = self._branch, self._joins, self._may_start_early
+        self._joins, self._may_start_early = None, True
         self.launches.append(launch)
 
     def take_launches(self) -> list[Launch]:
@@ -85,13 +103,7 @@ class DecodeOps(CudaOps):
         return self._scratch.buffer(role, width, dtype)
 
     def activation(self, role: str, width: int) -> Activation:
-        def units(form: str, dtype: torch.dtype) -> Units:
-            return self.buffer(f"{role} low {form}", width // 2, dtype), self.buffer(
-                f"{role} high {form}", width // 2, dtype
-            )
-
-        forms = units("runs", torch.float32), units("codes", torch.int8), units("woven", torch.int8)
-        return Activation(None, None, *forms, self.buffer(role, width // GROUP, torch.int64))
+        return self._scratch.activation(role, width)
 
     def project(self, x: Activation, *matrices: Tensor) -> Sequence[Activation]:
         roles = (f"{place} {matrix.name.split('.', 2)[-1]}" for place, matrix in enumerate(matrices))
@@ -172,27 +184,23 @@ class DecodeOps(CudaOps):
         split = (cached, fetched) if splits else (None, None)
         self.run("dispatch", name, (1,), _DISPATCH_THREADS, *choosing, _forms_read(x, block.experts), *pool, split)
 
-        first, shared_output = len(self.launches), None
+        self._joins = Branch.PREFETCH if self._prefetches and layer > 0 else None
         if splits:
-            _, shared_output = self.run_experts(block, x, experts, cached)
-            for launch in self.launches[first:]:
-                launch.branch = Branch.CACHED_EXPERTS
+            with self._on(Branch.CACHED_EXPERTS):
+                _, shared_output = self.run_experts(block, x, experts, cached)
         # A step's copies take turns: this layer's prefetches, its fetches, and then the next layer's prefetches.
         if dispatch.fetches:
             self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
         if next_moe:
-            self._fetch(next_moe, lists[1], Timestamp.PREFETCH_BEGAN)
-            self.launches[-1].branch = Branch.PREFETCH
-        after_copies = len(self.launches)
+            with self._on(Branch.PREFETCH):
+                self._fetch(next_moe, lists[1], Timestamp.PREFETCH_BEGAN)
         if splits:
+            self._may_start_early = False  # its waiting blocks would keep the branch's out
             outputs, _ = self.run_experts(block, x, experts, fetched, are_fetched=True)
-            self.launches[after_copies].may_start_early = False  # its waiting blocks would keep the branch's out
+            self._joins = Branch.CACHED_EXPERTS
         else:
             outputs, shared_output = self.run_experts(block, x, experts, slots)
-        self.launches[first].joins = Branch.PREFETCH if self._prefetches and layer > 0 else None
-        out = self.combine_experts(block, routing, outputs, (shared_output, shared_logit), pool)
-        self.launches[-1].joins = Branch.CACHED_EXPERTS if splits else None
-        return out
+        return self.combine_experts(block, routing, outputs, (shared_output, shared_logit), pool)
 
     def splits_experts(self, block: Moe) -> bool:
         """Whether the cached experts run while others are being fetched, and those in a second pass."""
@@ -201,6 +209,12 @@ class DecodeOps(CudaOps):
     def prefetch_router(self, block: Moe | None) -> Tensor | None:
         """What predicts a block's routing from the input of the layer before. A benchmark swaps in a poor one."""
         return block.router if block else None
+
+    @contextmanager
+    def _on(self, branch: Branch) -> Iterator[None]:
+        self._branch = branch
+        yield
+        self._branch = None
 
     def _project(self, x: Activation, outputs: dict[Tensor, torch.Tensor], sets: int) -> None:
         # Small matrices go first, so that they run beside the large ones and not after them.

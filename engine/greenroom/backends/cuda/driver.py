@@ -336,11 +336,12 @@ class CudaGpu:
     def _launch_on(self, stream: Any, launch: Launch, early: bool = False) -> None:
         if launch.kernel not in self._functions:
             self.load([launch.kernel], silent)
-        function, handle = self._functions[launch.kernel], driver.CUstream(stream.cuda_stream)
+        function = self._functions[launch.kernel]
         if early:
-            checked(driver.cuLaunchKernelEx(_early_start(launch, handle), function, launch.parameters, 0))
+            config = _early_start(launch.grid, launch.threads, stream.cuda_stream)
+            checked(driver.cuLaunchKernelEx(config, function, launch.parameters, 0))
         else:
-            shape = (*launch.grid, launch.threads, 1, 1)
+            shape, handle = (*launch.grid, launch.threads, 1, 1), driver.CUstream(stream.cuda_stream)
             checked(driver.cuLaunchKernel(function, *shape, 0, handle, launch.parameters, 0))
 
     def _queue_to_gpu(self, pieces: NDArray[np.int64], is_prefill: bool) -> None:
@@ -397,13 +398,14 @@ def _luid(index: int) -> bytes:
     return b"" if query(luid, ctypes.byref(nodes), index) else luid.raw
 
 
-def _early_start(launch: Launch, stream: Any) -> Any:
+@lru_cache(256)
+def _early_start(grid: tuple[int, ...], threads: int, stream: int) -> Any:
     attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
     return config
 
 
