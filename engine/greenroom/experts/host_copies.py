@@ -60,14 +60,15 @@ class HostCopies:
         self.notices = [missing] if missing_bytes else []
 
     def has_sources(self) -> bool:
-        """Whether a step will find any expert to fetch. It waits until the first store is pinned."""
+        """Whether a step will find any expert to fetch. The first store to be pinned answers for all, since nothing
+        shows progress or can cancel while this waits."""
         if self._reaches_pageable:
             return bool(self.stores) or not self.disk
         for store, pinned in self._to_pin:
             self._loading.append((store, pinned))
-            if store.is_to_pin and pinned.result():
-                return True
-        return bool(self._pinned_at.any())
+            if store.is_to_pin and store.rows is not None:
+                return bool(pinned.result())
+        return False
 
     def start_pinning(self) -> None:
         """Until that ends, each other call to a GPU's driver waits for one store."""

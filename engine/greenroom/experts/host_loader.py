@@ -42,8 +42,8 @@ class HostLoader:
         later_bytes: int,
     ) -> None:
         """If they take more than `lock_limit` GiB, every layer has the same share of its host copies to pin. With a
-        `disk`, the file is read through that, and never through its mapping. `later_bytes` are left for the device's
-        runtime, if that has yet to be loaded."""
+        `disk`, the file is read through that, and never through its mapping. `later_bytes` are left for what the
+        device has yet to allocate."""
         self._model, self.disk = model, disk
         chosen = [np.flatnonzero(row) for row in in_ram.reshape(len(model.layers), -1)]
         wanted = int(layer_sizes(model) @ [len(some) for some in chosen])

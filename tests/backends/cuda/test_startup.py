@@ -4,16 +4,19 @@ import gc
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from greenroom.backends import open_backend
+from greenroom.backends.cuda import placements
 from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.errors import UserError
 from greenroom.experts import host_loader
+from greenroom.experts.layout import cache_bytes
 from greenroom.native.disk import DiskReader
 from greenroom.settings import Settings
 from tests.support.feeding import load
@@ -66,6 +69,37 @@ def test_a_start_can_be_given_up_at_any_stage(tiny_granite, new_gpu, last):
     with pytest.raises(Cancelled):
         CudaBackend(load(tiny_granite), PINNED, new_gpu(), progress=give_up)
     assert seen[-1] == last and not loader_threads()
+
+
+def test_a_start_shows_progress_and_can_be_given_up_where_nothing_can_be_pinned(tiny_granite, new_gpu):
+    gpu, shown, waited = new_gpu(), threading.Event(), []
+
+    def refuse(store):
+        waited.append(not waited or shown.wait(5))
+
+    def give_up(*_):
+        shown.set()
+        raise Cancelled
+
+    gpu.pin = refuse
+    with pytest.raises(Cancelled):
+        CudaBackend(load(tiny_granite), PINNED, gpu, progress=give_up)
+    assert waited and all(waited)
+
+
+def test_on_windows_the_host_copies_leave_the_vram_its_share_of_the_commit_limit(tiny_granite, monkeypatch):
+    model, left = load(tiny_granite), {}
+
+    def placement(part, settings, lent_bytes, later_bytes):
+        left[placements.sys.platform] = later_bytes
+        return SimpleNamespace(loader=ExitStack())
+
+    monkeypatch.setattr(placements, "FirstPlacement", placement)
+    for platform in "linux", "win32":
+        monkeypatch.setattr(placements, "sys", SimpleNamespace(platform=platform))
+        placements.first_placements(model, PINNED, ExitStack())
+    weights = sum(tensor.nbytes for tensor in model.dense_tensors()) + cache_bytes(model, PINNED.expert_cache)
+    assert left["win32"] - left["linux"] > weights
 
 
 def test_graphs_are_captured_while_ram_is_filled_and_no_expert_is_read_early(tiny_granite, new_gpu, monkeypatch):
