@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from greenroom.hub import synthetic
-from greenroom.hub.synthetic import RandomTensor, Sizes, matrix, norm
+from greenroom.hub.synthetic import RandomTensor, Sizes, family_keys, matrix, norm
 from greenroom.weights.dequantize import dequantize_tensor
 from greenroom.weights.gguf import GgufFile
 from greenroom.weights.gguf_writer import TensorSource, encode_header, write_gguf
@@ -235,7 +235,7 @@ def _granitemoe(s):
         "output_norm.weight": RandomTensor((s.hidden,), 1.0),
     }
     block = synthetic.expert_tensors(s, output_gain=2) | _attention(s, output_gain=2)
-    return _keys("granitemoe", s, keys), randoms | _in_every_layer(s, block | {"ffn_norm.weight": norm(s.hidden)})
+    return family_keys("granitemoe", s, keys), randoms | _in_every_layer(s, block | {"ffn_norm.weight": norm(s.hidden)})
 
 
 def _qwen35moe(s):
@@ -252,7 +252,7 @@ def _qwen3moe(s):
     keys = {"feed_forward_length": 3 * s.hidden, "expert_feed_forward_length": s.width}
     block = synthetic.expert_tensors(s, output_gain=0.7) | _attention(s, output_gain=1)
     block |= _head_norms(s) | {"ffn_norm.weight": norm(s.hidden)}
-    return _keys("qwen3moe", s, keys), _ends(s) | _in_every_layer(s, block)
+    return family_keys("qwen3moe", s, keys), _ends(s) | _in_every_layer(s, block)
 
 
 def _gpt_oss(s):
@@ -276,7 +276,7 @@ def _gpt_oss(s):
         f"{name}.bias": RandomTensor(tensor.shape[:-1], spreads.get(name, 0.5)) for name, tensor in matrices.items()
     }
     block |= {"attn_sinks.weight": RandomTensor((s.heads,), 1.0, 4.0), "post_attention_norm.weight": norm(s.hidden)}
-    return _keys("gpt-oss", s, keys), _ends(s) | _in_every_layer(s, block)
+    return family_keys("gpt-oss", s, keys), _ends(s) | _in_every_layer(s, block)
 
 
 def _llama(s):
@@ -418,7 +418,7 @@ def _inkling(s):
         randoms |= {f"blk.{layer}.{name}": tensor for name, tensor in block.items()}
     randoms = {f"{name}.weight": tensor for name, tensor in randoms.items()}
     keys |= {f"attention.{key}": value for key, value in attention.items()}
-    return _keys("inkling2_loop", s, keys), randoms | _in_every_layer(
+    return family_keys("inkling2_loop", s, keys), randoms | _in_every_layer(
         s, {"exp_probs_b.bias": RandomTensor((s.experts,), 0.3)}
     )
 
@@ -445,7 +445,7 @@ def _flint(s):
     for layer in range(s.layers):
         block = synthetic.expert_tensors(s, output_gain=0.3) | shared if layer else _dense(s)
         randoms |= {f"blk.{layer}.{name}": tensor for name, tensor in block.items()}
-    return _keys("flint", s, keys), randoms
+    return family_keys("flint", s, keys), randoms
 
 
 def _glm(s):
@@ -465,7 +465,7 @@ def _glm(s):
     mixer = {"fn": matrix(24, 4 * s.hidden), "base": RandomTensor((24,), 1.0), "scale": norm(3)}
     mixers = {f"hc_{half}_{name}.weight": tensor for half in ("attn", "ffn") for name, tensor in mixer.items()}
     layers = {f"blk.{n}.{name}": t for n in range(s.layers) for name, t in (_glm_block(s, n) | mixers).items()}
-    return _keys("glm5-next", s, keys), _ends(s) | layers
+    return family_keys("glm5-next", s, keys), _ends(s) | layers
 
 
 def _glm_block(s, layer):
@@ -528,7 +528,7 @@ _RECIPES = {
 
 
 def _dense_keys(family, s, own=()):
-    keys = _keys(family, s, {"feed_forward_length": s.width, **dict(own)})
+    keys = family_keys(family, s, {"feed_forward_length": s.width, **dict(own)})
     return {key: value for key, value in keys.items() if "expert" not in key}
 
 
@@ -539,23 +539,6 @@ def _dense(s):
         "ffn_up.weight": matrix(s.width, s.hidden),
         "ffn_down.weight": matrix(s.hidden, s.width, gain=0.7),
     }
-
-
-def _keys(family, s, own):
-    keys = {
-        "block_count": s.layers,
-        "context_length": s.context,
-        "embedding_length": s.hidden,
-        "attention.head_count": s.heads,
-        "attention.head_count_kv": s.kv_heads,
-        "attention.key_length": s.head_size,
-        "attention.value_length": s.head_size,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 1e4,
-        "expert_count": s.experts,
-        "expert_used_count": s.used,
-    }
-    return {"general.architecture": family} | {f"{family}.{key}": value for key, value in (keys | own).items()}
 
 
 def _ends(s):

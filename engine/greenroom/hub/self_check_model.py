@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from greenroom.hub.synthetic import RandomTensor, Sizes, expert_tensors, matrix, norm
+from greenroom.hub.synthetic import RandomTensor, Sizes, expert_tensors, family_keys, matrix, norm
 from greenroom.weights.gguf_writer import TensorSource, write_gguf
 from greenroom.weights.quantize import quantize
 from greenroom.weights.types import TYPES
@@ -17,20 +17,6 @@ _SIZES = Sizes(vocab=128, context=256, layers=2, hidden=128, heads=2, kv_heads=1
 
 def write_self_check_model(path: Path) -> Path:
     s, rng = _SIZES, np.random.default_rng(0)
-    keys = {
-        "block_count": s.layers,
-        "context_length": s.context,
-        "embedding_length": s.hidden,
-        "attention.head_count": s.heads,
-        "attention.head_count_kv": s.kv_heads,
-        "attention.key_length": s.head_size,
-        "attention.value_length": s.head_size,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 1e4,
-        "expert_count": s.experts,
-        "expert_used_count": s.used,
-        "expert_feed_forward_length": s.width,
-    }
     block = expert_tensors(s, output_gain=2) | {
         # So sharp that a last choice, which rounding may tip over, has next to no weight.
         "ffn_gate_inp.weight": matrix(s.experts, s.hidden, gain=4),
@@ -49,5 +35,5 @@ def write_self_check_model(path: Path) -> Path:
     for name, tensor in randoms.items():
         kind = TYPES["Q8_0" if tensor.is_matrix else "F32"]
         tensors.append(TensorSource(name, kind, tensor.shape, [quantize(tensor.values(rng), kind)]))
-    metadata = {"general.architecture": "qwen3moe", "general.name": "Self-check"}
-    return write_gguf(path, metadata | {f"qwen3moe.{key}": value for key, value in keys.items()}, tensors)
+    keys = family_keys("qwen3moe", s, {"expert_feed_forward_length": s.width})
+    return write_gguf(path, keys | {"general.name": "Self-check"}, tensors)

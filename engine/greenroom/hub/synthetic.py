@@ -100,27 +100,34 @@ def byte_tokenizer(vocab: int, words: Sequence[str] = ()) -> dict[str, Any]:
     }
 
 
-def qwen4exp_keys(s: Sizes) -> dict[str, Any]:
-    pairs = s.rope_dims // 2
+def family_keys(family: str, s: Sizes, own: dict[str, Any]) -> dict[str, Any]:
+    """Those that every family has, and its `own`."""
     keys = {
         "block_count": s.layers,
         "context_length": s.context,
         "embedding_length": s.hidden,
-        "full_attention_interval": s.attention_interval,
         "attention.head_count": s.heads,
         "attention.head_count_kv": s.kv_heads,
         "attention.key_length": s.head_size,
         "attention.value_length": s.head_size,
         "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e4,
+        "expert_count": s.experts,
+        "expert_used_count": s.used,
+    }
+    return {"general.architecture": family} | {f"{family}.{key}": value for key, value in (keys | own).items()}
+
+
+def qwen4exp_keys(s: Sizes) -> dict[str, Any]:
+    pairs = s.rope_dims // 2
+    keys = {
+        "full_attention_interval": s.attention_interval,
         "attention.indexer.head_count": s.index_heads,
         "attention.indexer.key_length": s.index_size,
         "attention.indexer.top_k": s.index_budget,
         "attention.compress_ratios": np.array([s.index_block * s.attends(n) for n in range(s.layers)], np.int32),
-        "rope.freq_base": 1e4,
         "rope.dimension_count": s.rope_dims,
         "rope.dimension_sections": np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32),
-        "expert_count": s.experts,
-        "expert_used_count": s.used,
         "expert_feed_forward_length": s.width,
         "expert_shared_feed_forward_length": s.shared_width,
         "ssm.conv_kernel": 4,
@@ -140,7 +147,7 @@ def qwen4exp_keys(s: Sizes) -> dict[str, Any]:
         "ple.head_vocab_sizes": np.array(s.ngram_head_rows, np.uint64),
         "ple.head_offsets": np.cumsum([0, *s.ngram_head_rows[:-1]], dtype=np.uint64),
     }
-    return {"general.architecture": "qwen4exp"} | {f"qwen4exp.{key}": value for key, value in keys.items()}
+    return family_keys("qwen4exp", s, keys)
 
 
 def qwen4exp_tensors(s: Sizes, output_gain: float) -> dict[str, RandomTensor]:
