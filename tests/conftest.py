@@ -20,6 +20,7 @@ TOGETHER = "tests/app/", "tests/backends/cuda/"
 
 def pytest_addoption(parser):
     parser.addoption("--granite", type=Path, metavar="FILE", help="Granite as a Q8_0 GGUF, instead of converting it")
+    parser.addoption("--no-cublas", action="store_true", help="multiply without it, as racecheck reports its kernels")
 
 
 def pytest_configure(config):
@@ -59,6 +60,18 @@ def greenroom_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GREENROOM_HOME", str(home))
         yield home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def matrix_products(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--no-cublas"):
+            patch.setattr("greenroom.backends.cuda.driver.CudaGpu.multiply", multiply_by_sums)
+        yield
+
+
+def multiply_by_sums(gpu, x, weights):
+    return (x.float().unsqueeze(-2) * weights.float().unsqueeze(-3)).sum(-1)
 
 
 @pytest.fixture(scope="session")

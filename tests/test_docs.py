@@ -75,7 +75,8 @@ def allowed_flags(line):
     ours = set().union(*commands.values())
     if match := re.search(r"-m ((?:benchmarks|tests)\.[\w.]+)", line):
         return ours | script_flags(module_file(match[1]))  # a benchmark passes the engine's flags on
-    return ours | script_flags(*ROOT.glob("benchmarks/**/*.py")) | set(" ".join(FOREIGN_FLAGS.values()).split())
+    scripts = ROOT / "tests/conftest.py", *ROOT.glob("benchmarks/**/*.py")
+    return ours | script_flags(*scripts) | set(" ".join(FOREIGN_FLAGS.values()).split())
 
 
 @cache
