@@ -48,9 +48,12 @@ class HostLoader:
         chosen = [np.flatnonzero(row) for row in in_ram.reshape(len(model.layers), -1)]
         wanted = int(layer_sizes(model) @ [len(some) for some in chosen])
         share = 1 if lock_limit is None else lock_limit * 2**30 / max(wanted, 1)
-        headroom = np.empty(min(_HEADROOM + later_bytes, wanted), np.uint8)  # untouched
+        try:
+            headroom = np.empty(min(_HEADROOM, wanted) + later_bytes if wanted else 0, np.uint8)  # untouched
+        except MemoryError:
+            headroom = None
         self.stores = [
-            self._allocate(layer, part, is_to_pin)
+            Store(layer, part, is_to_pin, None) if headroom is None else self._allocate(layer, part, is_to_pin)
             for layer, some in enumerate(chosen)
             for part, is_to_pin in zip(np.split(some, [int(share * len(some))]), (True, False), strict=True)
             if len(part)

@@ -4,9 +4,11 @@ import gc
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
@@ -140,3 +142,28 @@ def test_a_start_that_is_given_up_closes_the_disk_only_once_nothing_reads_it(tin
     with pytest.raises(Cancelled):
         CudaBackend(load(tiny_granite), replace(PINNED, ram_mode="disk", ram_cache=0), gpu)
     assert readers == [[]]
+
+
+@pytest.mark.parametrize("thirds", [2, -1, -9])
+def test_host_copies_take_only_what_the_device_will_not_need(tiny_granite, monkeypatch, thirds):
+    """The commit limit leaves them so many thirds of their size, and the device needs more than they do."""
+    model, held, empty, fresh = load(tiny_granite), WeakValueDictionary(), np.empty, host_loader.paging.fresh_pages
+    wanted = cache_bytes(model, model.expert_count)
+    later_bytes, room = 3 * wanted, wanted * thirds // 3
+
+    def commit(allocate, size, *dtype):
+        if size + sum(pages.nbytes for pages in held.values()) > later_bytes + room:
+            raise MemoryError
+        held[object()] = pages = allocate(size, *dtype)
+        return pages
+
+    def fresh_pages(size):
+        with suppress(MemoryError):
+            return commit(fresh, size)
+
+    monkeypatch.setattr(host_loader, "_HEADROOM", 0)
+    monkeypatch.setattr(host_loader.paging, "fresh_pages", fresh_pages)
+    monkeypatch.setattr(host_loader, "np", SimpleNamespace(**vars(np) | {"empty": partial(commit, empty)}))
+    with closing(host_loader.HostLoader(model, np.ones(model.expert_count, np.bool_), None, None, later_bytes)) as own:
+        taken = sum(store.rows.nbytes for store in own.stores if store.rows is not None)
+    assert 0 < taken <= room if room > 0 else taken == 0
