@@ -12,7 +12,9 @@ from greenroom.cli.bench_report import report_lines
 from greenroom.cli.bench_runs import long_length, long_stretch, run_lengths, stretch
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.generation.engine import Engine
-from greenroom.hardware.description import load_hardware
+from greenroom.hardware import nvidia
+from greenroom.hardware.description import Holder, SelfCheck, load_hardware
+from greenroom.hardware.self_check_record import store_verdict
 from greenroom.models.loader import Loader
 from greenroom.planner import expert_speed
 from tests.support.feeding import load
@@ -92,11 +94,31 @@ def test_a_folder_in_the_header_or_in_the_drivers_error_is_not_reported(cli, tin
     assert "- GPU (not used): " in as_text(json.loads(result.out))
 
 
-def test_a_probe_that_was_disturbed_spoils_neither_the_share_nor_the_limit(cli, tiny_qwen, monkeypatch):
+def test_why_the_gpu_is_left_out_is_said_once_and_before_the_runs(cli, tiny_qwen, tmp_path, monkeypatch):
+    def bench_with(gpu):
+        monkeypatch.setattr(nvidia, "find_gpus", lambda measure: nvidia.Gpus((gpu,)))
+        result = cli("bench", tiny_qwen, *QUICK[2:])
+        assert "- GPU (not used)" in result.out and "hit rate" not in result.err
+        return result.err.partition("Run 1")[0], result.out
+
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
+    gpu = replace(WITH_A_CARD.gpus[0], uuid="aaaa")
+    before, report = bench_with(replace(gpu, vram_free_bytes=1 << 20, holders=(Holder("a-game", 11 << 30),)))
+    assert "Close a-game" in before and "a-game" not in report
+    store_verdict(gpu, SelfCheck(decode="wrong numbers"))
+    assert [text.count("failed the self-check (wrong numbers)") for text in bench_with(gpu)] == [1, 1]
+
+
+def test_a_probe_that_was_disturbed_spoils_no_share_limit_or_prediction(cli, tiny_qwen, monkeypatch):
     monkeypatch.setattr(bench, "probe", lambda path, measure: replace(WITH_A_CARD, ram_gb_s=0.5, cpu_isas=("scalar",)))
     monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
     report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 2, "--json").out)
     assert report["pool_ram_gb_s"] == report["hardware"]["ram_gb_s"] == 20
+    monkeypatch.setattr(bench, "probe", lambda path, measure: replace(WITH_A_CARD, ram_gb_s=20, cpu_isas=("scalar",)))
+    assert (
+        json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 2, "--json").out)["predicted"]
+        == report["predicted"]
+    )
     large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
     assert "75% of the 20.0 GB/s" in as_text(large)
     assert "too small" in as_text(report | {"expert_bytes": 1000})
@@ -143,7 +165,7 @@ def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_sh
         "| Decode after 150 tokens, tok/s | 60.0 | 44.0 | -27% |",
         "| Hit rate without Foresight | 80.0% | 60.0% | -25% |",
         "| Start to first token, s | 5.0 | 4.0 | -20% |",
-        "decode keeps 75% (predicted 50%) of its speed at the short one, and prefill 90% (predicted 100%)",
+        "decode keeps 75% (predicted 50%) of its speed at 20 tokens, and prefill 90% (predicted 100%)",
     ):
         assert line in text
     assert "Long context: not timed" in as_text(report | {"long": None})

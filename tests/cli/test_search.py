@@ -80,6 +80,11 @@ def test_a_script_gets_the_best_too(hub):
         assert engine.model.file.path.name == Q8
 
 
+def test_bench_times_the_one_that_chat_would_get(cli, hub):
+    assert cli("bench", NEXT, "--device", "cpu", "--max-context", 16, "--repeat", 1, "--spec", 1).status == 0
+    assert [model["pulled_as"] for model in listed(cli).values()] == [f"{NEXT}:Q8_0"]
+
+
 def test_a_link_to_any_shard_gets_all_and_rm_frees_what_no_other_shares(cli, hub, tmp_path):
     split = pulled(
         cli, f"https://huggingface.co/{NEXT}/resolve/main/{SHARDS[1]}?download=true", "--folder", tmp_path / "D"

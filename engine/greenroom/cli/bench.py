@@ -1,5 +1,6 @@
 """`greenroom bench`: the standard run, beside what the planner expects of it."""
 
+import gc
 import re
 import shlex
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ from greenroom.planner.cost_model import prompt_tok_s, step_limit_s
 from greenroom.planner.expert_speed import measure_experts_gb_s
 from greenroom.planner.overrides import with_chosen_mtp
 from greenroom.planner.placement import placement_of
+from greenroom.planner.quantisations import best_quantisation
 from greenroom.planner.search import Plan
 from greenroom.settings import OFF
 
@@ -47,13 +49,11 @@ def run_bench(
     if overrides.get("prompt_cache"):
         raise UserError("bench times the prefill of whole prompts, so it takes no --prompt-cache. Leave it out.")
     with progress_output(as_lines) as progress:
-        path = obtain_model(name, progress)
+        path = obtain_model(best_quantisation(name, progress, overrides), progress)
         progress("Measuring this PC", 0, 0)
         hardware = probe(path, measure=True)
         began = perf_counter()
         opened = open_model(str(path), progress)
-    if hardware.notes and overrides.get("device") != "cpu":
-        note(" ".join(hardware.notes))
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
     bench = Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat, long_tokens, as_lines)
@@ -61,16 +61,20 @@ def run_bench(
     plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
     open_s = perf_counter() - began
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
+    for warning in _warnings(plain, hardware, overrides):
+        note(warning)
 
-    timings = _shareable_timings(bench, plain, hardware)
-    drafted = _shareable_timings(bench, drafting, hardware) if drafting.settings.spec != 1 else None
+    timings, drafted = bench.time(plain), bench.time(drafting) if drafting.settings.spec != 1 else None
     settings, experts_gb_s, pool_ram_gb_s = plain.settings, None, None
     if settings.backend == "native":
+        gc.collect()  # the last engine's host copies may fill the RAM
         with progress_output(as_lines) as progress:
             progress(worded("Timing the CPU's experts", model.is_dense), 0, 0)
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
-        # The probe takes a moment, and if another program is busy in it, the limit comes out below the measured speed.
+        # The probe takes a moment. If another program is busy in it, the limit and the predictions come out too low.
         hardware = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s))
+    timings = _shareable_timings(bench, plain, hardware, timings)
+    drafted = drafted and _shareable_timings(bench, drafting, hardware, drafted)
     limit_s = step_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.
     shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus), notes=())
@@ -107,9 +111,18 @@ def run_bench(
         show(markdown)
 
 
-def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware) -> dict[str, Any]:
+def _warnings(plan: Plan, hardware: Hardware, overrides: Overrides) -> list[str]:
+    """Why the figures will not be the GPU's best, said before the minutes that they take."""
+    if overrides.get("device") == "cpu":
+        return []
+    notes = [said for said in hardware.notes if not any(notice.startswith(said) for notice in plan.notices)]
+    is_left_out = hardware.usable_gpu and not (plan.settings.gpus or plan.notices)
+    return [*notes, *plan.notices, *([plan.reasons["device"]] if is_left_out else ())]
+
+
+def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware, timings: dict[str, Any]) -> dict[str, Any]:
     """With the planner's figure for each."""
-    timings, settings, disk = bench.time(plan), plan.settings, plan.disk_bytes
+    settings, disk = plan.settings, plan.disk_bytes
     placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
 
     def speeds(prompt: int) -> dict[str, float]:

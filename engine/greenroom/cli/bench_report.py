@@ -16,6 +16,7 @@ _LIMITS = {"dense": "dense weights", "context": "context", "experts": "experts"}
 
 def report_lines(report: Json) -> list[str]:
     drafted, runs = report["drafted"], report["runs"]
+    on_gpu = bool(gpus_of(report["settings"]["device"]))
     return [
         f"## Greenroom {report['version']}: {report['model']}{' (synthetic)' * report['synthetic']}",
         "",
@@ -27,11 +28,11 @@ def report_lines(report: Json) -> list[str]:
         "",
         *_table(report, drafted),
         "",
-        *_aligned([("Figure", "Measured", "Predicted", "Error"), *_comparisons(report, drafted)]),
+        *_aligned([("Figure", "Measured", "Predicted", "Prediction error"), *_comparisons(report, drafted)]),
         "",
         _long_line(report),
-        f"- Start to first token: {report['load_s']:.1f} s of it to load, and Python's own start comes on top. "
-        "A model's first start takes longer than predicted",
+        f"- Start to first token: loading took {report['load_s']:.1f} s of it. Python's own start is not counted"
+        + ". A first start also checks the GPU and compiles kernels, which the prediction leaves out" * on_gpu,
         *_experts_lines(report),
         _limit_line(report),
         *(f"- {remark}" for remark in _remarks(report, drafted)),
@@ -66,14 +67,14 @@ def _plan_lines(report: Json) -> list[str]:
     if drafted := report["drafted"]:
         changed = {name: value for name, value in drafted["settings"].items() if value != settings[name]}
         flags = shlex.join(to_flags(changed))
-        words = ["`--spec` left to the engine"] * (changed["spec"] is None) + [f"`{flags}`"] * bool(flags)
+        words = ["the engine picks how many for each step"] * (changed["spec"] is None) + [f"`{flags}`"] * bool(flags)
         lines.append(f"- With drafts: {', '.join(words)}")
     return lines
 
 
 def _table(plain: Json, drafted: Json | None) -> list[str]:
     rows = [
-        ("Drafts", "Prompt tok/s", "Decode tok/s", "Hit rate", "Accepted", "Gain"),
+        ("Drafts", "Prefill tok/s", "Decode tok/s", "Hit rate", "Accepted", "Gain"),
         ("none", *_cells(plain), "", ""),
     ]
     if drafted:
@@ -113,7 +114,8 @@ def _long_line(plain: Json) -> str:
         f"{long[rate] / plain[rate]:.0%} (predicted {long['predicted'][rate] / plain['predicted'][rate]:.0%})"
         for rate in ("decode_tok_s", "prompt_tok_s")
     )
-    return f"- Long context: decode keeps {decode} of its speed at the short one, and prefill {prefill}"
+    short = f"{plain['prompt_tokens']:,} tokens"
+    return f"- Long context: decode keeps {decode} of its speed at {short}, and prefill {prefill}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -160,6 +162,8 @@ def _remarks(plain: Json, drafted: Json | None) -> list[str]:
     remarks = list(plain["notices"])
     if plain["disk_bytes"]:
         remarks.append(f"It ran from disk: {amount(plain['disk_bytes'])} of the weights had no room in RAM.")
+    if plain["expert_bytes"] < SAMPLE_BYTES:
+        remarks.append("The predictions are made for models of gigabytes, and can be far off for one this small.")
     if drafted:
         remarks += [f"With drafts: {notice}" for notice in drafted["notices"] if notice not in plain["notices"]]
         remarks.append(

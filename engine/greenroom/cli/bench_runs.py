@@ -87,9 +87,7 @@ class Bench:
             load_s = perf_counter() - began
             list(engine.generate(self._ids(WARM_UP_START)[:FIRST_PROMPT_TOKENS], 1, GREEDY))
             first_token_s = perf_counter() - began
-            warm_up = engine.generate(self._ids(WARM_UP_START), self.reply, GREEDY, progress=progress)
-            for made, _ in enumerate(warm_up, 1):
-                progress("Warming up", made, self.reply)
+            self._warm_up(engine, kind, progress)
             announce = progress if self.as_lines else silent  # a bar's thread would disturb the timing
             warm, runs = engine.counters, []
             for number in range(self.repeat):
@@ -113,6 +111,14 @@ class Bench:
             "long": long,
         }
 
+    def _warm_up(self, engine: Engine, kind: str, progress: Progress) -> None:
+        def prefilling(_: str, done: int, total: int) -> None:
+            progress(f"Warm-up {kind}: the prompt", done, total)
+
+        tokens = engine.generate(self._ids(WARM_UP_START), self.reply, GREEDY, progress=prefilling)
+        for made, _ in enumerate(tokens, 1):
+            progress(f"Warm-up {kind}: the reply", made, self.reply)
+
     def _long_run(self, engine: Engine, prompt_tok_s: float, progress: Progress) -> dict[str, Any] | None:
         length = self.long_prompt
         if length is None:
@@ -126,7 +132,8 @@ class Bench:
         before = engine.counters
         token_ids = [token.id for token in engine.generate(ids, self.reply, GREEDY)]
         counters = counted_since(engine.counters, before)
-        speed = speed_line(engine.timings.prompt_tok_s, engine.timings.decode_tok_s, counters, engine.model.is_dense)
+        without_hits = engine.model.is_dense or not engine.settings.expert_cache
+        speed = speed_line(engine.timings.prompt_tok_s, engine.timings.decode_tok_s, counters, without_hits)
         note(f"{title}: {speed}")
         return {
             "first_prompt_id": ids[0],

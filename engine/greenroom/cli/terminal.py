@@ -58,10 +58,10 @@ def hit_rate(counters: "Counters") -> float | None:
     return hits / counters.expert_lookups if counters.expert_lookups else None
 
 
-def speed_line(prompt_tok_s: float, decode_tok_s: float, counters: "Counters", is_dense: bool) -> str:
+def speed_line(prompt_tok_s: float, decode_tok_s: float, counters: "Counters", without_hits: bool) -> str:
     hits = hit_rate(counters)
     parts = [f"{decode_tok_s:.1f} tok/s, prompt {prompt_tok_s:.0f} tok/s"]
-    if not is_dense:
+    if not without_hits:
         parts.append(f"hit rate {'n/a' if hits is None else format(hits, '.1%')}, {counters.swaps} swaps")
     if counters.drafts_offered:
         parts.append(f"{counters.drafts_accepted} of {counters.drafts_offered} drafts accepted")
