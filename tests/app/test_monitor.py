@@ -202,3 +202,29 @@ def test_without_a_model_the_side_panel_has_gpu_rows_only_if_the_pc_has_one(open
     user.launcher.changed.emit()
     rows = shown(user.window.side_panel).splitlines()
     assert "RAM" in rows and ("VRAM" in rows, "GPU load" in rows) == (has_gpu, has_gpu)
+
+
+def test_a_self_checks_notice_is_seen_once_even_without_the_live_figures(open_window, verbose_model):
+    user = open_window(verbose_model, "--device", "cpu").start()
+    stats, banner = user.get("/stats"), user.window.banner
+
+    def report(notice):
+        user.engine.measured.emit(stats | {"notices": [notice], "plan": stats["plan"] | {"notices": [notice]}})
+
+    report("Run `greenroom doctor`.")
+    assert "Run greenroom doctor." in shown(user.window.side_panel) and not banner.isVisible()
+    user.press("Live figures")
+    report("The setting --cuda-pdl on is obeyed.")
+    assert shown(banner) == "The setting Dependent launch on is obeyed."
+    user.press("Dismiss", banner)
+    report("The setting --cuda-pdl on is obeyed.")
+    assert not banner.isVisible()
+
+
+def test_the_pc_is_probed_again_when_its_gpu_has_just_failed_the_self_check(open_window, verbose_model):
+    user = open_window(verbose_model, "--device", "cpu").start()
+    stats, launcher = user.get("/stats"), user.launcher
+    launcher.hardware = stale = load_hardware(MACHINES / "5070-12gb.json").to_json()
+    user.engine.measured.emit(stats | {"plan": stats["plan"] | {"notices": ["It failed the self-check."]}})
+    user.wait(lambda: launcher.hardware is not stale)
+    assert launcher.hardware["ram_total_bytes"] <= psutil.virtual_memory().total

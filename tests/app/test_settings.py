@@ -221,6 +221,9 @@ def test_the_benchmark_runs_before_any_engine_has_and_its_report_can_be_copied(o
     user.wait_until_ready()
 
     user.press("Measure the speed")
+    user.go("Chat")
+    assert f"Measuring {user.launcher.choice.title}" in shown(user.window.chat)
+    user.go("Settings")
     user.press("Stop measuring")
     assert user.status != "Measuring" and not user.buttons("Copy the report")
     user.engine.benchmarked.emit(Failure("The disk is gone."))

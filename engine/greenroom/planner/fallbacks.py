@@ -36,7 +36,10 @@ def fallback_notices(hardware: Hardware, settings: Settings, given: Mapping[str,
                 name, value = _PLAINER[trial]
                 if (obeyed := getattr(settings, name)) != value:
                     flag = f"--{name.replace('_', '-')} {obeyed}"
-                    notice = f"{verdict.finding(gpu.name, trial)}, but {flag} is obeyed. Leave that out."
+                    notice = (
+                        f"{verdict.finding(gpu.name, trial)}, but the setting {flag} is obeyed. "
+                        "Replies may be wrong until you leave that automatic."
+                    )
                 elif trial == "prefill" and settings.mmproj:
                     notice += " Images have no plainer path, and may be misread."
                 notices.append(notice)

@@ -292,3 +292,6 @@ class Launcher(QObject):
         if stats["plan"] != self.plan:
             self.plan, self.on_disk = stats["plan"], True
             self.changed.emit()
+            counted_on_gpu = self.hardware and any(gpu["usable"] for gpu in self.hardware["gpus"])
+            if counted_on_gpu and stats["plan"]["notices"] and not self.uses_gpu:
+                self.probe()  # the GPU has just failed its self-check, so the models' estimates no longer hold

@@ -82,6 +82,9 @@ def welcome(choice: ModelChoice, synthetic: bool, phase: Phase) -> Notice:
 
 def _loading(launcher: Launcher) -> Notice:
     stage = launcher.engine.stage
+    if launcher.engine.timing:
+        title = f"{'Tuning' if launcher.engine.tuning else 'Measuring'} {launcher.choice.title}"
+        return Notice(title, "The model answers again when this ends, or when you stop it in Settings.", stage=stage)
     if launcher.engine.phase is Phase.IDLE:
         stage = Stage("Looking at this PC" if launcher.probing else "Starting the engine")
     text = "This happens only the first time." if stage.name in ("Downloading", "Converting") else ""

@@ -4,6 +4,7 @@ import time
 
 from greenroom_app import units
 from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.settings.labels import without_flags
 from greenroom_app.views.monitor.plan_text import Fact, gpu_layers, gpu_name
 
 BLANK = "\N{EN DASH}"
@@ -21,7 +22,7 @@ def warnings(stats: Json) -> list[str]:
     found = [OVERFILLED] if stats["memory"]["vram_overfilled"] else []
     if bad := stats["counters"]["verified_bad"]:
         found.append(f"Copies that differed from the model's file: {bad:,}. Export the diagnostics from Settings.")
-    return [*found, *stats["notices"]]
+    return [*found, *map(without_flags, stats["notices"])]
 
 
 def is_dense(stats: Json | None) -> bool:

@@ -5,6 +5,8 @@ from PySide6.QtGui import QCloseEvent, QGuiApplication, QKeySequence, QResizeEve
 from PySide6.QtWidgets import QMainWindow, QMessageBox, QStackedWidget, QSystemTrayIcon, QWidget
 
 from greenroom_app.state.app_state import AppState
+from greenroom_app.state.engine.api_client import Json
+from greenroom_app.state.settings.labels import without_flags
 from greenroom_app.state.setup.runtime_download import REMINDER, lacks_runtime
 from greenroom_app.views.chat.page import ChatPage
 from greenroom_app.views.common.dialogs import open_dialog
@@ -38,6 +40,7 @@ class MainWindow(QMainWindow):
         self.wizard: Wizard | None = None
         self.current = "chat"
         self._reminded = False
+        self._fallbacks_told: set[str] = set()
         self._may_lose_chats = False
 
         self.chat = ChatPage(launcher, state.chat, store)
@@ -143,6 +146,7 @@ class MainWindow(QMainWindow):
         self.launcher.page_requested.connect(self.show_page)
         self.launcher.setting_requested.connect(self._show_setting)
         self.launcher.changed.connect(self._remind_of_runtime)
+        self.launcher.engine.measured.connect(self._tell_of_fallbacks)
         self.store.failed.connect(self.banner.tell)
         self.launcher.notified.connect(self.banner.tell)
         self.launcher.access.moved.connect(self.banner.tell)
@@ -194,6 +198,13 @@ class MainWindow(QMainWindow):
             self._reminded = True
             if not self.wizard:  # which offers it by itself
                 self.banner.tell(REMINDER)
+
+    def _tell_of_fallbacks(self, stats: Json) -> None:
+        """What the self-check has changed, once. The live figures say it too, but may be hidden."""
+        for notice in stats["plan"]["notices"]:
+            if notice not in self._fallbacks_told and not (self.side_panel.isVisible() or self.monitor.isVisible()):
+                self.banner.tell(without_flags(notice))
+            self._fallbacks_told.add(notice)
 
     def _update_side_panel(self) -> None:
         possible = self.current == "chat" and self.width() >= ROOM_FOR_SIDE_PANEL
