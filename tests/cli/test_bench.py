@@ -143,7 +143,7 @@ def test_a_long_run_is_the_longest_that_the_context_and_the_time_allow():
     assert set(ids) == set(range(1000, 33_768)) and ids[-4096:] == stretch(19000, 4096, 248_320)
 
 
-def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_short(cli, tiny_qwen):
+def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_short(cli, tiny_qwen, tmp_path):
     flags = "--device", "cpu", "--spec", 1, "--expert-cache", 30, "--prompt-tokens", 20, "--max-tokens", 8
     *stages, report = map(
         json.loads, cli("bench", tiny_qwen, *flags, "--long-tokens", 150, "--json-lines").out.splitlines()
@@ -152,7 +152,8 @@ def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_sh
     long, predicted, text = report["long"], report["predicted"], report["markdown"]
     assert (long["prompt_tokens"], len(long["token_ids"]), text) == (150, 8, as_text(report))
     assert long["predicted"]["decode_tok_s"] < predicted["decode_tok_s"] and "--long-tokens 150" in report["command"]
-    planned = json.loads(cli("plan", tiny_qwen, *flags[:6], "--json").out)
+    (pc := tmp_path / "pc.json").write_text(json.dumps(report["hardware"]))  # with the RAM's speed as bench found it
+    planned = json.loads(cli("plan", tiny_qwen, *flags[:6], "--hardware", pc, "--json").out)
     assert predicted["decode_tok_s"] == pytest.approx(planned["expected_decode_tok_s"], rel=0.05)
 
     figures = {"decode_tok_s": 80, "prompt_tok_s": 2000, "cache_hit_rate": 0.8, "hit_rate": 0.9, "first_token_s": 5}

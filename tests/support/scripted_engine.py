@@ -97,7 +97,7 @@ class ScriptedEngine(QObject):
     changed = Signal()
     measured = Signal(object)
     phase = Phase.READY
-    failure = None
+    failure = timing = None
 
 
 class ScriptedLauncher(QObject):
