@@ -59,8 +59,12 @@ def visit(server, expected, number):
         assert ("".join(texts), ends[-1]) == (own, True)
 
 
+def open_sequences():
+    return {each for each in gc.get_objects() if type(each) is CpuSequence and not each.is_closed}
+
+
 def test_every_request_ends_rightly_and_leaves_nothing_behind(tiny_qwen, caplog):
-    earlier = [each for each in gc.get_objects() if type(each) is CpuSequence]
+    earlier = open_sequences()
     with server_thread(tiny_qwen) as server, ThreadPoolExecutor(CLIENTS) as clients:
         wait_until(lambda: server.ask("/health")[0] == 200)
         expected = [server.ask(ROUTES[0], request(number))[1]["choices"][0]["text"] for number in range(PROMPTS)]
@@ -70,9 +74,8 @@ def test_every_request_ends_rightly_and_leaves_nothing_behind(tiny_qwen, caplog)
             list(clients.map(lambda number: visit(server, expected, number), range(count)))
             wait_until(lambda: not server.stats()["busy"])
             assert server.ask(ROUTES[0], request(0))[0] == 200  # the engine has passed all that was cancelled
-            gc.collect()
             # Which sequence stays open is down to chance, and so is how many step shapes it has recorded.
-            [idle] = (each for each in gc.get_objects() if type(each) is CpuSequence and each not in earlier)
+            [idle] = open_sequences() - earlier
             idle.recorded.clear()
             gc.collect()
             return sys.getallocatedblocks()
