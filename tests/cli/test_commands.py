@@ -60,7 +60,7 @@ def test_every_flag_of_the_expert_tier_works_on_the_cpu_and_changes_no_bit(cli, 
     sources = [counters[name] for name in ("cache_hits", "foresight_hits", "pcie_fetches", "cpu_experts")]
     assert all(sources) and sum(sources) == counters["expert_lookups"]
     assert counters["verified_ok"] > counters["foresight_copies"] > 0 == counters["verified_bad"]
-    assert plain.err.endswith(" 0 swaps\n")
+    assert plain.err.endswith(" tok/s\n")
     line = r"swaps, \d+ PCIe fetches, \d+ Foresight hits from \d+ copies, verified \d+ good and 0 bad\n"
     assert re.search(line, cli(*command, *flags).err)
 
@@ -93,8 +93,18 @@ def test_chat_remembers_until_told_not_to(cli, tiny_qwen, monkeypatch):
     assert (result.status, result.out) == (0, "Yes\n" * 3)
     first, second, third = prompt_lengths(backend)
     assert first == third and second > 2 * first
-    assert result.err.count("tok/s, hit rate") == result.err.count(" swaps") == 3
+    assert result.err.count("tok/s, prompt") == 3
     assert "drafts by prompt lookup" in result.err
+
+
+@pytest.mark.parametrize("slots", [0, 24])
+@pytest.mark.parametrize(
+    "command", [("chat",), ("generate", "--prompt", "Hi"), ("bench", "--repeat", 1, "--prompt-tokens", 8)]
+)
+def test_only_an_expert_cache_has_a_hit_rate_and_swaps(cli, tiny_qwen, command, slots):
+    flags = "--device", "cpu", "--expert-cache", slots, "--max-tokens", 2, "--spec", 1
+    said = cli(*command, tiny_qwen, *flags, stdin="Hi\n").err
+    assert [said.count(words) for words in ("tok/s, prompt", "hit rate", " swaps")] == [1, bool(slots), bool(slots)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])

@@ -132,9 +132,7 @@ class Bench:
         before = engine.counters
         token_ids = [token.id for token in engine.generate(ids, self.reply, GREEDY)]
         counters = counted_since(engine.counters, before)
-        without_hits = engine.model.is_dense or not engine.settings.expert_cache
-        speed = speed_line(engine.timings.prompt_tok_s, engine.timings.decode_tok_s, counters, without_hits)
-        note(f"{title}: {speed}")
+        note(f"{title}: {speed_line(engine, counters)}")
         return {
             "first_prompt_id": ids[0],
             "prompt_tok_s": engine.timings.prompt_tok_s,

@@ -165,12 +165,7 @@ class _Conversation:
             tokens.close()  # the engine is idle from here on
         show()
         self.messages = [*messages, {"role": "assistant", "content": answer}]
-        speed = speed_line(
-            engine.timings.prompt_tok_s,
-            engine.timings.decode_tok_s,
-            counted_since(engine.counters, before),
-            engine.model.is_dense,
-        )
+        speed = speed_line(engine, counted_since(engine.counters, before))
         self._images = {tag: image for tag, image in images.items() if any(tag in it["content"] for it in messages)}
         note(f"[{'stopped after ' if stopped.is_set() else ''}{len(reply.token_ids)} tokens, {speed}]")
         if reply.finish == "length" and len(prompt.tokens) + len(reply.token_ids) == engine.settings.max_context:

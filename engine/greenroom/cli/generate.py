@@ -103,11 +103,7 @@ def run_generate(
         else:
             show_reply(deltas)
             show()
-            note(
-                speed_line(
-                    engine.timings.prompt_tok_s, engine.timings.decode_tok_s, engine.counters, engine.model.is_dense
-                )
-            )
+            note(speed_line(engine, engine.counters))
         if reply.finish == "length" and len(reply.token_ids) != max_tokens:
             note(f"The reply filled the context of {engine.settings.max_context} tokens, and was cut there.")
         if logits_file:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import rich.progress
 
     from greenroom.experts.counters import Counters  # brings numpy, which `--help` does without
+    from greenroom.generation.engine import Engine
     from greenroom.generation.reply import Delta
 
 _QUIET_SECONDS = 0.3  # a stage that ends sooner gets no bar
@@ -58,10 +59,11 @@ def hit_rate(counters: "Counters") -> float | None:
     return hits / counters.expert_lookups if counters.expert_lookups else None
 
 
-def speed_line(prompt_tok_s: float, decode_tok_s: float, counters: "Counters", without_hits: bool) -> str:
-    hits = hit_rate(counters)
-    parts = [f"{decode_tok_s:.1f} tok/s, prompt {prompt_tok_s:.0f} tok/s"]
-    if not without_hits:
+def speed_line(engine: "Engine", counters: "Counters") -> str:
+    """Of the engine's last reply, whose `counters` these are. Only an expert cache has a hit rate."""
+    hits, timings = hit_rate(counters), engine.timings
+    parts = [f"{timings.decode_tok_s:.1f} tok/s, prompt {timings.prompt_tok_s:.0f} tok/s"]
+    if engine.settings.expert_cache and not engine.model.is_dense:
         parts.append(f"hit rate {'n/a' if hits is None else format(hits, '.1%')}, {counters.swaps} swaps")
     if counters.drafts_offered:
         parts.append(f"{counters.drafts_accepted} of {counters.drafts_offered} drafts accepted")
