@@ -224,7 +224,12 @@ def test_a_self_checks_notice_is_seen_once_even_without_the_live_figures(open_wi
 def test_the_pc_is_probed_again_when_its_gpu_has_just_failed_the_self_check(open_window, verbose_model):
     user = open_window(verbose_model, "--device", "cpu").start()
     stats, launcher = user.get("/stats"), user.launcher
+    launcher.probing = False
     launcher.hardware = stale = load_hardware(MACHINES / "5070-12gb.json").to_json()
-    user.engine.measured.emit(stats | {"plan": stats["plan"] | {"notices": ["It failed the self-check."]}})
+    for other in {"notices": ["It is used unchecked."]}, {"failed_gpus": [1]}:
+        user.engine.measured.emit(stats | {"plan": stats["plan"] | other})
+        assert not launcher.probing
+    on_another = stats["plan"]["settings"] | {"device": "cuda:1"}
+    user.engine.measured.emit(stats | {"plan": stats["plan"] | {"failed_gpus": [0], "settings": on_another}})
     user.wait(lambda: launcher.hardware is not stale)
     assert launcher.hardware["ram_total_bytes"] <= psutil.virtual_memory().total

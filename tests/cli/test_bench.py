@@ -107,6 +107,8 @@ def test_why_the_gpu_is_left_out_is_said_once_and_before_the_runs(cli, tiny_qwen
     assert "Close a-game" in before and "a-game" not in report
     store_verdict(gpu, SelfCheck(decode="wrong numbers"))
     assert [text.count("failed the self-check (wrong numbers)") for text in bench_with(gpu)] == [1, 1]
+    planned = json.loads(cli("plan", tiny_qwen, "--json").out)
+    assert (planned["failed_gpus"], planned["gpu_warnings"]) == ([0], planned["notices"])
 
 
 def test_a_probe_that_was_disturbed_spoils_no_share_limit_or_prediction(cli, tiny_qwen, monkeypatch):

@@ -153,6 +153,21 @@ def test_the_second_gpu_is_checked_and_used_when_the_first_fails(pc):
     assert [(run["gpu"], "cuda_pdl" in run["trials"]) for run in pc.runs()] == [(0, True), (1, False)]
 
 
+def test_a_plan_names_the_gpus_that_failed_and_gives_each_warning_once(pc, monkeypatch):
+    pc.script({"0 decode": ["wrong"], "1 cuda_graphs": ["wrong"]})
+    plan = pc.plan()
+    assert (plan.failed_gpus, plan.gpu_warnings, len(plan.notices)) == ((0,), plan.notices, 1)
+    assert (pc.plan(device="cpu").failed_gpus, pc.plan(device="cpu").gpu_warnings) == ((0,), ())
+    pc.gpus = [RTX_5070, RTX_3060]
+    plan = pc.plan()
+    assert (plan.failed_gpus, plan.gpu_warnings, len(plan.notices)) == ((0,), plan.notices, 2)
+
+    gpus = RTX_5070, replace(RTX_3060, vram_free_bytes=1 << 20)
+    monkeypatch.setattr(nvidia, "find_gpus", lambda measure: nvidia.Gpus(gpus, left_out=("A third is too old.",)))
+    too_old, failed, full = pc.plan().gpu_warnings
+    assert too_old == "A third is too old." and "RTX 5070 failed" in failed and "RTX 3060 is not used" in full
+
+
 def test_a_split_does_without_what_either_gpu_cannot_do(pc):
     pc.gpus = [RTX_5070, RTX_3060]
     pc.script({"1 cuda_graphs": ["wrong"]})

@@ -61,7 +61,7 @@ def run_bench(
     plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
     open_s = perf_counter() - began
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
-    for warning in _warnings(plain, hardware, overrides):
+    for warning in plain.gpu_warnings:  # before the minutes that the runs take
         note(warning)
 
     timings, drafted = bench.time(plain), bench.time(drafting) if drafting.settings.spec != 1 else None
@@ -109,15 +109,6 @@ def run_bench(
         show_json(report | {"markdown": markdown})
     else:
         show(markdown)
-
-
-def _warnings(plan: Plan, hardware: Hardware, overrides: Overrides) -> list[str]:
-    """Why the figures will not be the GPU's best, said before the minutes that they take."""
-    if overrides.get("device") == "cpu":
-        return []
-    notes = [said for said in hardware.notes if not any(notice.startswith(said) for notice in plan.notices)]
-    is_left_out = hardware.usable_gpu and not (plan.settings.gpus or plan.notices)
-    return [*notes, *plan.notices, *([plan.reasons["device"]] if is_left_out else ())]
 
 
 def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware, timings: dict[str, Any]) -> dict[str, Any]:

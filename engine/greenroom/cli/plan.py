@@ -14,6 +14,7 @@ from greenroom.hub.mtp_files import load_with_mtp
 from greenroom.hub.resolve import preview_model
 from greenroom.models.blocks import Model
 from greenroom.planner.cost_model import PROMPT_TOKENS
+from greenroom.planner.fallbacks import with_gpu_warnings
 from greenroom.planner.memory import amount
 from greenroom.planner.placement import UNTIMED_DISK
 from greenroom.planner.quantisations import best_quantisation
@@ -32,7 +33,7 @@ def run_plan(name: str, overrides: Mapping[str, object], hardware_file: Path | N
 
     model = asking_for_token(preview)
     hardware = described or probe(model.file.path if model.file and model.file.mappings else None)
-    chosen = plan(hardware, model, overrides)
+    chosen = with_gpu_warnings(plan(hardware, model, overrides), hardware)
     if as_json:
         show_json(chosen.to_json())
     elif chosen.fits:

@@ -13,6 +13,7 @@ from greenroom.hardware.description import Hardware
 from greenroom.hardware.probe import probe
 from greenroom.hub.pull import load_complete, obtain_model
 from greenroom.models.blocks import Model
+from greenroom.planner.fallbacks import with_gpu_warnings
 from greenroom.planner.overrides import checked_values, chosen_tower
 from greenroom.planner.quantisations import best_quantisation
 from greenroom.planner.search import Plan, plan
@@ -137,7 +138,7 @@ def _with_room(
 
 def _planned(plan_for: Callable[[Hardware], Plan], model: Model, hardware: Hardware | None, progress: Progress) -> Plan:
     if hardware:
-        return _insist(plan_for(hardware))
+        return with_gpu_warnings(_insist(plan_for(hardware)), hardware)
     return checked_plan(lambda pc: _insist(plan_for(pc)), probe(model.file.path if model.file else None), progress)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.self_check_record import with_verdict
+from greenroom.planner.fallbacks import with_gpu_warnings
 from greenroom.planner.plans import Plan
 from greenroom.progress import Progress
 
@@ -22,4 +23,4 @@ def checked_plan(plan_for: Callable[[Hardware], Plan], hardware: Hardware, progr
             postponed.append(f"The {gpu.name} is used unchecked, until the next start ({outcome.postponed}).")
         if outcome.verdict.failures:
             chosen = plan_for(hardware)
-    return replace(chosen, notices=(*chosen.notices, *postponed))
+    return with_gpu_warnings(replace(chosen, notices=(*chosen.notices, *postponed)), hardware)

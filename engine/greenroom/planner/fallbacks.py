@@ -1,10 +1,12 @@
 """The plainer settings for GPUs that failed a part of the self-check, and the notices that say so."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from greenroom.hardware.description import Hardware
-from greenroom.planner.choices import SharedChoices
+from greenroom.planner.choices import GIVEN, SharedChoices
+from greenroom.planner.plans import Plan
 from greenroom.settings import NO_PREFILL, Settings
 
 _PLAINER = {
@@ -44,3 +46,19 @@ def fallback_notices(hardware: Hardware, settings: Settings, given: Mapping[str,
                     notice += " Images have no plainer path, and may be misread."
                 notices.append(notice)
     return tuple(notices)
+
+
+def with_gpu_warnings(chosen: Plan, hardware: Hardware) -> Plan:
+    """For a plan whose notices are complete. They stand in for the hardware's notes on a failed self-check."""
+    failed, noticed = [], set()
+    for index, gpu in enumerate(hardware.gpus):
+        if gpu.self_check and gpu.self_check.decode:
+            failed.append(index)
+            noticed.update(gpu.self_check.notices(gpu.name))
+    warnings = [*(note for note in hardware.notes if note not in noticed), *chosen.notices]
+    if not chosen.settings.gpus:
+        if chosen.reasons["device"] == GIVEN:
+            warnings = []
+        elif hardware.usable_gpus:
+            warnings.append(chosen.reasons["device"])
+    return replace(chosen, failed_gpus=tuple(failed), gpu_warnings=tuple(warnings))

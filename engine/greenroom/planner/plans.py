@@ -36,6 +36,8 @@ class Plan:
     gpus: tuple[GpuPlan, ...] = ()  # in the layers' order, and then the usable ones that are left out
     disk_warning: str | None = None  # that the drive is what makes it slow, and what a faster one would give
     notices: tuple[str, ...] = ()  # what a GPU's self-check has changed
+    failed_gpus: tuple[int, ...] = ()  # those that the self-check has ruled out, by CUDA index
+    gpu_warnings: tuple[str, ...] = ()  # the notices, and every other reason why a GPU is unusable or none is used
 
     @property
     def fits(self) -> bool:

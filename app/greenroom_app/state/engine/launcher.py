@@ -292,6 +292,6 @@ class Launcher(QObject):
         if stats["plan"] != self.plan:
             self.plan, self.on_disk = stats["plan"], True
             self.changed.emit()
-            counted_on_gpu = self.hardware and any(gpu["usable"] for gpu in self.hardware["gpus"])
-            if counted_on_gpu and stats["plan"]["notices"] and not self.uses_gpu:
-                self.probe()  # the GPU has just failed its self-check, so the models' estimates no longer hold
+            gpus = self.hardware["gpus"] if self.hardware else []
+            if any(gpu["usable"] and index in stats["plan"]["failed_gpus"] for index, gpu in enumerate(gpus)):
+                self.probe()  # a GPU has just failed its self-check, so the models' estimates no longer hold
