@@ -330,6 +330,23 @@ def test_an_expert_keeps_its_host_copy_until_it_is_used_again_and_a_next_victim_
     assert (tier.allocator.host_of[incoming] == host_copies.NONE).all()
 
 
+def test_resident_mode_exchanges_host_copies_only_while_the_device_is_busy(mixed):
+    tier, changes = tier_for(mixed, expert_cache=30, ram_mode="resident", adapt_decay=0.7), []
+    move = tier.host_copies.move
+    tier.host_copies.move = lambda *arguments: (changes.append(tier.allocator.in_step), move(*arguments))
+    for expert in np.repeat(range(0, EXPERTS, 2), 12):
+        ask(tier, mixed, [expert, expert + 1])
+    assert len(changes) > 4 and all(changes)
+
+
+def test_a_step_keeps_every_host_copy_that_it_may_read(mixed):
+    allocator = (tier := tier_for(mixed, expert_cache=30, ram_mode="resident")).allocator
+    of_a_miss = allocator.host_of[~allocator.is_cached][:1]
+    arriving = np.flatnonzero(allocator.host_of == host_copies.NONE)[:1]
+    with pytest.raises(EngineFault, match="during a decode step"), tier.step(1):
+        allocator.start_write_back_to(of_a_miss, arriving)
+
+
 def test_verify_catches_one_wrong_byte_and_goes_on_refusing(mixed):
     class Flaky(RamSlots):
         spoils = False

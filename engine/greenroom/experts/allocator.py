@@ -51,7 +51,8 @@ class Lease:
 
 class SlotAllocator:
     """A role can change at any time between steps, even while a copy is in flight. That is safe because a leased slot
-    or host copy is never handed to anyone else. A step leases everything: no change is allowed during one.
+    or host copy is never handed to anyone else. A step leases everything that it may read. So during one,
+    only the host copies of experts that it finds in the cache may change.
     """
 
     def __init__(self, slot_addresses: Integers, host_copies: HostCopies, expert_count: int) -> None:
@@ -103,13 +104,11 @@ class SlotAllocator:
     def start_write_back(self, leaving: Integers, arriving: Integers) -> Lease:
         """Cached experts give up their host copies, and other cached experts are written back to that RAM."""
         host_copies = self.host_of[leaving]
-        self._require(
-            self.can_give_up_host_copy(leaving).all() and (host_copies != NONE).all(), "reuse a host copy in use"
-        )
+        self._require(self.can_give_up_host_copy(leaving).all(), "reuse a host copy in use", leaving)
         return self.start_write_back_to(host_copies, arriving)
 
     def start_write_back_to(self, host_copies: Integers, arriving: Integers) -> Lease:
-        self._require(self.can_take_host_copy(arriving).all(), "write back an expert that it does not hold")
+        self._require(self.can_take_host_copy(arriving).all(), "write back an expert that it lacks", arriving)
         self._vacate(host_copies)
         return self._lease(Lease(arriving, self.slot_of[arriving], host_copies, to_host=True))
 
@@ -138,7 +137,7 @@ class SlotAllocator:
 
     def finish(self, lease: Lease) -> None:
         """The copy has completed. An expert that lost its slot meanwhile stays out of the table."""
-        self._require(True, "complete a copy")
+        self._require(True, "complete a copy", lease.experts if lease.to_host else None)
         self.slot_leases.give_back(lease.slots)
         self.host_leases.give_back(lease.host_copies)
         if lease.to_host:
@@ -209,15 +208,15 @@ class SlotAllocator:
         self.is_cached[experts], self.sources[experts] = role is Role.CACHED, 0
 
     def _vacate(self, host_copies: Integers) -> Integers:
-        self._require(self.host_leases.are_clear(host_copies).all(), "reuse a host copy in use")
         experts = self.expert_at[host_copies]
         leaving = experts[experts != NONE]
+        self._require(self.host_leases.are_clear(host_copies).all(), "reuse a host copy in use", leaving)
         self.expert_at[host_copies], self.host_of[leaving], self.sources[leaving] = NONE, NONE, 0
         self._host_copies.move(leaving, None)
         return experts
 
     def _house(self, experts: Integers, host_copies: Integers) -> None:
-        self._require((self.host_of[experts] == NONE).all(), "give one expert two host copies")
+        self._require((self.host_of[experts] == NONE).all(), "give one expert two host copies", experts)
         self.host_of[experts], self.expert_at[host_copies] = host_copies, experts
         self._host_copies.move(experts, host_copies)
         self._update_sources(experts[self.slot_of[experts] == NONE])
@@ -234,8 +233,12 @@ class SlotAllocator:
         self._require(not np.count_nonzero(self.role[slots] != before.value), "take a slot that has another role")
         self.role[slots] = after.value
 
-    def _require(self, holds: bool | np.bool_, otherwise: str) -> None:
-        if self.in_step:
+    def _are_hits(self, experts: Integers) -> bool:
+        return bool(self.is_cached[experts].all() and self.table[experts].all())
+
+    def _require(self, holds: bool | np.bool_, otherwise: str, host_copies_of: Integers | None = None) -> None:
+        """`host_copies_of` names some experts, if no more than their host copies is to change."""
+        if self.in_step and (host_copies_of is None or not self._are_hits(host_copies_of)):
             raise EngineFault("The expert cache was about to change during a decode step.")
         if not holds:
             raise EngineFault(f"The expert cache was about to {otherwise}.")

@@ -65,6 +65,11 @@ class Cache:
         for size, size_class in self.by_size.items():
             size_class.rank(2 * self._settings.adapt_swaps + self.reserves[size])
 
+    def exchange_host_copies(self) -> None:
+        """Those that `rank` has chosen. A step may be running."""
+        for size_class in self.by_size.values():
+            size_class.exchange_host_copies()
+
     def swap(self, used: Integers = _NOBODY, is_pcie_busy: bool = False) -> None:
         """One round of swaps, after a step that `used` these uncached experts."""
         is_used = np.zeros_like(self._allocator.is_cached)
@@ -78,7 +83,6 @@ class Cache:
         for turn, size in enumerate(sizes):
             share = -(-limit // (len(sizes) - turn))
             promoted, copied = self.by_size[size].swap(share, self.reserves[size], used, spares_pcie)
-            self.by_size[size].exchange_host_copies()
             self._counters.swaps += promoted + copied
             limit -= copied
         self._is_behind = not spares_pcie and limit == 0

@@ -64,10 +64,11 @@ class CopyQueue:
         for copy in self._copies:
             self._start(copy)
 
-    def complete(self, step: int | None) -> None:
-        """Finish the copies that count for this step. None waits for them all."""
+    def complete(self, step: int | None, to_host: bool = False) -> None:
+        """Finish the copies in one direction that count for this step. None waits for all, in both."""
         for copy in list(self._copies):
-            if step is None or (copy.due <= step if copy.awaited else copy.is_done):
+            is_due = step is not None and (copy.due <= step if copy.awaited else copy.is_done)
+            if step is None or (is_due and copy.lease.to_host == to_host):
                 self._wait_for(copy)
                 self._copies.remove(copy)
                 self._allocator.finish(copy.lease)

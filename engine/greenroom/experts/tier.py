@@ -272,6 +272,7 @@ class ExpertTier:
 
     def _while_busy(self) -> None:
         self.copies.start_all()
+        self.copies.complete(self.cache.steps, to_host=True)
         if self._to_measure:
             self._governor.learn(self._to_measure())
             self._to_measure = None
@@ -285,6 +286,9 @@ class ExpertTier:
         elif self.cache.steps % self.settings.adapt_every == 0:
             self.usage.age()
             self.cache.rank()
+            if not self.is_frozen and not self.ram:  # which has lent host copies to this step
+                self.cache.exchange_host_copies()
+                self.copies.start_all()
         if self.cache.steps % _SAVE_EVERY == 0:
             self._save_profile()
 
@@ -317,8 +321,10 @@ class ExpertTier:
             if (self.cache.steps - 1) % self.settings.adapt_every == 0 and not self.is_frozen:
                 is_pcie_busy = self._governor.is_busy and self.settings.adapt_every == 1
                 self.cache.swap(experts[~allocator.is_cached[experts]], is_pcie_busy)
-                for lease in self.ram.write_backs() if self.ram else ():
-                    self.cache.send(lease, False)
+                if self.ram:
+                    self.cache.exchange_host_copies()
+                    for lease in self.ram.write_backs():
+                        self.cache.send(lease, False)
         if len(copied):
             allocator.evict(allocator.slot_of[copied[~allocator.is_cached[copied]]])
         counters.foresight_copies += len(predicted)
