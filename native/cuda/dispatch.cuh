@@ -28,7 +28,11 @@ struct Dispatch {
     int *staged;  // fetches so far to this layer's staging slots
 };
 
-// Routing's slots in two parts, each with 0 for the other's pairs. Null where the experts run in one pass.
+// Added to the table's entry of a prefetched expert, whose copy may still be running when its layer is routed.
+constexpr int64_t IN_FLIGHT = 1;
+
+// Routing's slots in two parts, each with 0 for the other's pairs: those that were there when the step began, and
+// those that it fetches or prefetches. Null where the experts run in one pass.
 struct SplitSlots {
     int64_t *cached, *fetched;
 };
@@ -109,7 +113,7 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
 
     Choice choice = has_row ? choose_experts<EXPERTS, USED, SIGMOID>(predicts ? next_logits : logits, row) : Choice{};
     int number = (layer + predicts) * EXPERTS + choice.expert, placement = IN_SLOT;
-    int64_t slot = pair >= 0 ? dispatch.table[number] : 0;
+    int64_t entry = pair >= 0 ? dispatch.table[number] : 0, slot = entry & ~IN_FLIGHT;
     bool misses = pair >= 0 && slot == 0, reads_ahead = rule.reads_ahead != 0.0f, may_be_on_disk = false;
 
     if (dispatch.sources) {
@@ -128,7 +132,7 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
             if (standing.is_first) {
                 list->copies[standing.rank] = {(uint4 *)slot, (const uint4 *)host};
                 dispatch.filled[index] = number;
-                if (predicts) dispatch.table[number] = slot;
+                if (predicts) dispatch.table[number] = slot + IN_FLIGHT;
             }
         }
         if (pair == 0) list->count = count;
@@ -142,7 +146,8 @@ __global__ void __launch_bounds__(DISPATCH_THREADS)
     if (is_routed) {
         routing.experts[pair] = choice.expert, routing.weights[pair] = choice.weight, routing.slots[pair] = slot;
         dispatch.placement[layer * GR_DECODE_ROWS * USED + pair] = slot ? placement : ON_CPU;
-        if (split.cached) split.cached[pair] = misses ? 0 : slot, split.fetched[pair] = misses ? slot : 0;
+        bool is_there = slot == entry;
+        if (split.cached) split.cached[pair] = is_there ? slot : 0, split.fetched[pair] = is_there ? 0 : slot;
     }
     if (threadIdx.x == 0) dispatch.timeline[layer * STAMPS + STAMP_ROUTED] = nanoseconds();
     if (!__syncthreads_or((is_routed && slot == 0) || may_be_on_disk) || bell.stalled) return;

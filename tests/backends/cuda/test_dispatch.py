@@ -12,6 +12,7 @@ from greenroom.backends.cuda.launch import Kernel, Launch
 from greenroom.backends.cuda.ops import Activation
 from greenroom.experts.cpu_experts import mailbox_bytes
 from greenroom.experts.dispatch import Dispatch
+from greenroom.experts.layout import ALIGNMENT
 
 LAYERS, EXPERTS, USED, HIDDEN, RESERVED = 3, 40, 10, 32, 30
 BUFFERS = ("table", "sources", "reserved", "slot_ranges", "fetch_rule", "placement", "filled", "fetches", "timeline")
@@ -20,9 +21,10 @@ BUFFERS = ("table", "sources", "reserved", "slot_ranges", "fetch_rule", "placeme
 def random_dispatch(rng):
     model = SimpleNamespace(layers=range(LAYERS), visits=range(LAYERS), experts_per_layer=EXPERTS, experts_used=USED)
     dispatch = Dispatch(model, RESERVED, np.zeros)
-    dispatch.table[:] = rng.integers(1, 2**40, dispatch.table.shape) * (rng.random(dispatch.table.shape) < rng.random())
+    is_cached = rng.random(dispatch.table.shape) < rng.random()
+    dispatch.table[:] = ALIGNMENT * rng.integers(1, 2**40, dispatch.table.shape) * is_cached
     dispatch.sources[:] = rng.integers(1, 2**40, dispatch.table.shape) * (rng.random(dispatch.table.shape) < 0.8)
-    dispatch.reserved[:] = rng.integers(1, 2**40, RESERVED)
+    dispatch.reserved[:] = ALIGNMENT * rng.integers(1, 2**40, RESERVED)
     dispatch.filled[:] = -1
     staging = rng.integers(0, 20)
     dispatch.slot_ranges[:] = [(0, staging, 20 + 3 * layer, rng.integers(0, 4)) for layer in range(LAYERS)]
@@ -40,6 +42,7 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
             lists = torch.zeros(2, 257, dtype=torch.int64, device=gpu.device)
             experts, weights, landed, doorbell = torch.zeros(4, 8 * USED, dtype=torch.int32, device=gpu.device)
             slots, *split = torch.zeros(3, 8 * USED, dtype=torch.int64, device=gpu.device)
+            cached = dispatch.table.copy()
             for layer in range(LAYERS):
                 logits = rng.integers(-9, 9, (2, rows, EXPERTS)).astype(np.float32)  # with many ties
                 routed, predicted = np.argsort(-logits, kind="stable")[..., :USED]
@@ -53,10 +56,11 @@ def test_the_kernel_decides_as_the_rules_say(new_gpu):
                 assert experts[: rows * USED].tolist() == routed.ravel().tolist()
                 expected = [copies.fetched.get(e, dispatch.table[layer, e]) for e in routed.ravel().tolist()]
                 assert slots[: rows * USED].tolist() == expected
-                assert split[0][: rows * USED].tolist() == dispatch.table[layer, routed].ravel().tolist()
-                assert split[1][: rows * USED].tolist() == [copies.fetched.get(e, 0) for e in routed.ravel().tolist()]
+                assert split[0][: rows * USED].tolist() == cached[layer, routed].ravel().tolist()
+                assert (split[0] + split[1])[: rows * USED].tolist() == expected
                 for which, chosen in enumerate([copies.fetched, copies.prefetched][: 1 + prefetches]):
                     words = [word for e, slot in chosen.items() for word in (slot, dispatch.sources[layer + which, e])]
                     assert lists[which, : 1 + len(words)].tolist() == [len(chosen), *words]
-            for name in "table", "placement", "filled", "fetches":
+            assert on_gpu["table"].tolist() == (dispatch.table + (dispatch.table != cached)).tolist()  # IN_FLIGHT
+            for name in "placement", "filled", "fetches":
                 assert on_gpu[name].tolist() == getattr(dispatch, name).tolist(), name

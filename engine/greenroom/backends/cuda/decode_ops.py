@@ -184,10 +184,10 @@ class DecodeOps(CudaOps):
         split = (cached, fetched) if splits else (None, None)
         self.run("dispatch", name, (1,), _DISPATCH_THREADS, *choosing, _forms_read(x, block.experts), *pool, split)
 
-        self._joins = Branch.PREFETCH if self._prefetches and layer > 0 else None
         if splits:
             with self._on(Branch.CACHED_EXPERTS):
                 _, shared_output = self.run_experts(block, x, experts, cached)
+        self._joins = Branch.PREFETCH if self._prefetches and layer > 0 else None
         # A step's copies take turns: this layer's prefetches, its fetches, and then the next layer's prefetches.
         if dispatch.fetches:
             self._fetch(block, lists[0], Timestamp.FETCH_BEGAN)
@@ -203,7 +203,7 @@ class DecodeOps(CudaOps):
         return self.combine_experts(block, routing, outputs, (shared_output, shared_logit), pool)
 
     def splits_experts(self, block: Moe) -> bool:
-        """Whether the cached experts run while others are being fetched, and those in a second pass."""
+        """Whether the cached experts run while others are being prefetched and fetched, and those in a second pass."""
         return self.dispatch.fetches and bool(block.router)
 
     def prefetch_router(self, block: Moe | None) -> Tensor | None:
