@@ -26,29 +26,47 @@ template <int HIDDEN, int STREAMS, int THREADS>
 __global__ void __launch_bounds__(THREADS) mix_depth(const float *streams, DepthMix input, DepthMix message,
                                                      float depth_epsilon, float *plain, const float *norm,
                                                      float epsilon, Activation out) {
-    constexpr int EACH = HIDDEN / THREADS;
+    static_assert(STREAMS <= 32, "a lane weighs each");
+    constexpr int EACH = HIDDEN / THREADS, WARPS = THREADS / 32, TOGETHER = ceil_div(24 >> FEWER_LOADS, EACH);
+    __shared__ float of_warp[WARPS][2 * STREAMS];  // each stream's sum of squares, and its product with the query
     DepthMix mix = blockIdx.x ? message : input;
     int64_t row = blockIdx.y, start = (row * gridDim.x + blockIdx.x) * HIDDEN;
-    float query[EACH], mixed[EACH] = {}, top = -3.0e38f, total = 0.0f;
+    int lane = threadIdx.x % 32;
+    float query[EACH], mixed[EACH] = {};
+    auto reads = [&](int stream) { return stream < STREAMS && (mix.mask >> stream & 1); };
+    streams += row * STREAMS * HIDDEN + threadIdx.x;
     GR_UNROLL for (int i = 0; i < EACH; i++) query[i] = mix.query[i * THREADS + threadIdx.x];
     await_inputs();
-    for (int stream = 0; stream < STREAMS; stream++) {
-        if (!(mix.mask >> stream & 1)) continue;
-        float values[EACH], squares = 0.0f, product = 0.0f;
-        GR_UNROLL for (int i = 0; i < EACH; i++) {
-            values[i] = streams[(row * STREAMS + stream) * HIDDEN + i * THREADS + threadIdx.x];
-            squares = fmaf(values[i], values[i], squares), product = fmaf(values[i], query[i], product);
+    for (int first = 0; first < STREAMS; first += TOGETHER) {
+        float sums[2 * TOGETHER] = {};
+        GR_UNROLL for (int i = 0; i < TOGETHER * EACH; i++) {
+            int own = i / EACH;
+            float value = reads(first + own) ? streams[first * HIDDEN + i * THREADS] : 0.0f;
+            sums[2 * own] = fmaf(value, value, sums[2 * own]);
+            sums[2 * own + 1] = fmaf(value, query[i % EACH], sums[2 * own + 1]);
         }
-        float factor = inverse_rms(block_sum<THREADS>(squares), HIDDEN, depth_epsilon);
-        float score = block_sum<THREADS>(product) * factor / sqrtf((float)HIDDEN), highest = fmaxf(top, score);
-        float fade = expf(top - highest), share = expf(score - highest);
-        top = highest, total = fmaf(total, fade, share);
-        GR_UNROLL for (int i = 0; i < EACH; i++) mixed[i] = fmaf(mixed[i], fade, share * factor * values[i]);
+        fold_each<32>(sums, [&](int index, float sum) {
+            if (2 * first + index < 2 * STREAMS) of_warp[threadIdx.x / 32][2 * first + index] = sum;
+        });
     }
-    GR_UNROLL for (int i = 0; i < EACH; i++) {
-        mixed[i] /= total;
-        if (plain) plain[start + i * THREADS + threadIdx.x] = mixed[i];
+    __syncthreads();
+
+    float squares = 0.0f, product = 0.0f;
+    GR_UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        const float *sums = of_warp[warp] + 2 * min(lane, STREAMS - 1);
+        squares += sums[0], product += sums[1];
     }
+    float factor = inverse_rms(squares, HIDDEN, depth_epsilon), score = product * factor / sqrtf((float)HIDDEN);
+    float top = of_rank(warp_max(reads(lane) ? rank_of(score) : 0)), share = reads(lane) ? expf(score - top) : 0.0f;
+    share *= factor / fold<32>(share);
+#pragma unroll TOGETHER
+    for (int stream = 0; stream < STREAMS; stream++) {
+        float weight = __shfl_sync(WHOLE_WARP, share, stream);
+        GR_UNROLL for (int i = 0; i < EACH; i++) {
+            mixed[i] = fmaf(weight, reads(stream) ? streams[stream * HIDDEN + i * THREADS] : 0.0f, mixed[i]);
+        }
+    }
+    GR_UNROLL for (int i = 0; i < EACH && plain; i++) plain[start + i * THREADS + threadIdx.x] = mixed[i];
     store_normalized<HIDDEN, THREADS>(mixed, norm, epsilon, out, start);
 }
 

@@ -11,21 +11,25 @@ template <int CHANNELS, int TAPS, int HEADS, int STRIDE>
 __global__ void short_conv(const float *x, const float *taps, const float *dynamic, float scale, float *history,
                            Places places, float *out, int adds) {
     constexpr int SPAN = TAPS - 1, RING = SPAN + GR_DECODE_ROWS;
+    int channel = blockIdx.x * blockDim.x + threadIdx.x;
+    float weights[TAPS];
+    GR_UNROLL for (int lag = 0; lag < TAPS; lag++) weights[lag] = taps[min(channel, CHANNELS - 1) * TAPS + SPAN - lag];
     await_inputs();
     Place place = places[blockIdx.y];
-    int channel = blockIdx.x * blockDim.x + threadIdx.x, own = blockIdx.y - place.first_row, start = place.position;
+    int own = blockIdx.y - place.first_row, start = place.position;
     if (channel >= CHANNELS || (own > 0 && own < SPAN)) return;
     x += (int64_t)place.first_row * CHANNELS + channel, history = places.own(history, place) + channel;
     for (int i = own; i < (own ? own + 1 : min(SPAN, place.rows)); i++) {
         int64_t row = place.first_row + i;
         float sum = x[(int64_t)i * CHANNELS], *target = out + row * STRIDE + channel;
-        GR_UNROLL for (int lag = 0; lag < TAPS; lag++) {
-            if (lag > start + i) break;
+        float before = adds ? *target : 0.0f;
+        GR_UNROLL for (int lag = 0; lag < TAPS; lag++) {  // without a branch, so that its loads do not take turns
             float more = dynamic ? dynamic[(row * HEADS + channel / (CHANNELS / HEADS)) * TAPS + lag] : 0.0f;
-            float value = lag > i ? history[(start + i - lag) % RING * CHANNELS] : x[(int64_t)(i - lag) * CHANNELS];
-            sum = fmaf(taps[channel * TAPS + SPAN - lag] + more, value, sum);
+            const float *earlier = history + (start + i - lag + RING) % RING * CHANNELS;
+            float value = *(lag > i ? earlier : x + (int64_t)(i - lag) * CHANNELS);
+            sum = fmaf(weights[lag] + more, lag > start + i ? 0.0f : value, sum);
         }
-        *target = fmaf(sum, scale, adds ? *target : 0.0f);
+        *target = fmaf(sum, scale, before);
     }
     if (own > 0) return;
     for (int i = max(place.rows - RING, 0); i < place.rows; i++) {

@@ -53,18 +53,22 @@ GR_FN Choice choose_experts(const float *logits, int64_t row) {
 // Leaves only the logits of the USED highest sigmoid(logit) + bias. The others become minus infinity. A warp a row.
 template <int EXPERTS, int USED>
 __global__ void __launch_bounds__(32) choose_with_bias(float *logits, const float *bias) {
-    __shared__ float scores[EXPERTS];
+    constexpr int EACH = ceil_div(EXPERTS, 32);
+    __shared__ float scores[32 * EACH], given[32 * EACH];
     int lane = threadIdx.x;
+    float own[EACH], biases[EACH];
     logits += (int64_t)blockIdx.x * EXPERTS;
+    GR_UNROLL for (int i = 0; i < EACH; i++) biases[i] = bias[min(32 * i + lane, EXPERTS - 1)];
     await_inputs();
-    for (int i = lane; i < EXPERTS; i += 32) scores[i] = gr_sigmoid(logits[i]) + bias[i];
+    GR_UNROLL for (int i = 0; i < EACH; i++) own[i] = logits[min(32 * i + lane, EXPERTS - 1)];
+    GR_UNROLL for (int i = 0; i < EACH; i++) {
+        given[32 * i + lane] = own[i], scores[32 * i + lane] = gr_sigmoid(own[i]) + biases[i];
+    }
     __syncthreads();
     int expert = choose_experts<EXPERTS, USED, 1>(scores, 0).expert;
-    float kept = logits[expert];
-    __syncthreads();
     for (int i = lane; i < EXPERTS; i += 32) logits[i] = gr_float(0xff800000);
     __syncthreads();
-    if (lane < USED) logits[expert] = kept;
+    if (lane < USED) logits[expert] = given[expert];
 }
 
 // Routing outside the tier: for prefill, and for an MTP layer, whose experts lie in a row from `first_slot` on.
