@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.engines import load, standard_plan
 from benchmarks.limit import MACHINES, beside, limit_tok_s
-from benchmarks.timeline import time_by_kernel
+from benchmarks.timeline import profile_reply
 from benchmarks.vram_meter import Vram
 from greenroom.cli import bench_runs as bench
 from greenroom.cli.terminal import counted_since, hit_rate
@@ -25,7 +25,7 @@ from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
 from greenroom.weights.gguf import GgufFile
 
-WARM_UP, STRETCHES = bench.WARM_UP_START, bench.STARTS[:3]
+WARM_UP, STRETCHES, PROFILED = bench.WARM_UP_START, bench.STARTS[:3], 23000
 PROMPT, GENERATE = bench.PROMPT_TOKENS, bench.REPLY_TOKENS  # after the token that the prompt itself gives
 COUNTERS = (
     "foresight_hits",
@@ -100,18 +100,11 @@ class RamWatch(threading.Thread):
         return {name: round(kib / 2**20, 2) for name, kib in sizes.items()}
 
 
-def profile(engine: Engine) -> None:
-    tokens = reply(engine, STRETCHES[0])
-    for title, count in ("prompt", 1), ("token", 64):
-        print(f"One {title}:")
-        time_by_kernel(lambda: next(tokens), count)
-    tokens.close()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("slots", nargs="+", help="cache sizes: a number, a share such as 25%%, or 'all'")
+    parser.add_argument("--repeats", type=int, choices=(1, 2, 3), default=3, help="the timed replies")
     parser.add_argument("--profile", action="store_true", help="also print the time by kernel; it slows later runs")
     parser.add_argument("--ram-mode", help="instead of the planner's")
     parser.add_argument("--link-limit", type=float)
@@ -128,15 +121,15 @@ def main() -> None:
             expected = chosen.expected_decode_tok_s, chosen.expected_prompt_tok_s
             print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode, "expected": expected}), flush=True)
             measure(engine, WARM_UP)
-            for first in STRETCHES:
+            for first in STRETCHES[: args.repeats]:
                 run = measure(engine, first)
                 limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], PROMPT + GENERATE // 2)
                 print(json.dumps({"slots": slots, **run, **beside(run["decode_tok_s"], limit)}), flush=True)
+            if args.profile:
+                print(json.dumps({"what": "profile", **profile_reply(reply(engine, PROFILED))}), flush=True)
             whole = {"load_s": load_s, "logits": digest(engine), "idle_core_share": idle_core_share()}
             whole |= {"vram_gib": vram.held_gib(), "expert_cache": engine.settings.expert_cache}
             print(json.dumps({"slots": slots, **whole, **ram.figures(engine)}), flush=True)
-            if args.profile:
-                profile(engine)
         del engine  # its copy of the experts must go before the next is made
 
 

@@ -2,29 +2,44 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import torch
 
 COPIES = "Mem", "pace_link"  # on streams of their own: a wait for them counts as idle
+IDLE, LEAST_IDLE_US = "(idle)", 8
 
 
-def time_by_kernel(run, count, shown=22):
+def charged(kernels: Iterable[tuple[str, float, float]]) -> Counter[str]:
+    """By name, without template arguments. Each kernel is its name, its start and its end."""
+    ordered = sorted((end, start, name) for name, start, end in kernels if not name.startswith(COPIES))
+    total, last = Counter(), min(start for _, start, _ in ordered)
+    for end, start, name in ordered:
+        if start > last + LEAST_IDLE_US:
+            total[IDLE] += start - last
+            last = start
+        total[re.sub(r"^void |[<(].*", "", name)[:40]] += end - last
+        last = end
+    return total
+
+
+def us_by_kernel(run: Callable[[], object], count: int) -> dict[str, float]:
+    """The mean of `count` runs, the longest first. The process stays slower afterwards."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         for _ in range(count):
             run()
         torch.cuda.synchronize()
-    events = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in events if not e.name.startswith(COPIES))
-    total, calls, last = Counter(), Counter(), kernels[0][1]
-    for end, start, name in kernels:
-        name = re.sub(r"^void |\(.*|Heads<.*|Part| ", "", name)[:72]
-        if start > last + 8:
-            total["(idle)"] += start - last
-            calls["(idle)"] += 1
-            last = start
-        total[name] += end - last
-        calls[name] += 1
-        last = end
-    print(f"{total.total() / count:9.0f} us. In all, calls, each:")
-    for name, time in total.most_common(shown):
-        print(f"{time / count:9.0f} {calls[name] / count:6.1f} {time / calls[name]:8.1f}  {name}")
+    events = [e for e in trace.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
+    first = min(event.start_ns() for event in events)
+    total = charged((e.name(), (e.start_ns() - first) / 1e3, (e.end_ns() - first) / 1e3) for e in events)
+    return {name: round(us / count, 1) for name, us in total.most_common()}
+
+
+def profile_reply(tokens) -> dict[str, dict[str, float]]:
+    """Of the prompt, and of a token of a reply that has at least 80. The first ones still change the cache much."""
+    prefill = us_by_kernel(tokens.__next__, 1)
+    for _ in range(40):
+        next(tokens)
+    decode = us_by_kernel(tokens.__next__, 36)
+    tokens.close()
+    return {"prefill": prefill, "decode": decode}

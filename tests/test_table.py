@@ -14,15 +14,16 @@ from benchmarks.peer_llama_server import cache_flags, serving
 from benchmarks.table import __main__ as table
 from benchmarks.table import runner, runs
 from benchmarks.table.jobs import is_alive
-from benchmarks.table.report import cells
+from benchmarks.table.report import cells, markdown
 from benchmarks.table.rows import all_rows
 from benchmarks.table.runner import Run, Runner, Standin, read_results
+from benchmarks.timeline import charged
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the table needs Linux")
 PRELUDE = """
 import json, os, pathlib, subprocess, sys, time
-path, notes = map(pathlib.Path, sys.argv[1:])
+path, notes = map(pathlib.Path, sys.argv[1:3])
 def say(**line): print(json.dumps(line), flush=True)
 def note(name): (notes / name).write_text(str(os.getpid()))
 def await_note(name):
@@ -232,6 +233,19 @@ def test_the_ratio_is_to_the_faster_peer_and_a_missing_one_leaves_doubt(peers, s
 def test_a_wait_meets_its_target_from_below(seconds, met):
     row = next(row for row in all_rows() if row.name == "flash-next/first-token")
     assert cells(row, {row.name: {"first_token_s": seconds}})[4:6] == met
+
+
+def test_a_profiled_run_waits_for_its_profile_and_shows_each_kernels_share(bench):
+    code = "say(what='ready'); say(decode_tok_s=9); time.sleep(0.1); assert sys.argv[3:] == ['--profile']\n"
+    code += "say(what='profile', prefill={'expand': 3000}, decode={'project': 1500, '(idle)': 500})"
+    results = bench.run(runs.with_profile(bench.engine("flint/card", bench.standin("a"), code)))
+    shown = markdown([next(row for row in all_rows() if row.name == "flint/card")], results)
+    assert "| flint/card: decode | 2 | project 75%, (idle) 25% |" in shown
+
+
+def test_overlapping_kernels_are_charged_once_and_a_wait_for_a_copy_is_idle():
+    kernels = [("void a<1>(int)", 0, 10), ("b(float)", 2, 15), ("Memcpy HtoD", 15, 50), ("void a<2>(int)", 55, 60)]
+    assert charged(kernels) == {"a": 15, "b": 5, "(idle)": 40}
 
 
 @pytest.mark.parametrize("wrong", [False, True])

@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 from benchmarks import parallel_requests
 from benchmarks.limit import Bandwidths, beside, limit_tok_s
 from benchmarks.standin.walk import prompt_from, stretch
-from benchmarks.timeline import time_by_kernel
+from benchmarks.timeline import profile_reply
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
 from greenroom.models import load_model
@@ -158,11 +158,7 @@ def time_plan(partition, file, changes, args):
         if args.digest:
             say("logits", digest=digest(engine))
         for prompt in args.profile:
-            tokens = engine.generate(stretch(23000, prompt), 200, GREEDY)
-            time_by_kernel(tokens.__next__, 1, shown=16)
-            if prompt == args.profile[-1]:
-                time_by_kernel(tokens.__next__, 48, shown=24)
-            tokens.close()
+            say("profile", tokens=prompt, **profile_reply(engine.generate(prompt_from(23000, prompt), REPLY, GREEDY)))
 
 
 def main():

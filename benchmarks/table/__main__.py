@@ -68,6 +68,7 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
         help="for stand-ins, with room for 60 GB (default: %(default)s)",
     )
     add("--repeats", type=int, choices=(1, 2, 3), default=3, help="the timed replies of each run")
+    add("--profile", action="store_true", help="also say where Greenroom's GPU time goes. It repeats each prompt")
     add("--redo", nargs="+", default=[], metavar="RUN", help="names or patterns of saved runs, or 'failed'")
     add("--seconds", type=float, default=inf, help="start no run after this long. With 0 it only prints")
     add("--limit", type=float, default=180, help="seconds for a run to load, and as many to be timed")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .rows import Figure, Row
 
 HEADS = "Benchmark, tok/s", "Target", "Greenroom", "Beside", "Ratio", "Met", "Predicted"
+KERNELS_SHOWN = 6
 
 
 def number(value: float) -> str:
@@ -48,8 +49,20 @@ def cells(row: Row, results: dict[str, dict]) -> list[str]:
     return [row.title, target, cell(row.figure, results), beside, ratio, met, predicted]
 
 
+def profile_cells(run: str, work: str, us_by_kernel: dict[str, float]) -> list[str]:
+    total, longest = sum(us_by_kernel.values()), list(us_by_kernel.items())[:KERNELS_SHOWN]
+    return [f"{run}: {work}", number(total / 1000), ", ".join(f"{name} {us / total:.0%}" for name, us in longest)]
+
+
+def _table(*lines: Sequence[str]) -> str:
+    return "\n".join("| " + " | ".join(text.replace("|", "\\|") for text in line) + " |" for line in lines)
+
+
 def markdown(rows: Sequence[Row], results: dict[str, dict]) -> str:
-    table = [HEADS, ("---", "---:", "---:", "---", "---:", "---", "---:"), *(cells(row, results) for row in rows)]
-    lines = ["| " + " | ".join(text.replace("|", "\\|") for text in line) + " |" for line in table]
-    machines = sorted({results[run]["machine"] for row in rows for run in row.runs if run in results})
-    return "\n".join(lines) + f"\n\nMeasured on: {'; '.join(machines)}." * bool(machines)
+    runs = {run: results[run] for row in rows for run in sorted(row.runs) if run in results}
+    parts = [_table(HEADS, ("---", "---:", "---:", "---", "---:", "---", "---:"), *(cells(r, results) for r in rows))]
+    if profiles := [profile_cells(run, *each) for run, own in runs.items() for each in own.get("profile", {}).items()]:
+        parts.append(_table(("Profile", "ms", "The GPU's time"), ("---", "---:", "---"), *profiles))
+    if machines := sorted({result["machine"] for result in runs.values()}):
+        parts.append(f"Measured on: {'; '.join(machines)}.")
+    return "\n\n".join(parts)

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -16,7 +17,7 @@ FLASH_NEXT, MIX, DENSE = "flash-next", "flash-next-iq3", "qwen3-8b"
 MOE_FAMILIES = [name for name in FAMILIES if name != DENSE]
 PCS = {"5070": "RTX 5070", "2060s": "RTX 2060 Super"}
 QUANTS, ISAS = ("Q4_K_M", "Q8_0"), ("native", "avx2")
-SHORT, LONG = 4096, 128_000
+SHORT_PROMPT, SHORT, LONG = 512, 4096, 128_000
 PEERS = {
     "llama.cpp": "llama.cpp",
     "llama.cpp-cpu-share": "with a CPU share",
@@ -84,6 +85,16 @@ def cpu_figures(lines: Lines) -> dict | None:
     )
 
 
+def with_profile(run: Run, *flags: object) -> Run:
+    def figures(lines):
+        own, profile = run.figures(lines), _first(lines, "what", "profile")
+        if not own or "error" in own:
+            return own
+        return profile and own | {"profile": _only(profile, "prefill", "decode")}
+
+    return replace(run, command=lambda path: [*run.command(path), "--profile", *flags], figures=figures)
+
+
 def _draft(model: Path) -> list[object]:
     return ["--draft", model.with_name(f"{model.stem}-draft.gguf")]
 
@@ -105,21 +116,25 @@ def _family(name: str, most_layers: int | None) -> Standin:
 
 
 def _standard(standin: Standin, name: str, args: Namespace, *flags: str) -> Run:
-    return Run(
+    run = Run(
         f"{standin.name}/{name}",
         standin,
-        lambda path: _module("standard_run", path, *flags),
+        lambda path: _module("standard_run", path, *flags, "--repeats", args.repeats),
         lambda lines: standard_figures(lines, args.repeats),
     )
+    return with_profile(run) if args.profile else run
 
 
-def _acted(standin: Standin, name: str, pc: str, replies: int, prompts: list[int], *flags: str) -> Run:
+def _acted(standin: Standin, name: str, args: Namespace, pc: str, prompts: list[int], *flags: str) -> Run:
+    replies = 0 if LONG in prompts else args.repeats
+
     def command(path):
         draft = _draft(path) if standin.name in (FLASH_NEXT, MIX) else []
         lengths = "--replies", replies, "--after-prompts", 256, "--prompts", *prompts
         return _module("acted", path, *draft, "--pcs", pc, *lengths, *flags)
 
-    return Run(f"{standin.name}/{name}", standin, command, lambda lines: acted_figures(lines, replies, bool(prompts)))
+    run = Run(f"{standin.name}/{name}", standin, command, lambda lines: acted_figures(lines, replies, bool(prompts)))
+    return with_profile(run, SHORT_PROMPT if replies else LONG) if args.profile else run
 
 
 def _peers(standin: Standin, cached: str, args: Namespace) -> Iterator[Run]:
@@ -157,9 +172,9 @@ def _cpu(args: Namespace) -> Iterator[Run]:
 def all_runs(args: Namespace) -> Iterator[Run]:
     """Those whose programs and files were given."""
     flash = _flash_next(FLASH_NEXT, "Q2_0", 41)
-    yield _acted(flash, "5070", "5070", args.repeats, [SHORT])
-    yield _acted(flash, "5070-resident", "5070", args.repeats, [SHORT], "--with", 'ram_mode="resident"')
-    yield _acted(flash, "128k", "5070", 0, [LONG], "--with", "max_context=131072")
+    yield _acted(flash, "5070", args, "5070", [SHORT])
+    yield _acted(flash, "5070-resident", args, "5070", [SHORT], "--with", 'ram_mode="resident"')
+    yield _acted(flash, "128k", args, "5070", [LONG], "--with", "max_context=131072")
     yield _standard(flash, "cached", args, "all")
     for mode in "pinned", "resident":
         yield _standard(flash, mode, args, "20%", "--ram-mode", mode)
@@ -171,10 +186,10 @@ def all_runs(args: Namespace) -> Iterator[Run]:
         lambda lines: _first(lines, "first_token_s"),
         "alone",
     )
-    yield _acted(_flash_next(MIX, "IQ3_XXS", 50), "5070", "5070", args.repeats, [])
+    yield _acted(_flash_next(MIX, "IQ3_XXS", 50), "5070", args, "5070", [])
     for name in DENSE, *MOE_FAMILIES:
         own, cached = _family(name, args.layers), "all" if name == DENSE else "25%"
         yield _standard(own, "card", args, cached)
-        yield from (_acted(own, pc, pc, args.repeats, []) for pc in PCS if name != DENSE)
+        yield from (_acted(own, pc, args, pc, []) for pc in PCS if name != DENSE)
         yield from (run for run in _peers(own, cached, args) if name != DENSE or run.name.endswith("llama.cpp"))
     yield from _cpu(args)
