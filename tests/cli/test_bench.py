@@ -12,7 +12,7 @@ from greenroom.cli.bench_report import report_lines
 from greenroom.cli.bench_runs import long_length, long_stretch, run_lengths, stretch
 from greenroom.experts.profile import load_profile, save_profile
 from greenroom.generation.engine import Engine
-from greenroom.hardware import nvidia
+from greenroom.hardware import host, nvidia
 from greenroom.hardware.description import Holder, SelfCheck, load_hardware
 from greenroom.hardware.self_check_record import store_verdict
 from greenroom.models.loader import Loader
@@ -60,7 +60,7 @@ def test_bench_times_without_and_with_drafts_prefills_every_prompt_and_names_no_
     assert not any(run["counters"]["prompt_tokens_reused"] for run in plain + drafted)
     assert [run["token_ids"] for run in plain] == [run["token_ids"] for run in drafted]
     assert report["cpu_experts_gb_s"] > 0 and report["first_token_s"] > report["load_s"]
-    model, ram_gb_s = load(tiny_qwen), report["hardware"]["ram_gb_s"]
+    model, ram_gb_s = load(tiny_qwen), max(report["hardware"]["ram_gb_s"], report["pool_ram_gb_s"])
     routed = sum(m.matrix_bytes for layer in model.layers for m in layer.moe.experts.matrices) * model.experts_used
     assert report["window_limit_ms"]["experts"] == pytest.approx(routed / ram_gb_s / 1e6, rel=0.01)
 
@@ -111,16 +111,24 @@ def test_why_the_gpu_is_left_out_is_said_once_and_before_the_runs(cli, tiny_qwen
     assert (planned["failed_gpus"], planned["gpu_warnings"]) == ([0], planned["notices"])
 
 
-def test_a_probe_that_was_disturbed_spoils_no_share_limit_or_prediction(cli, tiny_qwen, monkeypatch):
-    monkeypatch.setattr(bench, "probe", lambda path, measure: replace(WITH_A_CARD, ram_gb_s=0.5, cpu_isas=("scalar",)))
+def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limit(
+    cli, tiny_qwen, tmp_path, monkeypatch
+):
+    def bench_and_plan(probed_gb_s):
+        monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: probed_gb_s)
+        flags = "--device", "cpu", "--spec", 1, "--pool-workers", 2
+        report = json.loads(cli("bench", tiny_qwen, *flags, "--repeat", 1, *lengths, "--json").out)
+        planned = json.loads(cli("plan", tiny_qwen, *flags, "--json").out)
+        assert report["predicted"]["decode_tok_s"] == pytest.approx(planned["expected_decode_tok_s"], rel=0.02)
+        assert (report["hardware"]["ram_gb_s"], report["pool_ram_gb_s"]) == (probed_gb_s, 20)
+        return report
+
+    lengths = "--prompt-tokens", 4, "--max-tokens", 2
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
-    report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 2, "--json").out)
-    assert report["pool_ram_gb_s"] == report["hardware"]["ram_gb_s"] == 20
-    monkeypatch.setattr(bench, "probe", lambda path, measure: replace(WITH_A_CARD, ram_gb_s=20, cpu_isas=("scalar",)))
-    assert (
-        json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 2, "--json").out)["predicted"]
-        == report["predicted"]
-    )
+    report, calm = bench_and_plan(0.5), bench_and_plan(18.0)
+    assert report["window_limit_ms"] == calm["window_limit_ms"]
+    assert ["the probe was disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
     large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
     assert "75% of the 20.0 GB/s" in as_text(large)
     assert "too small" in as_text(report | {"expert_bytes": 1000})
@@ -154,7 +162,7 @@ def test_each_figure_stands_beside_the_planners_and_a_long_context_beside_the_sh
     long, predicted, text = report["long"], report["predicted"], report["markdown"]
     assert (long["prompt_tokens"], len(long["token_ids"]), text) == (150, 8, as_text(report))
     assert long["predicted"]["decode_tok_s"] < predicted["decode_tok_s"] and "--long-tokens 150" in report["command"]
-    (pc := tmp_path / "pc.json").write_text(json.dumps(report["hardware"]))  # with the RAM's speed as bench found it
+    (pc := tmp_path / "pc.json").write_text(json.dumps(report["hardware"]))
     planned = json.loads(cli("plan", tiny_qwen, *flags[:6], "--hardware", pc, "--json").out)
     assert predicted["decode_tok_s"] == pytest.approx(planned["expected_decode_tok_s"], rel=0.05)
 

@@ -71,11 +71,11 @@ def run_bench(
         with progress_output(as_lines) as progress:
             progress(worded("Timing the CPU's experts", model.is_dense), 0, 0)
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
-        # The probe takes a moment. If another program is busy in it, the limit and the predictions come out too low.
-        hardware = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s))
     timings = _shareable_timings(bench, plain, hardware, timings)
     drafted = drafted and _shareable_timings(bench, drafting, hardware, drafted)
-    limit_s = step_limit_s(hardware, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
+    # Predictions take the probe's figure, as every plan does. A limit must hold even if the probe was disturbed.
+    fastest = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s or 0))
+    limit_s = step_limit_s(fastest, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.
     shareable = replace(hardware, gpus=tuple(replace(gpu, holders=()) for gpu in hardware.gpus), notes=())
     lengths = {
