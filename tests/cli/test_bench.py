@@ -3,6 +3,7 @@ import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ from greenroom.generation.engine import Engine
 from greenroom.hardware import host, nvidia
 from greenroom.hardware.description import Holder, SelfCheck, load_hardware
 from greenroom.hardware.self_check_record import store_verdict
+from greenroom.hub import pull
 from greenroom.models.loader import Loader
 from greenroom.planner import expert_speed
+from greenroom.runtime import self_check
 from tests.support.feeding import load
 from tests.support.tiny import write_tiny_mtp
 
@@ -80,6 +83,9 @@ def test_the_reports_command_gives_the_same_settings_again(cli, tiny_qwen, tmp_p
     assert again["drafted"]["settings"] == first["drafted"]["settings"]
     assert (again["max_tokens"], len(again["runs"])) == (3, 1)
     assert re.search(r"Experts: \d+ in Q8_0 \(\d+ MiB\), 24 of them cached", as_text(first))
+    for slots, percent in (4900, 20), (4700, 19), (24_575, 99), (24_576, 100):
+        larger = first | {"expert_count": 24_576, "settings": first["settings"] | {"expert_cache": slots}}
+        assert f"{slots:,} of them cached ({percent}%)" in as_text(larger)
 
 
 def test_a_folder_in_the_header_or_in_the_drivers_error_is_not_reported(cli, tiny_qwen, monkeypatch):
@@ -109,6 +115,23 @@ def test_why_the_gpu_is_left_out_is_said_once_and_before_the_runs(cli, tiny_qwen
     assert [text.count("failed the self-check (wrong numbers)") for text in bench_with(gpu)] == [1, 1]
     planned = json.loads(cli("plan", tiny_qwen, "--json").out)
     assert (planned["failed_gpus"], planned["gpu_warnings"]) == ([0], planned["notices"])
+
+
+def test_a_first_uses_checksum_and_self_check_are_no_part_of_the_start(cli, tiny_qwen, tmp_path, monkeypatch):
+    slow = set()
+
+    def run_self_check(gpu, index, progress):
+        slow.add("self-check")
+        store_verdict(gpu, verdict := SelfCheck(decode="wrong numbers"))
+        return self_check.Outcome(verdict)
+
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
+    monkeypatch.setattr(nvidia, "find_gpus", lambda measure: nvidia.Gpus((replace(WITH_A_CARD.gpus[0], uuid="aaaa"),)))
+    monkeypatch.setattr(self_check, "run_self_check", run_self_check)
+    monkeypatch.setattr(pull, "_verify_shards", lambda file, progress: slow.add("checksum"))
+    monkeypatch.setattr(bench, "perf_counter", lambda: perf_counter() + 1000 * len(slow))
+    report = json.loads(cli("bench", tiny_qwen, *QUICK[2:], "--json").out)
+    assert len(slow) == 2 and report["load_s"] < report["first_token_s"] < 1000
 
 
 def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limit(

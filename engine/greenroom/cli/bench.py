@@ -29,6 +29,7 @@ from greenroom.planner.overrides import with_chosen_mtp
 from greenroom.planner.placement import placement_of
 from greenroom.planner.quantisations import best_quantisation
 from greenroom.planner.search import Plan
+from greenroom.progress import silent
 from greenroom.settings import OFF
 
 _FROM_A_PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:|~)?[\\/]\S.*")
@@ -52,15 +53,17 @@ def run_bench(
         path = obtain_model(best_quantisation(name, progress, overrides), progress)
         progress("Measuring this PC", 0, 0)
         hardware = probe(path, measure=True)
-        began = perf_counter()
         opened = open_model(str(path), progress)
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
     bench = Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat, long_tokens, as_lines)
     check_long_prompt(context, long_tokens, bench.reply)
+    drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
+    began = perf_counter()  # a first use's checksum and self-check are over, so the file is opened as at a later start
+    opened = open_model(str(path), silent)
+    model, bench = opened.model, replace(bench, opened=opened)
     plain = bench.plan({**overrides, "spec": 1, "draft": OFF})
     open_s = perf_counter() - began
-    drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
     for warning in plain.gpu_warnings:  # before the minutes that the runs take
         note(warning)
 

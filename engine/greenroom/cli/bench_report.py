@@ -17,7 +17,6 @@ _DISTURBED = 1.25  # RAM that reads so many times as fast later on was busy duri
 
 def report_lines(report: Json) -> list[str]:
     drafted, runs = report["drafted"], report["runs"]
-    on_gpu = bool(gpus_of(report["settings"]["device"]))
     return [
         f"## Greenroom {report['version']}: {report['model']}{' (synthetic)' * report['synthetic']}",
         "",
@@ -32,8 +31,7 @@ def report_lines(report: Json) -> list[str]:
         *_aligned([("Figure", "Measured", "Predicted", "Prediction error"), *_comparisons(report, drafted)]),
         "",
         _long_line(report),
-        f"- Start to first token: loading took {report['load_s']:.1f} s of it. Python's own start is not counted"
-        + ". A first start also checks the GPU and compiles kernels, which the prediction leaves out" * on_gpu,
+        _start_line(report),
         *_experts_lines(report),
         _limit_line(report),
         *(f"- {remark}" for remark in _remarks(report, drafted)),
@@ -60,9 +58,10 @@ def _hardware_lines(report: Json) -> list[str]:
 def _plan_lines(report: Json) -> list[str]:
     settings, count = report["settings"], report["expert_count"]
     slots = settings["expert_cache"]
+    percent = min(round(100 * slots / count), 99) if slots < count else 100
     lines = [
         f"- Experts: {count:,} in {', '.join(report['expert_types'])} ({amount(report['expert_bytes'])})"
-        + f", {slots:,} of them cached ({slots * 100 // count}%)" * bool(slots),
+        + f", {slots:,} of them cached ({percent}%)" * bool(slots),
         f"- Settings: `{shlex.join(to_flags(settings))}`",
     ]
     if drafted := report["drafted"]:
@@ -87,7 +86,7 @@ def _table(plain: Json, drafted: Json | None) -> list[str]:
 
 
 def _comparisons(plain: Json, drafted: Json | None) -> list[tuple[str, ...]]:
-    """Prompt lookup has no prediction: its gain depends on the text."""
+    """Prompt lookup has no prediction: its gain depends on the text. Nor has a start that compiles kernels."""
 
     def compared(title: str, timings: Json, figure: str, form: str) -> tuple[str, ...]:
         measured, predicted = timings[figure], timings["predicted"][figure]
@@ -105,7 +104,21 @@ def _comparisons(plain: Json, drafted: Json | None) -> list[tuple[str, ...]]:
     if plain["settings"]["expert_cache"] and plain["cache_hit_rate"] is not None:
         title = "Hit rate" + " without Foresight" * (plain["cache_hit_rate"] != plain["hit_rate"])
         rows.append(compared(title, plain, "cache_hit_rate", ".1%"))
-    return [*rows, compared("Start to first token, s", plain, "first_token_s", ".1f")]
+    if not plain["compiled_kernels"]:
+        rows.append(compared("Start to first token, s", plain, "first_token_s", ".1f"))
+    return rows
+
+
+def _start_line(plain: Json) -> str:
+    if plain["compiled_kernels"]:
+        return (
+            f"- Start to first token: {plain['first_token_s']:.1f} s, with compiling the kernels, which happens once. "
+            f"A later start is predicted to take {plain['predicted']['first_token_s']:.1f} s: measure again to time one"
+        )
+    return (
+        f"- Start to first token: loading took {plain['load_s']:.1f} s of it. Python's own start is not counted, "
+        "and the prediction is for a file that was read recently"
+    )
 
 
 def _long_line(plain: Json) -> str:

@@ -12,6 +12,7 @@ from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
+from greenroom.paths import data_home
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
 
@@ -62,6 +63,10 @@ def long_length(context: int, prompt: int, reply: int, prompt_tok_s: float) -> i
     return next((length for length in lengths if least < length <= _LONG_SECONDS * prompt_tok_s), 0)
 
 
+def _cached_kernels() -> set[str]:
+    return {file.name for file in (data_home() / "kernels").glob("*")}
+
+
 @dataclass(frozen=True)
 class Bench:
     opened: OpenedModel
@@ -81,12 +86,13 @@ class Bench:
 
     def time(self, plan: Plan) -> dict[str, Any]:
         """Only a plan without drafts has a long run, since a reply's share of accepted ones would blur it."""
-        settings, long = plan.settings, None
+        settings, long, kernels = plan.settings, None, _cached_kernels()
         began, kind = perf_counter(), "without drafts" if settings.spec == 1 else "with drafts"
         with progress_output(self.as_lines) as progress, timed_engine(self.opened, settings, progress) as engine:
             load_s = perf_counter() - began
             list(engine.generate(self._ids(WARM_UP_START)[:FIRST_PROMPT_TOKENS], 1, GREEDY))
             first_token_s = perf_counter() - began
+            compiled = bool(settings.gpus and _cached_kernels() - kernels)
             self._warm_up(engine, kind, progress)
             announce = progress if self.as_lines else silent  # a bar's thread would disturb the timing
             warm, runs = engine.counters, []
@@ -100,6 +106,7 @@ class Bench:
         return {
             "load_s": load_s,
             "first_token_s": first_token_s,
+            "compiled_kernels": compiled,
             **rates,
             "hit_rate": hit_rate(counters),
             "cache_hit_rate": counters.cache_hits / counters.expert_lookups if counters.expert_lookups else None,
