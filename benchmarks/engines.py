@@ -63,6 +63,8 @@ def side_by_side():
         if not loader.is_shared:
             return HostCopies(model, loader, memory)
         shared[:] = shared or [HostCopies(model, loader, gpu)]
+        for store in shared[0].stores:  # or this GPU would take them for pageable, and stage their copies
+            memory._note_pinned(store)
         return shared[0]
 
     with (
