@@ -339,6 +339,31 @@ def test_resident_mode_exchanges_host_copies_only_while_the_device_is_busy(mixed
     assert len(changes) > 4 and all(changes)
 
 
+@pytest.mark.parametrize("ram_mode", ["resident", "disk"])
+def test_a_write_back_follows_the_end_of_a_step_that_does_not_wait_for_it(mixed, ram_mode):
+    """The later of two stages could never end if the host waited for that in the middle of it."""
+    marks = []
+
+    class Marking(RamSlots):
+        def mark(self):
+            return tier.cache.steps
+
+        def copy(self, pieces):
+            super().copy_back(pieces)
+
+        def copy_back(self, pieces, after=None):
+            marks.append((after, tier.cache.steps))
+            super().copy_back(pieces)
+
+    budget = {"ram_cache": cache_bytes(mixed, 30) / 2**30} if ram_mode == "disk" else {}
+    chosen = {"expert_cache": 30, "ram_mode": ram_mode, "adapt_decay": 0.7, "adapt_lag": 1, **budget}
+    tier = tier_for(mixed, Marking(), LateCopies(), **chosen)
+    for expert in np.repeat(range(0, EXPERTS, 2), 12):
+        ask(tier, mixed, [expert, expert + 1])
+    waits = [awaited_in - started_in for started_in, awaited_in in marks if started_in is not None]
+    assert len(waits) > 2 and min(waits) > 0
+
+
 def test_a_step_keeps_every_host_copy_that_it_may_read(mixed):
     allocator = (tier := tier_for(mixed, expert_cache=30, ram_mode="resident")).allocator
     of_a_miss = allocator.host_of[~allocator.is_cached][:1]

@@ -24,7 +24,7 @@ class HollowGpu(EmulatedGpu):
     def spare_vram(self):
         return None
 
-    def copy(self, pieces):
+    def copy(self, pieces, after=None):
         pass
 
     copy_back = copy

@@ -102,4 +102,6 @@ class Cache:
         """No step ever waits for a prefetch, so none is late."""
         lag = self._settings.adapt_lag
         due = self.steps - 1 + (2 if lag == "nowait" else lag)
+        if lease.to_host:  # it starts at the end of this step or the next, and after a prompt is many rounds' worth
+            due = self.steps + 2 + len(lease.slots) // self._settings.adapt_swaps
         self._copies.add(lease, sys.maxsize if is_prediction else due, awaited=lag != "nowait" and not is_prediction)

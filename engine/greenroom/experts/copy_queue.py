@@ -23,12 +23,18 @@ TIMEOUT_S = 120.0
 class _Copy:
     lease: Lease
     due: int  # the step that it is meant for
-    awaited: bool  # that step waits for it, and no earlier one uses it; else it counts as soon as it is done
+    awaited: bool  # that step waits for it
     running: Future[None] | None = None
 
     @property
     def is_done(self) -> bool:
         return self.running is not None and self.running.done()
+
+    def counts_for(self, step: int) -> bool:
+        """As soon as it is done, but that no step uses an awaited swap early."""
+        if self.awaited and self.due <= step:
+            return True
+        return (self.lease.to_host or not self.awaited) and self.is_done
 
 
 class CopyQueue:
@@ -67,8 +73,7 @@ class CopyQueue:
     def complete(self, step: int | None, to_host: bool = False) -> None:
         """Finish the copies in one direction that count for this step. None waits for all, in both."""
         for copy in list(self._copies):
-            is_due = step is not None and (copy.due <= step if copy.awaited else copy.is_done)
-            if step is None or (is_due and copy.lease.to_host == to_host):
+            if step is None or (copy.lease.to_host == to_host and copy.counts_for(step)):
                 self._wait_for(copy)
                 self._copies.remove(copy)
                 self._allocator.finish(copy.lease)
@@ -93,7 +98,9 @@ class CopyQueue:
                 pieces = np.stack(
                     [self._host_copies.starts[lease.host_copies], slots, self._host_copies.lengths(lease.experts)], -1
                 )
-                copy.running = self._to_host.submit(self._write_back, pieces)
+                # Within a step it would slow the fetches. PCIe and the RAM have less to do once that has ended.
+                after = self._memory.mark() if self._allocator.in_step else None
+                copy.running = self._to_host.submit(self._write_back, pieces, after)
             else:
                 copy.running = self._to_slots.submit(self._fill, self._host_copies.pieces(lease.experts, slots))
         return copy.running
@@ -102,9 +109,9 @@ class CopyQueue:
         for some in self._host_copies.readable(pieces):
             self._memory.copy(some)
 
-    def _write_back(self, pieces: Pieces) -> None:
+    def _write_back(self, pieces: Pieces, after: object) -> None:
         """A method, like `_fill`, so that a copy that timed out keeps its target's RAM alive."""
-        self._memory.copy_back(pieces)
+        self._memory.copy_back(pieces, after)
 
     def _wait_for(self, copy: _Copy) -> None:
         started, was_done = time.perf_counter(), copy.is_done

@@ -68,5 +68,4 @@ def end_prefill(tier: ExpertTier) -> None:
     if tier.adapts:
         tier.cache.rank()
         tier.cache.swap()
-        tier.cache.exchange_host_copies()
         tier.copies.start_all()

@@ -41,8 +41,11 @@ class SlotMemory(Protocol):
     def copy(self, pieces: Pieces) -> None:
         """From RAM to slots, no faster than `--link-limit`."""
 
-    def copy_back(self, pieces: Pieces) -> None:
-        """From slots to RAM."""
+    def copy_back(self, pieces: Pieces, after: Any = None) -> None:
+        """From slots to RAM, once the device has passed the mark `after`."""
+
+    def mark(self) -> Any:
+        """An event for the kernels launched so far."""
 
 
 class RamSlots:
@@ -87,6 +90,9 @@ class RamSlots:
         self.copy_back(pieces)
         time.sleep(max(0.0, end - time.perf_counter()))
 
-    def copy_back(self, pieces: Pieces) -> None:
+    def copy_back(self, pieces: Pieces, after: Any = None) -> None:
         for target, source, size in pieces.tolist():
             ctypes.memmove(target, source, size)
+
+    def mark(self) -> Any:
+        return None

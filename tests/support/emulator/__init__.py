@@ -131,9 +131,6 @@ class EmulatedGpu(SpoilingSlots):
     def multiply(self, x, weights):
         return torch.from_numpy(np.matmul(x.float().numpy(), weights.float().mT.numpy()))
 
-    def mark(self):
-        return None
-
     def mark_for_others(self):
         return self.mark()
 

@@ -147,7 +147,8 @@ class _OneOfSeveral(EmulatedGpu):
         self._check(pieces[:, :2].ravel(), "a copy")
         super().copy(pieces)
 
-    def copy_back(self, pieces):
+    def copy_back(self, pieces, after=None):
+        assert after in (None, self)
         self.bus.thread.gpu = self
         self._check(pieces[:, :2].ravel(), "a copy")
         super().copy_back(pieces)

@@ -255,8 +255,10 @@ class CudaGpu:
             self._queue_to_gpu(pieces, is_prefill=False)
             _wait_for_end_of(self._copies)()
 
-    def copy_back(self, pieces: NDArray[np.int64]) -> None:
+    def copy_back(self, pieces: NDArray[np.int64], after: Any = None) -> None:
         with self.working():
+            if after is not None:
+                self._copies_back.wait_event(after)
             self._queue_copies(pieces, paced_together=2, back=True)
             _wait_for_end_of(self._copies_back)()
 

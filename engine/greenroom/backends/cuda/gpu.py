@@ -68,11 +68,8 @@ class Gpu(SlotMemory, Protocol):
     def multiply(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`x @ weights.T` for halves, summed and returned as floats. Both may be stacks of matrices."""
 
-    def mark(self) -> Any:
-        """An event for the kernels launched so far."""
-
     def mark_for_others(self) -> Any:
-        """The same, for another GPU's `await_mark`. It passes without the host asking after it."""
+        """A `mark` for another GPU's `await_mark`. It passes without the host asking after it."""
 
     def await_mark(self, mark: Any) -> None:
         """Later kernels wait for this event of another GPU, and then find what that one wrote to shared RAM."""
