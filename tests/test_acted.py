@@ -7,11 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import limit
+from benchmarks.acted.__main__ import expected
 from benchmarks.acted.backend import ActedBackend, ActedDecodeOps, ActedPrefillOps, Pace
 from benchmarks.acted.gpu import DELAYS
 from benchmarks.acted.pcs import PCS
+from benchmarks.table.runs import acted_figures
 from greenroom.backends.cuda.compiler import compile_kernel
 from greenroom.backends.cuda.launch import Kernel
+from greenroom.hub.catalogue import find
+from greenroom.planner.search import plan
 from greenroom.settings import Settings
 from tests.support.feeding import load
 from tests.support.hollow_gpu import HollowGpu
@@ -60,6 +64,22 @@ def test_every_matrix_and_the_context_are_charged(family, tmp_path, monkeypatch)
     matrices = [tensor for tensor in model.body_tensors() if not tensor.type.is_float and "blk." in tensor.name]
     matrices += [matrix for layer in model.layers if model.is_dense for matrix in layer.moe.experts.matrices]
     assert products >= sum(matrix.nbytes // 34 * 32 for matrix in matrices)
+
+
+def test_the_table_sets_a_long_prompts_reply_beside_the_prediction_for_that_context():
+    pc, model = PCS["5070"], find("qwen3-30b").outline()
+    chosen = plan(pc.described(), model, {"max_context": 32_768})
+    engine = SimpleNamespace(pc=pc, model=model, settings=chosen.settings)
+    timed = dict.fromkeys(("decode_tok_s", "prompt_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each"), 1)
+    timed["counted_right"] = True
+    lines = [
+        {"what": "plan", "expert_cache": 1, "ram_mode": "pinned", "draft": False},
+        {"what": "decode", **timed, **expected(engine, 0, 512, 256)},
+        {"what": "prompt", "slowed": timed, **expected(engine, 0, 32_000, 256)},
+    ]
+    figures = acted_figures(lines, replies=True, prompt=True)
+    assert figures["expected_decode_tok_s"] == pytest.approx(chosen.expected_decode_tok_s, rel=0.05)
+    assert figures["expected_long_decode_tok_s"] < 0.6 * figures["expected_decode_tok_s"]  # 5 ms more for the KV cache
 
 
 def test_the_delays_compile():

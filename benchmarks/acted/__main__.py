@@ -26,7 +26,9 @@ from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
 from greenroom.models import load_model
 from greenroom.paths import data_home
-from greenroom.planner.cost_model import expected_prompt_tok_s
+from greenroom.planner.cost_model import prompt_tok_s
+from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
 
@@ -81,6 +83,15 @@ def disk_busy(nbytes, seconds):
     return round(nbytes / (NVME.read_gb_s * 1e9) / seconds, 2)
 
 
+def expected(engine, disk_bytes, prompt, tokens):
+    """The planner's speeds for a `reply`: of decoding half way through it, and of its prompt."""
+    placed = placement_of(engine.pc.described(), engine.model, engine.settings)
+    return {
+        "expected_decode_tok_s": round(decode_tok_s_after(placed, disk_bytes, prompt + tokens // 2), 1),
+        "expected_prompt_tok_s": round(prompt_tok_s(placed, disk_bytes, prompt)),
+    }
+
+
 def digest(engine):
     hashed = hashlib.sha256()
     for token in engine.generate(range(3000, 3200), 24, GREEDY):
@@ -124,11 +135,8 @@ def time_plan(partition, file, changes, args):
         if runs := [reply(engine, first, SHORT_PROMPT, REPLY) for first in STARTS[: args.replies]]:
             figures = {name: round(median(run[name] for run in runs), 3) for name in runs[0]}
             figures |= {"counted_right": all(run["counted_right"] for run in runs)}
-            expected = (
-                chosen.expected_decode_tok_s,
-                round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, SHORT_PROMPT)),
-            )
-            say("decode", **figures, each=[run["decode_tok_s"] for run in runs], expected=expected)
+            figures |= expected(engine, chosen.disk_bytes, SHORT_PROMPT, REPLY)
+            say("decode", **figures, each=[run["decode_tok_s"] for run in runs])
         vram = {"held_gib": partition.vram.held_gib(), "planned_gib": round(chosen.vram_bytes / GIB, 2)}
         for stage in engine.backend.stages:
             tier = stage.tier.describe()
@@ -142,8 +150,7 @@ def time_plan(partition, file, changes, args):
                 run = reply(engine, 1100, prompt, args.after_prompts)
                 shown = "prompt_tok_s", "prompt_disk_busy", "decode_tok_s", "limit_tok_s", "of_limit", "counted_right"
                 rates[name] = {key: run[key] for key in shown}
-            expected = round(expected_prompt_tok_s(pc.described(), engine.model, settings, 0, prompt))
-            say("prompt", tokens=prompt, **rates, expected=expected)
+            say("prompt", tokens=prompt, **rates, **expected(engine, chosen.disk_bytes, prompt, args.after_prompts))
         for card in engine.cards:
             card.pace.slows_prefill = True
         if args.parallel:

@@ -62,11 +62,13 @@ def acted_figures(lines: Lines, replies: bool, prompt: bool) -> dict | None:
         return None
     figures, right = _only(plan, "expert_cache", "ram_mode", "draft"), True
     if decode:
-        figures |= _only(decode, "decode_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each")
-        figures["expected_decode_tok_s"], right = plan["expected"][0], decode["counted_right"]
+        figures |= _only(
+            decode, "decode_tok_s", "expected_decode_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each"
+        )
+        right = decode["counted_right"]
     if long:
-        figures |= {f"long_{key}": long["slowed"][key] for key in ("decode_tok_s", "prompt_tok_s")}
-        figures |= {"expected_long_decode_tok_s": plan["expected"][0], "expected_long_prompt_tok_s": long["expected"]}
+        for key in "decode_tok_s", "prompt_tok_s":
+            figures |= {f"long_{key}": long["slowed"][key], f"expected_long_{key}": long[f"expected_{key}"]}
         right = right and long["slowed"]["counted_right"]
     return figures | {"counted_right": right}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from greenroom.experts.layout import cache_bytes
 from greenroom.planner import rates
 from greenroom.planner.cost_model import prompt_tok_s
-from greenroom.planner.cuda_memory import kv_loan_bytes
+from greenroom.planner.cuda_memory import kv_loan_bytes, record_bytes, resident_tokens
 from greenroom.planner.decode_cost import draft_counts, step_s, tokens_per_step
 from greenroom.planner.hit_rates import expected_hit_rate
 from greenroom.planner.memory import attended_bytes, dense_bytes, expert_bytes, mtp_bytes
@@ -27,8 +27,9 @@ def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float
     """With this many tokens in the context, whose KV cache each step reads, and which take slots from the cache."""
     placed = _after(placed, tokens)
     context_s = sum(attended_bytes(part.model, part.settings, tokens) / _read_rate(part) for part in placed.parts)
+    row_s = sum(_offloaded_bytes(part, tokens) / (part.pcie_gb_s * 1e9) for part in placed.parts)
     return max(
-        tokens_per_step(drafts) / (step_s(placed, disk_bytes, 1 + drafts, drafts) + context_s)
+        tokens_per_step(drafts) / (step_s(placed, disk_bytes, 1 + drafts, drafts) + context_s + (1 + drafts) * row_s)
         for drafts in draft_counts(placed)
     )
 
@@ -71,6 +72,16 @@ def _after(placed: Placement, tokens: int) -> Placement:
         return part._replace(settings=replace(settings, expert_cache=slots - slots * loan // cache_bytes(model, slots)))
 
     return replace(placed, parts=list(map(with_slots_left, placed.parts)))
+
+
+def _offloaded_bytes(part: Part, tokens: int) -> float:
+    """The keys and values that a row selects and VRAM lacks. Its choice is taken to be unrelated to other rows'."""
+    _, model, settings = part
+    return sum(
+        block.attended_tokens(tokens) * record_bytes(block, settings) * (1 - resident / tokens)
+        for block in model.attentions
+        if block.indexer and (resident := resident_tokens(block, settings)) < tokens
+    )
 
 
 def _read_rate(part: Part) -> float:
