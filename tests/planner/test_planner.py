@@ -18,7 +18,7 @@ from greenroom.hardware.vram_reserve import ELASTIC_RESERVE_BYTES
 from greenroom.hub.catalogue import find
 from greenroom.models.blocks import FeedForward, Layer, Model, Moe, RmsNorm
 from greenroom.models.mixer_blocks import Attention, Rope
-from greenroom.planner.cost_model import expected_prompt_tok_s
+from greenroom.planner.cost_model import prompt_tok_s
 from greenroom.planner.cuda_memory import (
     fixed_vram_bytes,
     growing_kv_bytes,
@@ -28,6 +28,7 @@ from greenroom.planner.cuda_memory import (
     pinned_ram_bytes,
 )
 from greenroom.planner.hit_rates import expected_hit_rate
+from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from greenroom.settings import SPECS, Settings
 from greenroom.weights.types import TYPES, Tensor
@@ -294,10 +295,9 @@ def test_the_expected_hit_rate_is_near_that_of_the_real_policy_on_recorded_routi
 
 def prompt_speed(hardware, tokens, **overrides):
     planned = plan(hardware, LARGE, {"max_context": 32_768, "prefill": 2048, "expert_cache": 3000, **overrides})
-    assert planned.expected_prompt_tok_s == pytest.approx(
-        expected_prompt_tok_s(hardware, LARGE, planned.settings, 0, 4096), rel=0.01
-    )
-    return expected_prompt_tok_s(hardware, LARGE, planned.settings, 0, tokens)
+    placed = placement_of(hardware, LARGE, planned.settings)
+    assert planned.expected_prompt_tok_s == pytest.approx(prompt_tok_s(placed, 0, 4096), rel=0.01)
+    return prompt_tok_s(placed, 0, tokens)
 
 
 def test_on_slow_pcie_a_span_speeds_up_a_long_prompt_and_the_cpu_a_short_one():
@@ -614,5 +614,5 @@ def test_the_estimates_are_near_what_the_acted_pcs_measured(name, slots, decode,
     pc, given = PCS[name], {"prompt_cache": 0, "max_context": 32_768, "expert_cache": slots}
     planned = plan(pc.described(), FLASH_NEXT, given | {"link_limit": pc.link_gb_s})
     assert decode is None or planned.expected_decode_tok_s == pytest.approx(decode, rel=0.15)
-    expected = {n: expected_prompt_tok_s(pc.described(), FLASH_NEXT, planned.settings, 0, n) for n in prompts}
-    assert expected == pytest.approx(prompts, rel=0.15)
+    placed = placement_of(pc.described(), FLASH_NEXT, planned.settings)
+    assert {n: prompt_tok_s(placed, 0, n) for n in prompts} == pytest.approx(prompts, rel=0.15)

@@ -8,7 +8,10 @@ from benchmarks.acted.pcs import GIB, PCS
 from benchmarks.standin.families import FAMILIES
 from benchmarks.standin.weights import tensors
 from greenroom.hardware.description import Gpu, Hardware
-from greenroom.planner.cost_model import expected_prompt_tok_s
+from greenroom.hub.catalogue import find
+from greenroom.planner.cost_model import prompt_tok_s
+from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from tests.planner.test_long_context_and_mtp import FLASH_NEXT, with_mtp_layer
 from tests.support.feeding import load
@@ -21,10 +24,21 @@ STANDARD_RUN = {"device": "cuda", "max_context": 32_768, "pool_workers": 6, "pro
 
 
 def standin(folder, name, layers):
-    if name == "flash-next":
-        return FLASH_NEXT
+    if name.startswith("flash-next"):
+        return FLASH_NEXT if name == "flash-next" else find(name).outline()
     keys, randoms = FAMILIES[name].header(layers)
     return load(write_sparse(folder / "hollow.gguf", keys, tensors(FAMILIES[name], keys, randoms)))
+
+
+def standard_run(model, cached, **given):
+    planned = plan(H200, model, STANDARD_RUN | {"expert_cache": round(cached * model.expert_count)} | given)
+    return planned.expected_decode_tok_s, planned.expected_prompt_tok_s
+
+
+def acted(name, model, given):
+    pc, model = PCS[name], with_mtp_layer(model) if model.name.startswith("Qwen3.8-Flash-Next") else model
+    planned = plan(pc.described(), model, given | {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s})
+    return planned, placement_of(pc.described(), model, planned.settings)
 
 
 # gpt-oss's and GLM's decode kernels have changed since they were timed. Their prefills and Inkling's were timed on a
@@ -46,10 +60,9 @@ def standin(folder, name, layers):
     ],
 )
 def test_the_standard_run_is_predicted_within_15_percent(tmp_path, name, layers, cached, decode, prefill):
-    model = standin(tmp_path, name, layers)
-    planned = plan(H200, model, STANDARD_RUN | {"expert_cache": round(cached * model.expert_count)})
-    assert decode is None or planned.expected_decode_tok_s == pytest.approx(decode, rel=0.15)
-    assert prefill is None or planned.expected_prompt_tok_s == pytest.approx(prefill, rel=0.15)
+    expected_decode, expected_prefill = standard_run(standin(tmp_path, name, layers), cached)
+    assert decode is None or expected_decode == pytest.approx(decode, rel=0.15)
+    assert prefill is None or expected_prefill == pytest.approx(prefill, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +75,52 @@ def test_the_standard_run_is_predicted_within_15_percent(tmp_path, name, layers,
     ],
 )
 def test_an_acted_pc_is_predicted_within_15_percent(tmp_path, pc, name, layers, given, decode, prefills):
-    pc, model = PCS[pc], with_mtp_layer(FLASH_NEXT) if name == "flash-next" else standin(tmp_path, name, layers)
-    planned = plan(pc.described(), model, given | {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s})
+    planned, placed = acted(pc, standin(tmp_path, name, layers), given)
     assert decode is None or planned.expected_decode_tok_s == pytest.approx(decode, rel=0.15)
-    expected = {n: expected_prompt_tok_s(pc.described(), model, planned.settings, 0, n) for n in prefills}
-    assert expected == pytest.approx(prefills, rel=0.15)
+    assert {n: prompt_tok_s(placed, 0, n) for n in prefills} == pytest.approx(prefills, rel=0.15)
+
+
+# The rest is from one sitting of `benchmarks.table` at commit b5591e3, on another host.
+@pytest.mark.parametrize(
+    ("name", "decode", "prefill", "on_the_5070"),
+    [
+        ("qwen3-30b", 152, 11_996, 145),
+        ("qwen3.6-35b", 223, 12_055, 136),
+        ("qwen3-next-80b", 207, 6028, 91),
+        ("gpt-oss-20b", 111, 18_110, 160),
+        ("gpt-oss-120b", 140, 6524, 66),
+        ("gemma4-26b", 192, 17_164, 148),
+        ("glm-5.3-flash", 168, 6322, 70.5),
+        ("inkling2-mini", 69.5, 5891, 74),
+        ("flint", 236, 11_028, 167),
+        ("granite", 320, 47_354, None),
+        ("qwen3-8b", 323, 24_685, None),
+    ],
+)
+def test_a_familys_rows_of_the_table_are_predicted_within_15_percent(tmp_path, name, decode, prefill, on_the_5070):
+    model = standin(tmp_path, name, None)
+    assert standard_run(model, 1 if model.is_dense else 0.25) == pytest.approx((decode, prefill), rel=0.15)
+    if on_the_5070:
+        assert decode_tok_s_after(acted("5070", model, {})[1], 0, 640) == pytest.approx(on_the_5070, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("cached", "given", "speeds"),
+    [(1, {}, (355, 10_808)), (0.2, {"ram_mode": "pinned"}, (185, 6436)), (0.2, {"ram_mode": "resident"}, (171, 6218))],
+)
+def test_flash_nexts_rows_on_the_whole_card_are_predicted_within_15_percent(cached, given, speeds):
+    assert standard_run(FLASH_NEXT, cached, **given) == pytest.approx(speeds, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "decodes", "prefills"),
+    [
+        ("flash-next", {}, {512: 108, 4096: 113}, {512: 406, 4096: 2662}),
+        ("flash-next", {"max_context": 131_072}, {128_000: 81}, {128_000: 2745}),
+        ("flash-next-iq3_xxs", {}, {512: 69.8}, {}),
+    ],
+)
+def test_flash_nexts_rows_on_the_acted_5070_are_predicted_within_15_percent(tmp_path, name, given, decodes, prefills):
+    _, placed = acted("5070", standin(tmp_path, name, None), given)
+    assert {n: decode_tok_s_after(placed, 0, n + 128) for n in decodes} == pytest.approx(decodes, rel=0.15)
+    assert {n: prompt_tok_s(placed, 0, n) for n in prefills} == pytest.approx(prefills, rel=0.15)

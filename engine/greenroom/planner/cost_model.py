@@ -32,10 +32,6 @@ def prompt_tok_s(placed: Placement, disk_bytes: int, tokens: int, attends: bool 
     return tokens / (seconds + (prefill_s(placed, disk_bytes, tokens - stepped, attends) if tokens > stepped else 0))
 
 
-def expected_prompt_tok_s(hardware: Hardware, model: Model, settings: Settings, disk_bytes: int, tokens: int) -> float:
-    return prompt_tok_s(placement_of(hardware, model, settings), disk_bytes, tokens)
-
-
 def step_limit_s(hardware: Hardware, model: Model, settings: Settings, hits: float, tokens: int) -> dict[str, float]:
     """The least time for one row's bytes after `tokens` of context, by part, with every memory at its full speed."""
     ram_rate, limits = hardware.ram_gb_s * 1e9, dict.fromkeys(("dense", "context", "experts"), 0.0)

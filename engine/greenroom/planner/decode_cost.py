@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from greenroom.experts.layout import ahead_slots
+from greenroom.experts.layout import ahead_slots, layers_by_size
 from greenroom.models.blocks import Model
 from greenroom.planner import cuda_memory, rates, token_work
 from greenroom.planner.hit_rates import Numbers, hit_rate, hit_rate_at, lookups
@@ -18,15 +18,18 @@ from greenroom.settings import MAX_STEP_ROWS
 
 # Fitted to the stand-ins on an H200 and on the acted PCs.
 KERNEL_SECONDS = 3.3e-6  # what each takes beyond its weights
-PDL_KERNEL_SECONDS = 2.1e-6  # the same with programmatic dependent launch, from compute capability 9 on
+PDL_KERNEL_SECONDS = 2e-6  # the same with programmatic dependent launch, from compute capability 9 on
 ROW_LAYER_SECONDS = 10e-6  # what each further row adds to a layer's kernels
 GPU_STEP_SECONDS = 0.15e-3  # the host's work between two CUDA graphs
-TIER_SECONDS = 0.6e-3  # and the expert tier's, if every layer has misses
+TIER_SECONDS = 0.4e-3  # and the expert tier's, if every layer has misses
+SIZE_CLASS_SECONDS = 0.2e-3  # and its round of swaps for each size of expert
 MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
 PREFETCH_USED, PREFETCH_FORESEEN = 0.83, 0.42  # the share of the prefetches that are used, and of the misses at most
 PREFETCH_LAYER_SECONDS = 8e-6  # the next layer's router, and the CUDA graph's second branch
+UNSHARED_MISSES = 1.4  # of a layer's, those for which PCIe's and the CPU's speeds do not add up
 BESIDE_FETCHES = 0.5  # the share of a layer's time for experts that passes while others are fetched
 COPIES_BESIDE_CPU = 0.6  # the share of the swaps and prefetches that read RAM while the CPU threads do
+PAGEABLE_PASSES = 0.5  # through RAM, of a miss that is not pinned, that the rest of a step does not hide
 DISK_FORESEEN = 0.3  # the share of the disk's time that the look-ahead starts early enough to hide
 DISK_IDLE_SHARE = 0.2  # of the rest of a step, in which no read can be under way: the head, and the first layer
 
@@ -86,10 +89,7 @@ def steps(placed: Placement, disk_bytes: int, rows: int, drafts: int) -> list["S
     paged_dense = max(0, paged - placed.mapped_bytes)  # the page cache keeps them before any expert
     paging_s = reading_s(paged - paged_dense, rates.paging_gb_s(disk)) + paged_dense / (rates.paging_gb_s(disk) * 1e9)
     direct_s = reading_s(unheld, disk.read_gb_s)
-    # The host copies that misses need are taken to be the pinned ones.
-    needed = sum(part.uncached_bytes for part in placed.in_mode("pinned", "resident", "disk"))
-    pinned = placed.pinned_share(min(needed, placed.ram_cache_bytes or needed))
-    shares = [len(part.model.routed_layers) / layers for part in placed.parts]
+    pinned, shares = placed.fetchable_share, [len(part.model.routed_layers) / layers for part in placed.parts]
     return [
         Step(part, rows, drafts, pinned * (part.settings.ram_mode != "mmap"), direct_s * share, paging_s * share)
         for part, share in zip(placed.parts, shares, strict=True)
@@ -161,13 +161,16 @@ class Step:
         pool, ram, pcie = self._cpu_rate(), part.hardware.ram_gb_s * 1e9, part.pcie_gb_s * 1e9
         if part.settings.device == "cpu":
             return routed / pool + 0 * prefetched, 0.0
-        fetching = fetches * self.pinned * min(1, part.pcie_gb_s / FAST_GB_S)
+        fetching = fetches * min(1, part.pcie_gb_s / FAST_GB_S)
         hits = hit_rate_at(model, part.settings.expert_cache, swaps, self.rows, fetching)
         each, missed = lookups(model, self.rows) / layers, routed * (1 - hits)
         gpu_s = rates.product_s(part.gpu, routed, token_work.weights(model).routed * routed / routed_bytes(model))
-        waits_s = (1 - hits**each) * (layers * MISS_SECONDS + TIER_SECONDS)
+        tier_s = TIER_SECONDS + SIZE_CLASS_SECONDS * len(layers_by_size(model))
+        waits_s = (1 - hits**each) * (layers * MISS_SECONDS + tier_s)
         if model.is_dense:  # its layers take turns
             return hits * gpu_s + max(missed / pool, (1 - hits) * gpu_s) + waits_s, 0.0
+        if part.settings.ram_mode != "mmap":  # a pageable miss joins the cache by further passes through RAM
+            waits_s = waits_s + PAGEABLE_PASSES * (1 - self.pinned) * missed / ram
         swapped = np.minimum(swaps * size, missed)
         spared = np.minimum(PREFETCH_USED * prefetched, missed * PREFETCH_FORESEEN * self.pinned)
         missed = missed - spared
@@ -176,9 +179,9 @@ class Step:
             cpu_s = np.maximum(missed / pool, (missed + COPIES_BESIDE_CPU * (swapped + spared)) / ram)
             experts_s = np.maximum(gpu_s, cpu_s + (1 - with_misses) * gpu_s) + waits_s
             return experts_s, experts_s
-        # PCIe and the CPU share whole experts, so one of them has a layer's first miss to itself.
+        # PCIe and the CPU share whole experts, so they seldom start and end together.
         both = min(ram, pcie + pool if share is None else 1 / max(share / pcie, (1 - share) / pool))
-        first = with_misses * layers * size
+        first = np.minimum(UNSHARED_MISSES * with_misses * layers * size, missed)
         misses_s = first / min(max(pcie, pool), both) + (missed - first) / both
         experts_s = np.maximum(gpu_s, misses_s + (1 - with_misses * BESIDE_FETCHES) * gpu_s)
         return experts_s + waits_s, experts_s - misses_s

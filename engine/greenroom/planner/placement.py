@@ -18,6 +18,9 @@ UNTIMED_DISK = Disk(2.0, 120)
 PACED_LATENCY_US = 100  # of `--disk-limit`
 DOUBLY_HELD_SHARE = 0.025
 """Of a GPU's experts, in RAM mode disk: the victims-to-be, which are in RAM too, and the slots that are kept empty."""
+PINNING_SLOPE = 4
+"""Every miss can be fetched once all of a RAM cache, or of `resident` mode's host copies, can be pinned. The cost model
+leaves that by a slope, since at a step a little more RAM could be predicted to be slower."""
 
 
 class Part(NamedTuple):
@@ -90,6 +93,20 @@ class Placement:
         held = max(0, self.ram_cache_bytes - self.overhead_bytes)
         return max(0, sum(part.uncached_bytes for part in self.in_mode("disk")) - held)
 
+    @property
+    def fetchable_share(self) -> float:
+        """Of the misses that RAM holds. It must not depend on the RAM mode, the chunk or the span, which come later.
+
+        Which experts are pinned does not follow the routing, so the cached ones' host copies take their part.
+        """
+        parts = self.in_mode("pinned", "resident", "disk")
+        uncached, experts = sum(part.uncached_bytes for part in parts), sum(expert_bytes(part.model) for part in parts)
+        needed = min(uncached, self.ram_cache_bytes or inf)
+        lent = sum(2 * expert_bytes(part.model) // len(part.model.layers) for part in parts)  # about, to a prefill
+        fewest = min(uncached + lent, self.ram_cache_bytes or inf)
+        nearly_whole = 1 - PINNING_SLOPE * (1 - self.pinned_share(fewest))
+        return max(nearly_whole, self.pinned_share(needed * experts / max(uncached, 1)))
+
     def at_full_context(self) -> "Placement":
         """With the slots that such a conversation leaves."""
         parts = [part._replace(settings=at_full_context(part.model, part.settings)) for part in self.parts]
@@ -103,7 +120,7 @@ class Placement:
         """Those of a plan's `disk_bytes` that are read through page faults."""
         return max(0, disk_bytes - self.unheld_bytes) if self.mapped_bytes or not self.in_mode("disk") else 0
 
-    def pinned_share(self, of_bytes: int) -> float:
+    def pinned_share(self, of_bytes: float) -> float:
         lock_limit = self.settings.lock_limit
         return 1 if lock_limit is None else min(1, lock_limit * GIB / max(of_bytes, 1))
 

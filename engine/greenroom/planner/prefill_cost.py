@@ -6,7 +6,8 @@ from greenroom.models.blocks import Model
 from greenroom.models.mixer_blocks import Attention, DeltaNet
 from greenroom.models.per_model import per_model
 from greenroom.planner import cuda_memory, rates, token_work
-from greenroom.planner.memory import dense_bytes, expert_bytes
+from greenroom.planner.cuda_memory import PrefillMemory
+from greenroom.planner.memory import dense_bytes, device_budget, device_bytes, expert_bytes
 from greenroom.planner.placement import Part, Placement
 from greenroom.planner.stages import embedded_tokens
 
@@ -18,9 +19,11 @@ INDEXED_KEY_COST, BIAS_COST = 2.4, 5  # a key that an indexer chose, and a key's
 STATE_VALUES = 16e9  # of DeltaNet's recurrence
 RECURRENCE_SECONDS = 0.3e-6  # at least, for a token and a layer, since each token waits for the one before
 ACTIVATION_BYTES = 16  # that a kernel reads and writes, for each of a token's hidden values
-HOST_TOKEN_SECONDS = 4e-6  # its embedding, before the GPU starts
-CHUNK_LAYER_SECONDS = 0.3e-3  # the launches of one layer for one chunk
-HOST_EXPERT_SECONDS = 42e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
+HOST_TOKEN_SECONDS = 4e-6  # its embedding, and as much for its rows of a table, before the GPU and PCIe start
+LAUNCH_SECONDS = 35e-6  # of Python for one chunk, for each kernel that a decode step would have
+ROUTING_SECONDS = 0.9e-3  # that the GPU idles in a layer, while the host waits for its routing and adapts the cache
+COPY_EFFICIENCY = 0.9  # the share of PCIe's speed that a span's copies reach
+HOST_EXPERT_SECONDS = 50e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
 WORKER_GFLOPS, ATTENTION_GFLOPS = (122, 225), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
 
@@ -36,7 +39,7 @@ def prefill_s(placed: Placement, disk_bytes: int, tokens: int, attends: bool = T
     if placed.parts[0].settings.device == "cpu":
         disk_s = paging_s + placed.unheld_bytes / (placed.disk.read_gb_s * 1e9)
         return _on_cpu_s(placed.parts[0], disk_s, tokens, attends)
-    streamed = [_streamed_bytes(part, tokens) for part in placed.parts]
+    taken, streamed = zip(*(_streaming(part, tokens) for part in placed.parts), strict=True)
     direct = [size * (part.settings.ram_mode == "disk") for part, size in zip(placed.parts, streamed, strict=True)]
     absent = max(0, sum(direct) - max(0, placed.ram_cache_bytes - placed.overhead_bytes))
     direct_s, pinned = absent / (placed.disk.read_gb_s * 1e9), placed.pinned_share(placed.host_copy_bytes)
@@ -44,9 +47,10 @@ def prefill_s(placed: Placement, disk_bytes: int, tokens: int, attends: bool = T
     spans, in_flight = -(-tokens // span), embedded_tokens(placed.settings) // span
     ram_gb_s = placed.hardware.ram_gb_s / min(spans, len(streamed))  # GPUs that stream at once share it
     parts = [part._replace(hardware=replace(part.hardware, ram_gb_s=ram_gb_s)) for part in placed.parts]
+    each_direct_s, each_paging_s = direct_s / max(sum(direct), 1), paging_s / len(parts)
     times = [
-        _on_gpu_s(part, tokens, attends, size, pinned, direct_s * read / max(sum(direct), 1), paging_s / len(streamed))
-        for part, size, read in zip(parts, streamed, direct, strict=True)
+        _on_gpu_s(part, tokens, attends, memory, size, pinned, each_direct_s * read, each_paging_s)
+        for part, memory, size, read in zip(parts, taken, streamed, direct, strict=True)
     ]
     pipelined_s = max(times) + (sum(times) - max(times)) / max(min(spans, in_flight), 1)
     return max(pipelined_s, spans * (direct_s + paging_s)) if spans > 1 else pipelined_s
@@ -86,23 +90,32 @@ def _on_cpu_s(part: Part, disk_s: float, tokens: int, attends: bool) -> float:
     return seconds
 
 
-def _streamed_bytes(part: Part, tokens: int) -> int:
-    """The experts outside VRAM, once the cache has lent the prefill its room."""
+def _streaming(part: Part, tokens: int) -> tuple[PrefillMemory, int]:
+    """The prefill's VRAM, and the bytes of the experts outside VRAM. The cache lends what the GPU cannot spare."""
     _, model, settings = part
-    room = cuda_memory.prefill_room(model, settings, tokens)
-    lent = min(room, cuda_memory.prefill_memory(model, settings, tokens, room).nbytes)
-    return expert_bytes(model) - room + lent if part.uncached_bytes else 0
+    if not part.uncached_bytes:
+        return cuda_memory.prefill_memory(model, settings, tokens, 0), 0
+    spare = max(0, device_budget(*part) - sum(device_bytes(model, settings).values()))
+    room = spare + cuda_memory.prefill_room(model, settings, tokens)
+    taken = cuda_memory.prefill_memory(model, settings, tokens, room)
+    return taken, max(part.uncached_bytes, expert_bytes(model) - max(0, room - taken.nbytes))
 
 
 def _on_gpu_s(
-    part: Part, tokens: int, attends: bool, uncached: int, pinned: float, direct_s: float, paging_s: float
+    part: Part,
+    tokens: int,
+    attends: bool,
+    taken: PrefillMemory,
+    uncached: int,
+    pinned: float,
+    direct_s: float,
+    paging_s: float,
 ) -> float:
     """The disk's times are those for all of its experts that are not in RAM."""
     hardware, model, settings = part
     experts, staged = expert_bytes(model), 1 - pinned * (settings.ram_mode != "mmap")
-    taken = cuda_memory.prefill_memory(model, settings, tokens, cuda_memory.prefill_room(model, settings, tokens))
     pcie = 1 / max(1 / part.pcie_gb_s, staged / STAGING_GB_S, (1 + 2 * staged) / hardware.ram_gb_s)
-    attended = tokens * attends
+    attended, seconds = tokens * attends, tokens * HOST_TOKEN_SECONDS * (1 + bool(model.table_width))
     if cuda_memory.is_short(model, settings, tokens):
         # The CPU takes experts with few rows, so that it finishes with the copies. It waits for each layer's routing.
         mixers_s, experts_s = _kernels_s(part, tokens, attended)
@@ -113,12 +126,17 @@ def _on_gpu_s(
         left = uncached - min(mixers_s * pcie * 1e9, ring / 2, uncached * (1 - staged))  # the rest is prefetched
         host_s = HOST_EXPERT_SECONDS * model.expert_count * asked * uncached / experts
         copies_s = left * max(asked / both, many / pcie) / 1e9
-        return mixers_s + max(experts_s, host_s, copies_s, asked * direct_s) + asked * paging_s
+        return seconds + mixers_s + max(experts_s, host_s, copies_s, asked * direct_s) + asked * paging_s
 
-    copies_s, seconds = max(uncached / (pcie * 1e9), direct_s) + paging_s, 0.0
     layers_held = taken.expert_slots / max(1, model.experts_per_layer * uncached / experts)
+    # Each pass of a loop copies its experts again, and drops those that were copied ahead for the layers after it.
+    again = len(model.repeats) / max(1, len({layer.moe.layer for layer in model.repeats}))
+    copied = uncached * (token_work.passes(model) + again * min(layers_held / len(model.layers), 1))
+    copies_s = max(copied / (min(pcie, COPY_EFFICIENCY * part.pcie_gb_s) * 1e9), direct_s) + paging_s
+    routing_s = ROUTING_SECONDS * len(model.routed_layers) * (uncached > 0 and not model.is_dense)
     for span, count in pieces(tokens, taken.span):
         mixers_s, experts_s = _kernels_s(part, span, attended)
+        mixers_s += routing_s * span / tokens
         if layers_held < 1:  # the copies wait for the experts before them to be computed
             seconds += count * (mixers_s + max(copies_s, experts_s))
         else:  # they overlap the mixers, and the experts as far as a second layer has slots
@@ -135,12 +153,12 @@ def _kernels_s(part: Part, tokens: int, prompt: int) -> tuple[float, float]:
     gb_s, cores, (dense, routed) = rates.vram_gb_s(gpu), rates.multiprocessors(gpu), token_work.weights(model)
     flops = TENSOR_EFFICIENCY * (gpu.tensor_tflops or gb_s / 10) * 1e12  # the fallback is typical of GeForce cards
     attention, as_plain = _attention_flops(model, prompt) if prompt else (0, 0)
-    token_s = HOST_TOKEN_SECONDS + 2 * dense / flops
+    token_s = 2 * dense / flops
     token_s += max(attention / flops, as_plain / (TILE_FLOPS * cores))
     token_s += sum(max(RECURRENCE_SECONDS, values / (STATE_VALUES * cores)) for values in _states(model))
     rate, chunks = rates.VRAM_EFFICIENCY * gb_s * 1e9, pieces(tokens, settings.prefill)
     token_s += token_work.kernels(model) * model.hidden * ACTIVATION_BYTES / rate
-    chunk_s = (dense_bytes(model) + 2 * dense) / rate + len(model.routed_layers) * CHUNK_LAYER_SECONDS
+    chunk_s = (dense_bytes(model) + 2 * dense) / rate + token_work.kernels(model) * LAUNCH_SECONDS
     asked = sum(count * _share_over(model, size, 0) for size, count in chunks)
     read, chunk_count = token_work.passes(model) * expert_bytes(model) * asked, sum(count for _, count in chunks)
     if model.is_dense:

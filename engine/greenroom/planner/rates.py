@@ -9,7 +9,7 @@ from greenroom.planner.placement import Part
 VRAM_EFFICIENCY = 0.9  # of the rated peak
 MULTIPROCESSOR_WEIGHTS = 33e9  # that one unpacks and multiplies in a second of a decode step
 WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
-CODEBOOK_WORKER_GB_S = 4.3  # except IQ1, IQ2 and IQ3
+CODEBOOK_WORKER_WEIGHTS = 8.2e9  # except IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
 AVX512_SPEEDUP = 1.5
 WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.75  # a thread reads that fast, or this much of its share of the RAM's bandwidth
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
@@ -53,7 +53,6 @@ def paging_gb_s(disk: Disk) -> float:
 def _avx2_gb_s(model: Model) -> float:
     matrices = [matrix for layer in model.layers for matrix in layer.moe.experts.matrices]
     seconds = sum(
-        m.matrix_bytes / (CODEBOOK_WORKER_GB_S * 1e9) if m.type.has_codebook else m.rows * m.columns / WORKER_WEIGHTS
-        for m in matrices
+        m.rows * m.columns / (CODEBOOK_WORKER_WEIGHTS if m.type.has_codebook else WORKER_WEIGHTS) for m in matrices
     )
     return sum(matrix.matrix_bytes for matrix in matrices) / seconds / 1e9
