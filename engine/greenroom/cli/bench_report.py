@@ -6,7 +6,7 @@ from typing import Any
 
 from greenroom.flags import to_flags
 from greenroom.hardware.host import SAMPLE_BYTES
-from greenroom.planner.memory import amount
+from greenroom.planner.memory import amount, percentage
 from greenroom.settings import gpus_of
 
 Json = Mapping[str, Any]
@@ -58,10 +58,9 @@ def _hardware_lines(report: Json) -> list[str]:
 def _plan_lines(report: Json) -> list[str]:
     settings, count = report["settings"], report["expert_count"]
     slots = settings["expert_cache"]
-    percent = min(round(100 * slots / count), 99) if slots < count else 100
     lines = [
         f"- Experts: {count:,} in {', '.join(report['expert_types'])} ({amount(report['expert_bytes'])})"
-        + f", {slots:,} of them cached ({percent}%)" * bool(slots),
+        + f", {slots:,} of them cached ({percentage(slots, count)})" * bool(slots),
         f"- Settings: `{shlex.join(to_flags(settings))}`",
     ]
     if drafted := report["drafted"]:

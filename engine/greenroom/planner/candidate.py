@@ -15,7 +15,7 @@ from greenroom.planner.copies import choose_copies
 from greenroom.planner.cost_model import PROMPT_TOKENS, decode_tok_s, prompt_tok_s
 from greenroom.planner.cuda_memory import kv_loan_bytes
 from greenroom.planner.fallbacks import choose_fallbacks
-from greenroom.planner.memory import amount
+from greenroom.planner.memory import amount, percentage
 from greenroom.planner.overrides import check_cache_holds
 from greenroom.planner.plans import GpuPlan, Plan
 from greenroom.planner.ram_budget import RamBudget
@@ -124,7 +124,7 @@ class Candidate(SharedChoices):
         if slots < count and large > small:
             room = cache_bytes(model, min(memory.most_slots(model, least, budget), count - 1))
             slots = min(slots, memory.slots_within(model, room - min(large - small, int(CHUNK_VRAM_SHARE * room))))
-        filled = f"{100 * slots // count}% of the {count:,} experts: all that fit in {limit}."
+        filled = f"{percentage(slots, count)} of the {count:,} experts: all that fit in {limit}."
         stage.choose("expert_cache", slots, "Every expert fits in VRAM." if slots == count else filled)
 
     def _finish(self, budget: RamBudget, vram: list[dict[str, int]]) -> Plan:

@@ -37,6 +37,11 @@ def amount(size: float) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{-(-size // MIB):.0f} MiB"
 
 
+def percentage(part: int, whole: int) -> str:
+    """For a message, in which 100% must mean all."""
+    return f"{min(round(100 * part / whole), 99) if part < whole else 100}%"
+
+
 def vram_reserve(gpu: Gpu) -> int:
     """The VRAM left free for other programs."""
     return ELASTIC_RESERVE_BYTES if gpu.has_vram_budget else large_reserve(gpu.vram_total_bytes, gpu.drives_display)

@@ -9,7 +9,7 @@ from greenroom.hardware.description import Hardware
 from greenroom.hub.catalogue import ENTRIES, STARTER, Entry
 from greenroom.models.blocks import Model
 from greenroom.planner.context_length import CONCESSIONS
-from greenroom.planner.memory import GIB, amount, ram_budget
+from greenroom.planner.memory import GIB, amount, percentage, ram_budget
 from greenroom.planner.search import Plan, plan
 
 Verdict = Literal["fits", "tight", "too big"]
@@ -138,7 +138,7 @@ def verdict_on(hardware: Hardware, weight_bytes: int, planned: Plan, experts: in
     if planned.settings.ram_mode == "mmap":
         return "tight", "It fits in RAM only as a mapped file, from which the GPU copies slowly."
     parts = "layers" if planned.dense else "experts"
-    return "fits", f"{100 * planned.settings.expert_cache // experts}% of its {parts} fit in VRAM, the rest in RAM."
+    return "fits", f"{percentage(planned.settings.expert_cache, experts)} of its {parts} fit in VRAM, the rest in RAM."
 
 
 def verdict_from_disk(weight_bytes: int, planned: Plan) -> tuple[Verdict, str]:
