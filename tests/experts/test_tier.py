@@ -364,6 +364,22 @@ def test_a_write_back_follows_the_end_of_a_step_that_does_not_wait_for_it(mixed,
     assert len(waits) > 2 and min(waits) > 0
 
 
+def test_a_small_write_back_does_not_make_a_step_wait_for_the_burst_before_it(mixed):
+    """One thread copies them in order."""
+    tier = tier_for(mixed, executor=LateCopies(), expert_cache=30, ram_mode="resident", adapt_swaps=1)
+    allocator = tier.allocator
+    experts = np.flatnonzero(allocator.is_cached & next(iter(tier.cache.by_size.values())).fits)
+    leaving, arriving = experts[allocator.host_of[experts] != NONE], experts[allocator.host_of[experts] == NONE]
+    tier.is_frozen = True  # so that the steps start no others
+    for part in slice(0, 2), slice(2, 3):
+        tier.cache.send(allocator.start_write_back(leaving[part], arriving[part]), False)
+    written = []
+    for _ in range(8):
+        ask(tier, mixed, LAST)
+        written.append(np.count_nonzero(allocator.host_of[arriving[:3]] != NONE))
+    assert written == [0] * 4 + [3] * 4
+
+
 def test_a_step_keeps_every_host_copy_that_it_may_read(mixed):
     allocator = (tier := tier_for(mixed, expert_cache=30, ram_mode="resident")).allocator
     of_a_miss = allocator.host_of[~allocator.is_cached][:1]

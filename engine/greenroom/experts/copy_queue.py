@@ -57,7 +57,9 @@ class CopyQueue:
         self._is_stuck = False
 
     def add(self, lease: Lease, due: int, awaited: bool) -> None:
-        """It starts with the next `dispatch`."""
+        """It starts with the next `start_all`."""
+        if lease.to_host:  # to wait for this one is to wait for those before it
+            due = max([due, *(copy.due for copy in self._copies if copy.lease.to_host)])
         self._copies.append(_Copy(lease, due, awaited))
 
     def adopt(self, lease: Lease) -> None:
