@@ -1,5 +1,6 @@
 import ctypes
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -517,6 +518,24 @@ def test_closing_saves_the_profile_and_reports_a_stuck_copy_that_no_step_waited_
         tier.close()
     freed.set()
     assert any(tmp_path.glob("profiles/*"))
+
+
+def test_closing_does_not_wait_for_a_write_back_behind_a_step_that_never_ended(mixed, monkeypatch):
+    monkeypatch.setattr(copy_queue, "TIMEOUT_S", 2)
+    memory, began, freed = RamSlots(), threading.Event(), threading.Event()
+    tier = tier_for(mixed, memory, expert_cache=30, ram_mode="resident", adapt_decay=0.7)
+    monkeypatch.setattr(memory, "copy", partial(RamSlots.copy_back, memory))
+    monkeypatch.setattr(memory, "copy_back", lambda pieces, after: (began.set(), freed.wait(60)))
+    for expert in np.repeat(range(0, EXPERTS, 2), 12):
+        ask(tier, mixed, [expert, expert + 1])
+        if not tier.allocator.slot_leases.are_clear(tier.allocator.slot_of[tier.allocator.host_of == NONE]).all():
+            break
+    assert began.wait(60)
+    memory.is_stuck = True
+    try:
+        tier.close()  # or it would blame the disk, after as long again
+    finally:
+        freed.set()
 
 
 def test_neither_a_step_nor_closing_waits_for_a_stuck_copy(mixed, monkeypatch):

@@ -88,6 +88,7 @@ class CopyQueue:
 
     def close(self) -> None:
         """Reports a stuck copy that no step has reported: it may yet write to memory that a next engine would get."""
+        self._is_stuck |= self._memory.is_stuck  # write-backs may be waiting for a step that will never end
         for executor in self._to_slots, self._to_host:
             executor.shutdown(wait=not self._is_stuck, cancel_futures=True)
         if not self._is_stuck and any(copy.running and copy.running.running() for copy in self._copies):

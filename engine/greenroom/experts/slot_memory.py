@@ -23,6 +23,10 @@ class SlotMemory(Protocol):
     def reaches_pageable_ram(self) -> bool:
         """Whether a step can fetch from a host copy that is not pinned."""
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a wait for the device has run out, and has been reported. Its memory is then never freed."""
+
     def allocate(self, size: int) -> int:
         """The address, a multiple of 16, of slot memory that lasts as long as this object."""
 
@@ -51,7 +55,7 @@ class SlotMemory(Protocol):
 class RamSlots:
     """Slots for a PC without a GPU: the experts in demand stay in RAM, whatever the page cache drops."""
 
-    reaches_pageable_ram = True
+    reaches_pageable_ram, is_stuck = True, False
 
     def __init__(self, link_limit: float | None = None) -> None:
         self._stores: list[NDArray[np.uint8]] = []

@@ -119,6 +119,10 @@ class CudaGpu:
     def open_context(self) -> Context:
         return primary_context(self.device.index)
 
+    @property
+    def is_stuck(self) -> bool:
+        return self in _STUCK
+
     @contextmanager
     def working(self) -> Iterator[None]:
         self._refuse_if_stuck()
@@ -285,7 +289,7 @@ class CudaGpu:
         }
 
     def close(self) -> None:
-        self._copier.shutdown(wait=self not in _STUCK, cancel_futures=True)
+        self._copier.shutdown(wait=not self.is_stuck, cancel_futures=True)
         self.staging.close()
         with suppress(EngineFault), self.working():  # after a CUDA error only the process's end frees anything
             for stream in self._main, self._copies, self._copies_back:
@@ -319,7 +323,7 @@ class CudaGpu:
 
     def _refuse_if_stuck(self) -> None:
         """Work that was given up on may yet write to any slot."""
-        if self in _STUCK:
+        if self.is_stuck:
             raise LastingFault(f"The graphics card did not finish its work in {TIMEOUT_S:.0f} s. Restart the engine.")
 
     def _launch_all(self, main: Any, launches: Sequence[Launch]) -> None:
