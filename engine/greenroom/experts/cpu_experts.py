@@ -74,8 +74,8 @@ def mailbox_bytes(hidden: int, used: int) -> int:
 class ExpertService:
     """Has the pool answer a GPU's requests, from `watch` until `rest`. The pool takes no other work meanwhile.
 
-    `host_addresses` is int64 (layers, experts, 3), and may be changed in place while the service rests. The mailbox
-    starts zeroed, and must stay allocated until the service or its pool is closed.
+    `host_addresses` is int64 (layers, experts, 3), and may be changed in place: at rest, or for experts that no request
+    will name. The mailbox starts zeroed, and must stay allocated until the service or its pool is closed.
     """
 
     def __init__(
