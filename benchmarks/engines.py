@@ -17,7 +17,6 @@ from greenroom.native import Pool
 from greenroom.planner.search import plan
 
 STANDARD = {"device": "cuda", "max_context": 32768, "pool_workers": 6, "prompt_cache": 0, "spec": 1}
-_HARDWARE = []
 
 
 class SharedPool(Pool):
@@ -31,11 +30,16 @@ def slot_count(model, slots):
     return round(model.expert_count * float(text[:-1]) / 100) if text.endswith("%") else int(text)
 
 
+@cache
+def idle_hardware():
+    """The machine as it was before the first engine."""
+    return probe()
+
+
 def standard_plan(model, slots, **overrides):
-    """The standard run's settings, but for `overrides`, on the machine as it was before the first engine."""
-    _HARDWARE[:] = _HARDWARE or [probe()]
+    """The standard run's settings, but for `overrides`."""
     own = {"expert_cache": slot_count(model, slots), "max_context": min(STANDARD["max_context"], model.context)}
-    chosen = plan(_HARDWARE[0], model, STANDARD | own | overrides)
+    chosen = plan(idle_hardware(), model, STANDARD | own | overrides)
     if not chosen.fits:
         raise SystemExit(chosen.problem)
     return chosen

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.engines import load, standard_plan
+from benchmarks.engines import idle_hardware, load, standard_plan
 from benchmarks.limit import MACHINES, beside, limit_tok_s
 from benchmarks.timeline import profile_reply
 from benchmarks.vram_meter import Vram
@@ -23,10 +23,13 @@ from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
+from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.placement import placement_of
 from greenroom.weights.gguf import GgufFile
 
 WARM_UP, STRETCHES, PROFILED = bench.WARM_UP_START, bench.STARTS[:3], 23000
 PROMPT, GENERATE = bench.PROMPT_TOKENS, bench.REPLY_TOKENS  # after the token that the prompt itself gives
+HALF_WAY = PROMPT + GENERATE // 2
 COUNTERS = (
     "foresight_hits",
     "pcie_fetches",
@@ -118,12 +121,13 @@ def main() -> None:
             load_s = round(time.perf_counter() - start, 1)
             card = MACHINES["h200" if "H200" in torch.cuda.get_device_name() else "h100"]
             chosen = standard_plan(engine.model, slots, **overrides)
-            expected = chosen.expected_decode_tok_s, chosen.expected_prompt_tok_s
+            placed = placement_of(idle_hardware(), engine.model, chosen.settings)
+            expected = round(decode_tok_s_after(placed, chosen.disk_bytes, HALF_WAY), 1), chosen.expected_prompt_tok_s
             print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode, "expected": expected}), flush=True)
             measure(engine, WARM_UP)
             for first in STRETCHES[: args.repeats]:
                 run = measure(engine, first)
-                limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], PROMPT + GENERATE // 2)
+                limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], HALF_WAY)
                 print(json.dumps({"slots": slots, **run, **beside(run["decode_tok_s"], limit)}), flush=True)
             if args.profile:
                 print(json.dumps({"what": "profile", **profile_reply(reply(engine, PROFILED))}), flush=True)

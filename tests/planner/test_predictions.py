@@ -32,7 +32,7 @@ def standin(folder, name, layers):
 
 def standard_run(model, cached, **given):
     planned = plan(H200, model, STANDARD_RUN | {"expert_cache": round(cached * model.expert_count)} | given)
-    return planned.expected_decode_tok_s, planned.expected_prompt_tok_s
+    return decode_tok_s_after(placement_of(H200, model, planned.settings), 0, 4096 + 128), planned.expected_prompt_tok_s
 
 
 def acted(name, model, given):
