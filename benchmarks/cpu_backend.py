@@ -12,6 +12,7 @@ import argparse
 import json
 import time
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,7 +22,12 @@ from benchmarks.peer_llama_cpp import Peer, instruction_set
 from greenroom import native
 from greenroom.generation.inputs import embed
 from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
+from greenroom.hardware.probe import probe
+from greenroom.planner.cost_model import prompt_tok_s
 from greenroom.planner.decode_cost import routed_bytes
+from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.placement import placement_of
+from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
 from tests.support.feeding import load, opened
 
@@ -57,9 +63,19 @@ def bytes_a_token(path, model):
     return sum(t.nbytes for t in layers if "_exps." not in t.name) + model.head.nbytes + routed_bytes(model)
 
 
+def expected(model, settings, options):
+    """The planner's speeds, from a probe of this moment."""
+    hardware = probe(measure=True)
+    chosen = plan(hardware, model, {"device": "cpu", "max_context": options.prompt + options.generate, **settings})
+    placed = placement_of(hardware, model, replace(chosen.settings, spec=1))
+    decode = decode_tok_s_after(placed, chosen.disk_bytes, options.prompt + options.generate // 2)
+    return {"prefill": prompt_tok_s(placed, chosen.disk_bytes, options.prompt), "decode": decode}
+
+
 def compare(path, options):
     total, model = options.prompt + options.generate, load(path)
     settings = {"pool_workers": options.threads, "cpu_isa": options.isa, "prefill": options.prompt}
+    predicted = expected(model, settings, options)
     with (
         closing(Peer(path, options.threads, total)) as plain,
         closing(Peer(path, options.threads, total, flash_attention=True)) as flash,
@@ -82,6 +98,7 @@ def compare(path, options):
             "greenroom": round(ours, 1),
             "llama_cpp": round(max(peers), 1),
             "ratio": round(ours / max(peers), 2),
+            "expected": round(predicted[work], 1),
         }
     decode_gb_s = line["decode"]["greenroom"] * bytes_a_token(path, model) / 1e9
     return line | {"decode_gb_s": round(decode_gb_s, 1), "ram_gb_s": round(np.median(ram), 1)}

@@ -2,7 +2,7 @@
 """Time `greenroom generate` on the stand-in from its start to its first token, with the file in RAM.
 
 The first start has an empty data folder, so it compiles every kernel. One more start is sampled for a timeline of its
-phases, and does not count. The last line is JSON. Other flags go to `generate`, after the standard run's.
+phases, and does not count. The last line is JSON. Other flags are settings, after the standard run's.
 """
 
 import argparse
@@ -15,11 +15,20 @@ import time
 from pathlib import Path
 from statistics import median
 
-STANDARD = "--expert-cache 4900 --pool-workers 6 --max-context 32768 --prompt-ids 1000..1015 --temperature 0"
+from greenroom.hardware.probe import probe
+from greenroom.models import load_model
+from greenroom.planner import forecast
+from greenroom.planner.placement import placement_of
+from greenroom.settings import Settings
+from greenroom.weights.gguf import GgufFile
+
+STANDARD = "--expert-cache 4900 --pool-workers 6 --max-context 32768"
+PROMPT = range(1000, 1016)
 
 
 def first_token_s(module, arguments, environment):
-    command = [sys.executable, "-m", module, "generate", *arguments, "--max-tokens", "1"]
+    request = f"--prompt-ids {PROMPT[0]}..{PROMPT[-1]} --temperature 0 --max-tokens 1"
+    command = [sys.executable, "-m", module, "generate", *arguments, *request.split()]
     start = time.time()
     environment = os.environ | environment | {"STARTED_AT": str(start)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as engine:
@@ -29,6 +38,13 @@ def first_token_s(module, arguments, environment):
     if engine.returncode or not text:
         raise SystemExit("The engine gave no token.")
     return waited
+
+
+def expected_s(model, arguments):
+    """The planner's, which leaves out Python's own start."""
+    chosen = json.loads(subprocess.check_output([sys.executable, "-m", "greenroom", "plan", *arguments, "--json"]))
+    placed = placement_of(probe(model), load_model(GgufFile(model)), Settings(**chosen["settings"]))
+    return forecast.first_token_s(placed, chosen["disk_bytes"], len(PROMPT))
 
 
 def main():
@@ -45,7 +61,9 @@ def main():
             print(f"{title}: {waits[-1]:.2f} s", flush=True)
         sampled = {"GREENROOM_HOME": home, "SLOWEST_LINES": str(args.lines)}
         print(f"sampled: {first_token_s('benchmarks.start_phases', arguments, sampled):.2f} s")
-    print(json.dumps({"first_token_s": round(median(waits[1:]), 2), "first_start_s": round(waits[0], 2)}))
+    seconds = {"first_token_s": median(waits[1:]), "first_start_s": waits[0]}
+    seconds["expected_first_token_s"] = expected_s(args.model, arguments)
+    print(json.dumps({name: round(value, 2) for name, value in seconds.items()}))
 
 
 if __name__ == "__main__":

@@ -81,10 +81,9 @@ def cpu_figures(lines: Lines) -> dict | None:
     if not (line := _first(lines, "peer_isa")):
         return None
     works = {"decode": "decode_tok_s", "prefill": "prompt_tok_s"}
-    ours = {key: line[work]["greenroom"] for work, key in works.items()}
-    return (
-        ours | {f"peer_{key}": line[work]["llama_cpp"] for work, key in works.items()} | _only(line, "isa", "threads")
-    )
+    names = {"": "greenroom", "peer_": "llama_cpp", "expected_": "expected"}
+    figures = {prefix + key: line[work][name] for work, key in works.items() for prefix, name in names.items()}
+    return figures | _only(line, "isa", "threads")
 
 
 def with_profile(run: Run, *flags: object) -> Run:
