@@ -63,9 +63,9 @@ def bytes_a_token(path, model):
     return sum(t.nbytes for t in layers if "_exps." not in t.name) + model.head.nbytes + routed_bytes(model)
 
 
-def expected(model, settings, options):
-    """The planner's speeds, from a probe of this moment."""
-    hardware = probe(measure=True)
+def expected(model, settings, options, ram_gb_s):
+    """The planner's speeds for a PC of only these threads. RAM's speed is that between the turns, since it drifts."""
+    hardware = replace(probe(), ram_gb_s=ram_gb_s, physical_cores=options.threads, performance_cores=options.threads)
     chosen = plan(hardware, model, {"device": "cpu", "max_context": options.prompt + options.generate, **settings})
     placed = placement_of(hardware, model, replace(chosen.settings, spec=1))
     decode = decode_tok_s_after(placed, chosen.disk_bytes, options.prompt + options.generate // 2)
@@ -75,7 +75,6 @@ def expected(model, settings, options):
 def compare(path, options):
     total, model = options.prompt + options.generate, load(path)
     settings = {"pool_workers": options.threads, "cpu_isa": options.isa, "prefill": options.prompt}
-    predicted = expected(model, settings, options)
     with (
         closing(Peer(path, options.threads, total)) as plain,
         closing(Peer(path, options.threads, total, flash_attention=True)) as flash,
@@ -91,6 +90,7 @@ def compare(path, options):
                 edges = range(first, min(first + STEPS, total) + 1)
                 timed["decode"].append([rate(feed, tokens, edges) for feed in feeds])
             ram.append(measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES))
+    predicted = expected(model, settings, options, float(np.median(ram)))
     line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}
     for work, rates in timed.items():
         ours, *peers = np.median(rates, 0)
