@@ -23,9 +23,8 @@ from greenroom import native
 from greenroom.generation.inputs import embed
 from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
 from greenroom.hardware.probe import probe
-from greenroom.planner.cost_model import prompt_tok_s
 from greenroom.planner.decode_cost import routed_bytes
-from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
@@ -68,8 +67,8 @@ def expected(model, settings, options, ram_gb_s):
     hardware = replace(probe(), ram_gb_s=ram_gb_s, physical_cores=options.threads, performance_cores=options.threads)
     chosen = plan(hardware, model, {"device": "cpu", "max_context": options.prompt + options.generate, **settings})
     placed = placement_of(hardware, model, replace(chosen.settings, spec=1))
-    decode = decode_tok_s_after(placed, chosen.disk_bytes, options.prompt + options.generate // 2)
-    return {"prefill": prompt_tok_s(placed, chosen.disk_bytes, options.prompt), "decode": decode}
+    speeds = reply_speeds(placed, chosen.disk_bytes, options.prompt, options.generate)
+    return {"prefill": speeds["prompt_tok_s"], "decode": speeds["decode_tok_s"]}
 
 
 def compare(path, options):

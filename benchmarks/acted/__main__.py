@@ -26,8 +26,7 @@ from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
 from greenroom.models import load_model
 from greenroom.paths import data_home
-from greenroom.planner.cost_model import prompt_tok_s
-from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from greenroom.weights.gguf import GgufFile
@@ -84,11 +83,12 @@ def disk_busy(nbytes, seconds):
 
 
 def expected(engine, disk_bytes, prompt, tokens):
-    """The planner's speeds for a `reply`: of decoding half way through it, and of its prompt."""
+    """The planner's speeds for a `reply`."""
     placed = placement_of(engine.pc.described(), engine.model, engine.settings)
+    speeds = reply_speeds(placed, disk_bytes, prompt, tokens)
     return {
-        "expected_decode_tok_s": round(decode_tok_s_after(placed, disk_bytes, prompt + tokens // 2), 1),
-        "expected_prompt_tok_s": round(prompt_tok_s(placed, disk_bytes, prompt)),
+        "expected_decode_tok_s": round(speeds["decode_tok_s"], 1),
+        "expected_prompt_tok_s": round(speeds["prompt_tok_s"]),
     }
 
 

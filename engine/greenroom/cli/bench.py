@@ -23,7 +23,7 @@ from greenroom.hardware.probe import probe
 from greenroom.hub.pull import obtain_model
 from greenroom.models.wording import worded
 from greenroom.planner import forecast
-from greenroom.planner.cost_model import prompt_tok_s, step_limit_s
+from greenroom.planner.cost_model import step_limit_s
 from greenroom.planner.expert_speed import measure_experts_gb_s
 from greenroom.planner.overrides import with_chosen_mtp
 from greenroom.planner.placement import placement_of
@@ -118,19 +118,12 @@ def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware, timings: di
     """With the planner's figure for each."""
     settings, disk = plan.settings, plan.disk_bytes
     placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
-
-    def speeds(prompt: int) -> dict[str, float]:
-        return {
-            "prompt_tok_s": prompt_tok_s(placed, disk, prompt),
-            "decode_tok_s": forecast.decode_tok_s_after(placed, disk, prompt + bench.reply // 2),
-        }
-
-    timings["predicted"] = speeds(bench.prompt)
+    timings["predicted"] = forecast.reply_speeds(placed, disk, bench.prompt, bench.reply)
     if settings.spec == 1:
         timings["predicted"]["cache_hit_rate"] = forecast.cache_hit_rate_after(placed, bench.prompt)
         timings["predicted"]["first_token_s"] = forecast.first_token_s(placed, disk, FIRST_PROMPT_TOKENS)
     if long := timings["long"]:
-        long["predicted"] = speeds(long["prompt_tokens"])
+        long["predicted"] = forecast.reply_speeds(placed, disk, long["prompt_tokens"], bench.reply)
     notices = [_FROM_A_PATH.sub("[a path, and the rest]", notice) for notice in timings["notices"]]
     return timings | {"settings": _shareable(timings["settings"]), "notices": notices}
 

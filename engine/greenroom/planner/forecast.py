@@ -34,6 +34,14 @@ def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float
     )
 
 
+def reply_speeds(placed: Placement, disk_bytes: int, prompt: int, reply: int) -> dict[str, float]:
+    """Of a prompt's prefill, and of decoding half way through its reply. Both lengths are in tokens."""
+    return {
+        "prompt_tok_s": prompt_tok_s(placed, disk_bytes, prompt),
+        "decode_tok_s": decode_tok_s_after(placed, disk_bytes, prompt + reply // 2),
+    }
+
+
 def cache_hit_rate_after(placed: Placement, tokens: int) -> float:
     """Of steps without draft tokens. Foresight's hits come on top."""
     parts = _after(placed, tokens).parts
