@@ -20,6 +20,11 @@ def default_models_folder() -> Path:
     return data_home() / "models"
 
 
+def kernels_folder() -> Path:
+    """Where compiled kernels are kept."""
+    return data_home() / "kernels"
+
+
 def free_bytes(folder: Path) -> int | None:
     """On the drive that holds the folder, or would hold it."""
     for place in (folder, *folder.absolute().parents):

@@ -12,7 +12,7 @@ from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
-from greenroom.paths import data_home
+from greenroom.paths import kernels_folder
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
 
@@ -64,7 +64,7 @@ def long_length(context: int, prompt: int, reply: int, prompt_tok_s: float) -> i
 
 
 def _cached_kernels() -> set[str]:
-    return {file.name for file in (data_home() / "kernels").glob("*")}
+    return {file.name for file in kernels_folder().glob("*")}
 
 
 @dataclass(frozen=True)

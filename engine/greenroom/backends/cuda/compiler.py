@@ -17,7 +17,7 @@ from cuda.bindings import nvrtc
 from greenroom.backends.cuda.launch import Kernel
 from greenroom.files import atomic_write
 from greenroom.native.cuda_sources import source_folder
-from greenroom.paths import data_home
+from greenroom.paths import kernels_folder
 
 ATTEMPTS: tuple[tuple[str, ...], ...] = (
     ("FEWER_LOADS=0",),
@@ -78,7 +78,7 @@ def cached_kernel(kernel: Kernel, architecture: str) -> Cubin:
     source = _source(source_folder() / f"{kernel.file}.cuh")
     options = str((nvrtc.nvrtcVersion()[1:], ATTEMPTS, TUNED_WITH_SPILLS))
     key = "\n".join([_CACHE_FORMAT, options, architecture, kernel.name, source])
-    path = data_home() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = kernels_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
