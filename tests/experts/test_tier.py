@@ -61,13 +61,12 @@ def test_a_full_cache_keeps_no_slot_for_foresight_or_fetches(mixed):
     assert not len(tier.host_copies.starts)
 
 
-def test_a_deferred_round_waits_for_its_commit_and_counts_every_row(mixed):
+def test_a_round_counts_every_row(mixed):
     tier = tier_for(mixed, expert_cache=18)
-    with tier.step(2, defers_round=True) as dispatch:
+    with tier.step(2) as dispatch:
         for layer in range(LAYERS):
             decide(dispatch, layer, np.int32([LAST, [12, 13]]), None)
-    assert (tier.counters.expert_lookups, tier.counters.swaps) == (2 * LAYERS * USED, 0)
-    tier.commit()
+    assert tier.counters.expert_lookups == 2 * LAYERS * USED
     tier.synchronize()
     assert tier.table[:, 12:].all()
 

@@ -64,7 +64,6 @@ class ExpertTier:
         self._shown_usage = self.usage if self._learns else DecayedLfu(layers, per_layer, settings.adapt_decay)
         self._last_experts = np.empty((layers, 0, 0), np.int64)  # the last step's routing
         self._first_of_layer = (np.array(model.visits) * per_layer)[:, None, None]
-        self._uncommitted: tuple[NDArray[np.int32], Integers] | None = None
         self.is_frozen = False
         """Steps then leave the table as they found it, and teach the governor nothing: a prefill is under way."""
 
@@ -125,19 +124,13 @@ class ExpertTier:
 
     @contextmanager
     def step(
-        self,
-        rows: int,
-        launch: Callable[[], None] = _nothing,
-        finish: Callable[[], None] = _nothing,
-        defers_round: bool = False,
+        self, rows: int, launch: Callable[[], None] = _nothing, finish: Callable[[], None] = _nothing
     ) -> Iterator[Dispatch]:
         """Leases the table, the host copies and some empty slots to one step, which runs in the `with` block.
 
         A device that works in the background passes `launch` and `finish`, and the host prepares the next round and
         runs the block between the two. `finish` waits for the device, and is called whatever went wrong.
-        With `defers_round`, the round after the step waits for `commit`.
         """
-        self.commit()
         self._complete_copies(self.cache.steps)
         self._prepare_dispatch(rows)
         try:
@@ -152,24 +145,18 @@ class ExpertTier:
             self._reserved.withdraw()
             raise
         self.cache.steps += 1
-        self._count()
-        if not defers_round:
-            self.commit()
+        placement, prefetch_hits = self._count()
+        if self.has_misses:
+            experts = self._last_experts
+            self._adapt(experts.ravel(), experts[placement == Placement.CPU.value], prefetch_hits)
+            self._raise_if_bad()
 
     def reading_misses(self, is_step: bool = False) -> AbstractContextManager[None]:
         """In the `with` block, the CPU may be asked for experts that are on disk."""
         return self.ram.lent(is_step) if self.ram else nullcontext()
 
-    def commit(self) -> None:
-        """Adapt to the last step, unless that is done."""
-        if self._uncommitted:
-            (placement, prefetch_hits), experts, self._uncommitted = self._uncommitted, self._last_experts, None
-            self._adapt(experts.ravel(), experts[placement == Placement.CPU.value], prefetch_hits)
-            self._raise_if_bad()
-
     def synchronize(self) -> None:
         """Wait for every copy in flight. The table then stays as it is until a step ends or a prefill changes it."""
-        self.commit()
         if self.ram:
             self.ram.complete()
         self._complete_copies(None)
@@ -189,13 +176,11 @@ class ExpertTier:
                 size_class.shrink(capacity, size, copy)
                 self._memory.resize(self._starts[size], capacity * size)
             elif capacity > size_class.capacity:
-                self.commit()
                 size_class.grow(min(capacity, self._memory.resize(self._starts[size], capacity * size) // size))
 
     def refill(self, every: bool = False) -> None:
         """Start filling the slots that came back. An adapting cache leaves experts with a host copy to its rounds,
         unless it can hold them all."""
-        self.commit()
         every = every or not self.adapts or self.slots == self._model.expert_count
         for size, size_class in self.cache.by_size.items():
             size_class.refill(self.cache.reserves[size], every)
@@ -217,16 +202,13 @@ class ExpertTier:
         }
 
     def close(self) -> None:
+        self._save_profile()  # first, as a stuck copy can outlast the process
         try:
-            self.commit()  # so that `--verify` sees the last step's copies too
+            self.copies.close()
         finally:
-            self._save_profile()  # first, as a stuck copy can outlast the process
-            try:
-                self.copies.close()
-            finally:
-                self._first.loader.close()  # if a load was given up, its threads may still read the disk
-                if self.host_copies.disk:
-                    self.host_copies.disk.close()
+            self._first.loader.close()  # if a load was given up, its threads may still read the disk
+            if self.host_copies.disk:
+                self.host_copies.disk.close()
 
     def _save_profile(self) -> None:
         if (cache_adapts(self._model, self.settings) or (self.ram and self.adapts)) and self.cache.steps:
@@ -292,7 +274,8 @@ class ExpertTier:
         if self.cache.steps % _SAVE_EVERY == 0:
             self._save_profile()
 
-    def _count(self) -> None:
+    def _count(self) -> tuple[NDArray[np.int32], Integers]:
+        """Gives the step's placements, and the prefetched experts that it used."""
         dispatch, counters = self.dispatch, self.counters
         experts, placement = (
             dispatch.routing[:, : dispatch.rows] + self._first_of_layer,
@@ -308,8 +291,7 @@ class ExpertTier:
         self._last_experts = experts
         if self.ram:
             self.ram.note(experts)
-        if self.has_misses:
-            self._uncommitted = placement, prefetch_hits
+        return placement, prefetch_hits
 
     def _adapt(self, experts: Integers, misses: Integers, prefetch_hits: Integers) -> None:
         dispatch, allocator, counters = self.dispatch, self.allocator, self.counters

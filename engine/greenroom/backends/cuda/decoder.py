@@ -116,7 +116,7 @@ class Decoder:
             self._finish(step)
             self._tier.dispatch.pool_ns = self._service.busy_ns - busy_before
 
-        return self._tier.step(step.rows, launch, finish, self._defers_round(step))
+        return self._tier.step(step.rows, launch, finish)
 
     def start_copies(self) -> None:
         """Those of the round that has just ended. This stage's PCIe link is idle during later stages and drafts."""
@@ -124,9 +124,6 @@ class Decoder:
 
     def _kernels_outside_graphs(self) -> set[Kernel]:
         return set()
-
-    def _defers_round(self, step: _Step) -> bool:
-        return False
 
     def _load(self, part: Part, places: PlacePair) -> None:
         own, inputs = slice(part.rows.start, part.rows.stop), part.inputs
@@ -219,7 +216,6 @@ class LastDecoder(Decoder):
         vocab = loaded.model.vocab
         self._sampler = GpuSampler(vocab, len(states.states), loaded.gpu)
         self._short_vocab = MTP_VOCAB if vocab > 1.25 * MTP_VOCAB else vocab
-        self._has_drafted = False  # since the last step
         self._served: list[int] = []  # the rows of each part that the sampler took
         self._head_end: Any = None
 
@@ -239,10 +235,9 @@ class LastDecoder(Decoder):
         )
         self._embeddings[:1] = inputs.embeddings
         self._sampler.prepare(0, None)
-        vocab, self._has_drafted = self._short_vocab if short_head else self._loaded.model.vocab, True
+        vocab = self._short_vocab if short_head else self._loaded.model.vocab
         self._replay("draft", vocab)
         try:
-            self._tier.commit()
             self.start_copies()
         finally:
             self._gpu.synchronize()
@@ -260,11 +255,6 @@ class LastDecoder(Decoder):
 
     def _kernels_outside_graphs(self) -> set[Kernel]:
         return self._sampler.kernels()
-
-    def _defers_round(self, step: _Step) -> bool:
-        """The tier's round hides behind the head, or behind a draft if one is likely to follow."""
-        has_drafted, self._has_drafted = self._has_drafted, False
-        return has_drafted and step.rows > len(step.parts)
 
     def _load(self, part: Part, places: PlacePair) -> None:
         super()._load(part, places)

@@ -49,7 +49,6 @@ class Prefill:
     def set_aside(self, nbytes: int) -> None:
         """Borrows this much for a vision tower, in place of a span's buffers. It is kept until `borrow` or `end`."""
         self._stream.drain()
-        self._tier.commit()
         self._tier.is_frozen = True
         self._ring = self._memory = None
         self._elastic.lend(nbytes, self._elastic.room())
@@ -65,7 +64,6 @@ class Prefill:
     def borrow(self, tokens: int) -> PrefillMemory:
         """The VRAM for the spans of this many tokens."""
         self._stream.drain()
-        self._tier.commit()
         self._tier.is_frozen, room = True, self._elastic.room()
         memory = self._elastic.for_prefill(tokens, room)
         if memory != self._memory or self._ring is None:
@@ -95,7 +93,6 @@ class Prefill:
             resizes = elastic.resizes
             if number:
                 yield number / len(layers)
-                self._tier.commit()
             goes_back, expected = layer.moe.layer != expected, layer.moe.layer + 1
             if goes_back or self._streamed_for is not span or elastic.is_due or elastic.resizes != resizes:
                 self._stream_from(layer.moe.layer, span)
