@@ -7,17 +7,21 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from types import SimpleNamespace
+from unittest.mock import Mock
 from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
+import torch
 
 from greenroom.backends import open_backend
 from greenroom.backends.cuda import placements
 from greenroom.backends.cuda.backend import CudaBackend
 from greenroom.errors import UserError
 from greenroom.experts import host_loader
+from greenroom.experts.host_copies import HostCopies
 from greenroom.experts.layout import cache_bytes
 from greenroom.native.disk import DiskReader
 from greenroom.settings import Settings
@@ -71,6 +75,17 @@ def test_a_start_can_be_given_up_at_any_stage(tiny_granite, new_gpu, last):
     with pytest.raises(Cancelled):
         CudaBackend(load(tiny_granite), PINNED, new_gpu(), progress=give_up)
     assert seen[-1] == last and not loader_threads()
+
+
+def test_the_buffers_of_steps_are_allocated_before_pinning_takes_the_drivers_lock(tiny_qwen, new_gpu, monkeypatch):
+    seen = Mock()
+    seen.zeros.side_effect = torch.zeros
+    monkeypatch.setattr(torch, "zeros", seen.zeros)
+    monkeypatch.setattr(HostCopies, "start_pinning", seen.start_pinning)
+    monkeypatch.setattr(HostCopies, "await_loading", Mock(side_effect=Cancelled))
+    with pytest.raises(Cancelled):
+        CudaBackend(load(tiny_qwen), PINNED, new_gpu())
+    assert [name for name, _ in groupby(call[0] for call in seen.mock_calls)] == ["zeros", "start_pinning"]
 
 
 def test_a_start_shows_progress_and_can_be_given_up_where_nothing_can_be_pinned(tiny_granite, new_gpu):

@@ -97,7 +97,12 @@ class Decoder:
         self._graphs: dict[object, list[Callable[[], None]]] = {}  # by part of a step or draft, in order of replay
 
     def capture(self, progress: Progress) -> None:
-        recorded = self._record()
+        """Recording one row allocates every buffer, for which the driver must be free. The rest is plain Python, and
+        so runs beside the pinning."""
+        recorded = self._record(1)
+        self._tier.host_copies.start_pinning()
+        for rows in range(2, MAX_STEP_ROWS + 1):
+            recorded |= self._record(rows)
         kernels = [launch.kernel for launches in recorded.values() for launch in launches]
         self._gpu.load([*kernels, *self._kernels_outside_graphs()], progress)
         self._graphs = {kind: list(map(self._gpu.capture, _in_parts(launches))) for kind, launches in recorded.items()}
@@ -172,13 +177,12 @@ class Decoder:
     def _new_ops(self, rows: int, prefetches: bool = False) -> DecodeOps:
         return self._ops(self._loaded, self._states, rows, self._scratch, self._dispatch, prefetches)
 
-    def _record(self) -> dict[object, list[Launch]]:
+    def _record(self, rows: int) -> dict[object, list[Launch]]:
         recorded: dict[object, list[Launch]] = {}
-        for rows in range(1, MAX_STEP_ROWS + 1):
-            for prefetches in {False, self._tier.prefetches}:
-                self._record_layers(ops := self._new_ops(rows, prefetches))
-                recorded[rows, prefetches] = ops.take_launches()
-                recorded |= self._record_after_layers(ops)
+        for prefetches in {False, self._tier.prefetches}:
+            self._record_layers(ops := self._new_ops(rows, prefetches))
+            recorded[rows, prefetches] = ops.take_launches()
+            recorded |= self._record_after_layers(ops)
         return recorded
 
     def _record_layers(self, ops: DecodeOps) -> None:
@@ -280,10 +284,10 @@ class LastDecoder(Decoder):
         self._head_end = self._gpu.mark()
         self._replay(step.rows, "mtp")
 
-    def _record(self) -> dict[object, list[Launch]]:
-        vocabs = {self._loaded.model.vocab, self._short_vocab}
+    def _record(self, rows: int) -> dict[object, list[Launch]]:
+        vocabs = {self._loaded.model.vocab, self._short_vocab} if rows == 1 else ()
         drafts: dict[object, list[Launch]] = {("draft", vocab): self._record_draft(vocab) for vocab in vocabs}
-        return drafts | super()._record()
+        return drafts | super()._record(rows)
 
     def _record_after_layers(self, ops: DecodeOps) -> dict[object, list[Launch]]:
         model = self._loaded.model

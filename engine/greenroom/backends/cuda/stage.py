@@ -62,7 +62,6 @@ class CudaStage:
             self.prefill = Prefill(loaded, self.tier, self.elastic, self._share, self._ops.prefill)
             decoder = LastDecoder if model.has_head else Decoder
             self.decoder = decoder(loaded, self.states, self.tier, self._pool, self._ops.decode, (inbox, self.outbox))
-            self.tier.host_copies.start_pinning()
             self.decoder.capture(progress)  # while RAM is filled and pinned
             self.tier.load(progress)
             loaded.weights.await_copies(progress)
