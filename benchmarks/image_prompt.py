@@ -13,19 +13,18 @@ import os
 import time
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 import torch
 
+from benchmarks.home import fresh_home
 from greenroom.backends.base import finished
 from greenroom.chat.tokenizer import Tokenizer
 from greenroom.generation.sampling import GREEDY
 from greenroom.kvcache.segments import Prompt
 from greenroom.models import load_model
-from greenroom.paths import data_home
 from greenroom.planner.search import plan
 from greenroom.planner.tower_memory import most_encoding_bytes
 from greenroom.vision.image import Image
@@ -125,11 +124,9 @@ def main():
     parser.add_argument("--pc", choices=PCS, default="5070")
     parser.add_argument("--tokens", type=int, nargs="*", default=[], help="limits to time besides the default")
     args = parser.parse_args()
-    (kernels := data_home() / "kernels").mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as home:  # or a saved expert profile would know the prompts from an earlier run
-        (Path(home) / "kernels").symlink_to(kernels)
-        os.environ["GREENROOM_HOME"] = home
-        run(args, Path(home))
+    with fresh_home() as home:
+        os.environ["GREENROOM_HOME"] = str(home)
+        run(args, home)
 
 
 if __name__ == "__main__":

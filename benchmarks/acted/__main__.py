@@ -16,16 +16,16 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 from benchmarks import parallel_requests
+from benchmarks.home import fresh_home
 from benchmarks.limit import Bandwidths, beside, limit_tok_s
 from benchmarks.standin.walk import prompt_from, stretch
 from benchmarks.timeline import profile_reply
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
 from greenroom.models import load_model
-from greenroom.paths import data_home
 from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
@@ -189,11 +189,8 @@ def main():
     partition, file = Partition(PCS[args.pcs[0]]), GgufFile(args.model)
     for context, read_gb_s in zip(partition.contexts, partition.read_gb_s, strict=True):
         print(json.dumps({"multiprocessors": context.multiprocessors, "read_gb_s": round(read_gb_s)}), flush=True)
-    (kernels := data_home() / "kernels").mkdir(parents=True, exist_ok=True)
     for changes in args.changes:
-        with TemporaryDirectory() as home:  # or a saved expert profile would know the prompts from an earlier run
-            (Path(home) / "kernels").symlink_to(kernels)
-            os.environ["GREENROOM_HOME"] = home
+        with fresh_home() as home, patch.dict(os.environ, GREENROOM_HOME=str(home)):
             time_plan(partition, file, changes, args)
 
 

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 import psutil
 
+from benchmarks.home import fresh_home
 from greenroom.files import atomic_write
-from greenroom.paths import data_home
 
 from .jobs import Job, JobError, Lines
 
@@ -144,8 +143,8 @@ class Runner:
             if alone:
                 stack.enter_context(self._quiet())
             for run in batch:
-                home = stack.enter_context(TemporaryDirectory())
-                jobs.append((run, stack.enter_context(Job(run.command(path), run.environment | fresh_home(home)))))
+                home = {"GREENROOM_HOME": str(stack.enter_context(fresh_home()))}
+                jobs.append((run, stack.enter_context(Job(run.command(path), run.environment | home))))
             loaded = [(run, job) for run, job in jobs if alone or self._waited(run, job, has_loaded)]
             load_s = round(time.monotonic() - began, 1)
             for run, job in loaded:
@@ -178,11 +177,3 @@ class Runner:
 
     def _log(self, text: str) -> None:
         print(f"[{time.monotonic() - self._began:5.0f} s] {text}", file=sys.stderr, flush=True)
-
-
-def fresh_home(folder: str) -> dict[str, str]:
-    """With the compiled kernels and the measured speeds, but no expert profile: that would know the prompts."""
-    (data_home() / "kernels").mkdir(parents=True, exist_ok=True)
-    for name in ("kernels", "speeds.json"):
-        (Path(folder) / name).symlink_to(data_home() / name)
-    return {"GREENROOM_HOME": folder}
