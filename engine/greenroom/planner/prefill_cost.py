@@ -25,7 +25,8 @@ ROUTING_SECONDS = 0.9e-3  # that the GPU idles in a layer, while the host waits 
 COPY_EFFICIENCY = 0.9  # the share of PCIe's speed that a span's copies reach
 HOST_EXPERT_SECONDS = 50e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
-WORKER_GFLOPS, ATTENTION_GFLOPS = (122, 225), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
+WORKER_GFLOPS, ATTENTION_GFLOPS = (135, 255), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
+Q8_0_WORKER_GFLOPS = 110, 255  # its codes are signed, and AVX2 must pass their signs to each row of activations
 
 
 def pieces(tokens: int, most: int) -> list[tuple[int, int]]:
@@ -79,7 +80,8 @@ def _cpu_flops(part: Part, gflops: tuple[int, int]) -> float:
 def _on_cpu_s(part: Part, disk_s: float, tokens: int, attends: bool) -> float:
     hardware, model, settings = part
     attention = _attention_flops(model, tokens)[0] if attends else 0
-    token_s = 2 * sum(token_work.weights(model)) / _cpu_flops(part, WORKER_GFLOPS)
+    is_q8_0 = model.layers[-1].moe.experts.up.type.name == "Q8_0"
+    token_s = 2 * sum(token_work.weights(model)) / _cpu_flops(part, Q8_0_WORKER_GFLOPS if is_q8_0 else WORKER_GFLOPS)
     token_s += attention / _cpu_flops(part, ATTENTION_GFLOPS)
     gb_s = rates.REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
     dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
