@@ -16,7 +16,7 @@ SOURCES = ".ci", ".github", "app", "assets", "benchmarks", "docs", "engine", "in
 FOLDERS = tuple(f"{name}/" for name in SOURCES if (ROOT / name).is_dir())  # the sdist has no .github
 SOURCE_SUFFIXES = ".py", ".c", ".h", ".cuh", ".sh", ".qss"
 FOREIGN_FLAGS = {
-    "compute-sanitizer": "--tool --report-api-errors",
+    "compute-sanitizer": "--tool --report-api-errors --show-backtrace",
     "docker": "--gpus --ulimit",
     "pip": "--constraint",
     "uv": "--group --universal --python-version --no-annotate",
