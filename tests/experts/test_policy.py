@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -125,6 +126,13 @@ def test_the_whole_tier_hits_at_least_as_often_as_lru(name, share, tmp_path):
     slots, model = trace.slots(share), replay_tier.model_for(trace, tmp_path)
     misses, _ = replay_tier.replay_tier(trace, model, slots)
     assert 1 - misses >= replay.replay_better_lru(trace, slots, replay_tier.LAG)
+
+
+def test_resident_mode_misses_no_more_than_pinned_and_seldom_writes_back(tmp_path):
+    trace = replay.named_trace("Granite")
+    run = partial(replay_tier.replay_tier, trace, replay_tier.model_for(trace, tmp_path), trace.slots(0.5))
+    (pinned, _), (resident, copies) = (run(**replay_tier.FETCHING, ram_mode=mode) for mode in ("pinned", "resident"))
+    assert resident < 1.02 * pinned and copies < resident / 10
 
 
 def test_near_equals_do_not_trade_places():

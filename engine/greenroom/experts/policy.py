@@ -16,6 +16,9 @@ RATIO, MARGIN = 1.5, 1.0
 Near-equals would only trade places for ever: the ratio parts those used often, whose counts are noisy, and the margin
 those hardly used. An expert that is in VRAM already need only exceed its victim's."""
 
+WRITE_BACK_RATIO = 1.35
+"""To be worth a write-back, an expert must be this many times less wanted than one that could leave without."""
+
 USED_AGAIN, USED_OFTEN = 4.0, 5.5
 """Between the count that one use leaves and that of two in a row, and between that and the count of three."""
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from greenroom.experts.allocator import Lease, Role, SlotAllocator
 from greenroom.experts.host_copies import NONE
-from greenroom.experts.policy import USED_AGAIN, USED_OFTEN, DecayedLfu
+from greenroom.experts.policy import USED_AGAIN, USED_OFTEN, WRITE_BACK_RATIO, DecayedLfu
 from greenroom.experts.slot_memory import Pieces
 
 Integers = NDArray[np.int64]
@@ -74,7 +74,7 @@ class SizeClass:
         self._receivers = self._donors = cached[:0]
         if len(vram_only) and len(cached):
             # Only one that would be among the next victims is written back, since a hotter one may never be evicted.
-            due = vram_only[usage.counts[vram_only] < usage.counts[self._cold[len(self._cold) // 3]]]
+            due = vram_only[usage.counts[vram_only] * WRITE_BACK_RATIO < usage.counts[self._cold[len(self._cold) // 3]]]
             receivers = due[usage.coldest(due, len(self._cold))]
             donors = cached[usage.hottest(cached, len(receivers))]
             # One that was used only once may well leave again soon, and would then have to be written back.
