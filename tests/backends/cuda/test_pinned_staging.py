@@ -33,3 +33,15 @@ def test_every_byte_arrives_though_each_copy_runs_only_when_it_is_waited_for(par
     for wait in waits:
         wait()
     assert target.tobytes() == source.tobytes() and staging.staged_bytes == len(source)
+
+
+def test_a_copy_back_reaches_pinned_and_pageable_targets_in_any_order(new_gpu):
+    source = np.random.default_rng(0).integers(1, 256, (6, 4096), np.uint8)
+    with closing(new_gpu()) as gpu, gpu.working():
+        slots = gpu.allocate(source.nbytes)
+        gpu.copy(np.array([[slots, source.ctypes.data, source.nbytes]]))
+        pageable, pinned = np.zeros((3, 4096), np.uint8), gpu.shared((3, 4096), np.uint8)
+        targets = [pageable[0], *pinned[:2], *pageable[1:], pinned[2]]
+        pieces = [[row.ctypes.data, slots + 4096 * at, 4096] for at, row in enumerate(targets)]
+        gpu.copy_back(np.array(pieces), gpu.mark())
+        assert np.array_equal(targets, source)

@@ -260,11 +260,14 @@ class CudaGpu:
             _wait_for_end_of(self._copies)()
 
     def copy_back(self, pieces: NDArray[np.int64], after: Any = None) -> None:
+        """The driver's call for a pageable target blocks until that copy is done, so those go last."""
+        is_pinned = self._are_pinned(pieces[:, 0])
         with self.working():
             if after is not None:
                 self._copies_back.wait_event(after)
-            self._queue_copies(pieces, paced_together=2, back=True)
-            _wait_for_end_of(self._copies_back)()
+            for some in [pieces] if is_pinned.all() else [pieces[is_pinned], pieces[~is_pinned]]:
+                self._queue_copies(some, paced_together=2, back=True)
+                _wait_for_end_of(self._copies_back)()
 
     def synchronize(self, mark: Any = None) -> None:
         """The driver's own wait has no limit, and polling in Python would keep the copy threads from running."""
@@ -315,6 +318,10 @@ class CudaGpu:
         with self._noting:
             self._pinned_edges = np.sort([*self._pinned_edges, store.ctypes.data, store.ctypes.data + store.nbytes])
 
+    def _are_pinned(self, addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
+        inside: NDArray[np.bool_] = np.searchsorted(self._pinned_edges, addresses, "right") % 2 == 1
+        return inside
+
     def _wait(self, wait: Callable[[float], bool]) -> None:
         self._refuse_if_stuck()
         if not wait_awake(TIMEOUT_S, wait):
@@ -359,7 +366,7 @@ class CudaGpu:
             self._queue_copies(pinned, paced_together)
             return _wait_for_end_of(self._copies)
 
-        is_pinned = np.searchsorted(self._pinned_edges, pieces[:, 1], "right") % 2 == 1
+        is_pinned = self._are_pinned(pieces[:, 1])
         self._queue_copies(pieces[is_pinned], paced_together)
         if not is_pinned.all():
             self.staging.copy(pieces[~is_pinned], queue, parallel=is_prefill)
