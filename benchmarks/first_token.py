@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from greenroom.cli.bench_runs import time_imports
 from greenroom.hardware.probe import probe
 from greenroom.models import load_model
 from greenroom.planner import forecast
@@ -40,11 +41,11 @@ def first_token_s(module, arguments, environment):
     return waited
 
 
-def expected_s(model, arguments):
-    """The planner's, which leaves out Python's own start."""
+def expected_s(model, arguments, import_s):
+    """The planner's figure begins where the imports end."""
     chosen = json.loads(subprocess.check_output([sys.executable, "-m", "greenroom", "plan", *arguments, "--json"]))
     placed = placement_of(probe(model), load_model(GgufFile(model)), Settings(**chosen["settings"]))
-    return forecast.first_token_s(placed, chosen["disk_bytes"], len(PROMPT))
+    return import_s + forecast.first_token_s(placed, chosen["disk_bytes"], len(PROMPT), import_s)
 
 
 def main():
@@ -61,8 +62,8 @@ def main():
             print(f"{title}: {waits[-1]:.2f} s", flush=True)
         sampled = {"GREENROOM_HOME": home, "SLOWEST_LINES": str(args.lines)}
         print(f"sampled: {first_token_s('benchmarks.start_phases', arguments, sampled):.2f} s")
-    seconds = {"first_token_s": median(waits[1:]), "first_start_s": waits[0]}
-    seconds["expected_first_token_s"] = expected_s(args.model, arguments)
+    seconds = {"first_token_s": median(waits[1:]), "first_start_s": waits[0], "import_s": time_imports()}
+    seconds["expected_first_token_s"] = expected_s(args.model, arguments, seconds["import_s"])
     print(json.dumps({name: round(value, 2) for name, value in seconds.items()}))
 
 

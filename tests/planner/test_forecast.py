@@ -33,3 +33,13 @@ def test_a_start_waits_for_the_disk_only_if_the_file_has_no_room_beside_the_host
 
     assert start_s(120, 0.5) == start_s(120, 5) < 10
     assert start_s(36, 0.5) > 30 / 0.5 > start_s(36, 5) > start_s(120, 5)
+
+
+def test_a_slow_python_lengthens_a_start_unless_the_disk_is_slower_still():
+    settings = replace(plan(PC, FLASH_NEXT, {}).settings, ram_mode="pinned")
+
+    def slowdown(free_gib):
+        placed = placement_of(replace(PC, ram_free_bytes=free_gib * GIB, disk=Disk(0.5, 100)), FLASH_NEXT, settings)
+        return forecast.first_token_s(placed, 0, 16, import_s=1.5) / forecast.first_token_s(placed, 0, 16, import_s=0.5)
+
+    assert slowdown(36) < 1.05 and 2 < slowdown(120) < 3

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from greenroom.cli.bench_report import report_lines
-from greenroom.cli.bench_runs import FIRST_PROMPT_TOKENS, Bench, check_long_prompt, run_lengths
+from greenroom.cli.bench_runs import FIRST_PROMPT_TOKENS, Bench, check_long_prompt, run_lengths, time_imports
 from greenroom.cli.terminal import note, printable, progress_output, show, show_json
 from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
@@ -121,7 +121,9 @@ def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware, timings: di
     timings["predicted"] = forecast.reply_speeds(placed, disk, bench.prompt, bench.reply)
     if settings.spec == 1:
         timings["predicted"]["cache_hit_rate"] = forecast.cache_hit_rate_after(placed, bench.prompt)
-        timings["predicted"]["first_token_s"] = forecast.first_token_s(placed, disk, FIRST_PROMPT_TOKENS)
+        timings["predicted"]["first_token_s"] = forecast.first_token_s(
+            placed, disk, FIRST_PROMPT_TOKENS, time_imports()
+        )
     if long := timings["long"]:
         long["predicted"] = forecast.reply_speeds(placed, disk, long["prompt_tokens"], bench.reply)
     notices = [_FROM_A_PATH.sub("[a path, and the rest]", notice) for notice in timings["notices"]]

@@ -1,5 +1,7 @@
 """The runs that `greenroom bench` times. Their prompts are stretches of consecutive ids, and their replies greedy."""
 
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
@@ -61,6 +63,18 @@ def long_length(context: int, prompt: int, reply: int, prompt_tok_s: float) -> i
     lengths = (min(tokens, context) - reply for tokens in _LONG_CONTEXTS)
     least = 3 * max(prompt, PROMPT_TOKENS)
     return next((length for length in lengths if least < length <= _LONG_SECONDS * prompt_tok_s), 0)
+
+
+def time_imports() -> float:
+    """The seconds that a new process takes to start Python, and to import what `generate` needs before a model."""
+    began = perf_counter()
+    subprocess.run(
+        [sys.executable, "-P", "-c", "import gc, os; gc.disable(); import greenroom.cli.generate; os._exit(0)"],
+        stdin=subprocess.DEVNULL,
+        check=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+    return perf_counter() - began
 
 
 def _cached_kernels() -> set[str]:

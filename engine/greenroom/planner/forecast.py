@@ -13,6 +13,7 @@ from greenroom.planner.placement import Part, Placement
 from greenroom.planner.prefill_cost import STAGING_GB_S
 
 # Fitted to the Flash-Next stand-in on data-centre GPUs.
+IMPORT_SECONDS = 0.43  # Python's start and Greenroom's own imports, on the host of these figures
 RUNTIME_SECONDS = 1.5  # importing torch, while RAM is filled
 GPU_SECONDS = 0.2  # opening one
 GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.029, 0.007
@@ -49,9 +50,12 @@ def cache_hit_rate_after(placed: Placement, tokens: int) -> float:
     return hits / len(placed.model.routed_layers)
 
 
-def first_token_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
+def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: float = IMPORT_SECONDS) -> float:
     """From opening the file, with a prompt of `tokens`. The model has run before: its kernels are compiled, and as much
-    of its file is in RAM as has room beside the host copies."""
+    of its file is in RAM as has room beside the host copies.
+
+    On a GPU most of it is Python, which takes as much longer on this PC as its `import_s` does.
+    """
     hardware, model, settings = placed.hardware, placed.model, placed.settings
     copies, dense = placed.host_copy_bytes, dense_bytes(model) + mtp_bytes(model, placed.parts[0].settings.device)
     cached = sum(cache_bytes(part.model, part.settings.expert_cache) for part in placed.parts)
@@ -66,9 +70,10 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int) -> float:
     staged_gb_s = min(pcie_gb_s, STAGING_GB_S, MAP_GB_S)
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
     first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
-    beside_s = max(pinning_s, GRAPH_LAYER_SECONDS * len(model.layers))
-    loading_s = max(RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus) + beside_s, filling_s) + first_fill_s
-    return loading_s + WARM_UP_LAYER_SECONDS * len(model.layers) + prompt_s
+    slowdown, layers = import_s / IMPORT_SECONDS, len(model.layers)
+    opening_s = slowdown * (RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus))
+    loading_s = max(opening_s + max(pinning_s, slowdown * GRAPH_LAYER_SECONDS * layers), filling_s) + first_fill_s
+    return loading_s + slowdown * WARM_UP_LAYER_SECONDS * layers + prompt_s
 
 
 def _after(placed: Placement, tokens: int) -> Placement:
