@@ -84,7 +84,7 @@ def disk_busy(nbytes, seconds):
 
 def expected(engine, disk_bytes, prompt, tokens):
     """The planner's speeds for a `reply`."""
-    placed = placement_of(engine.pc.described(), engine.model, engine.settings)
+    placed = placement_of(engine.pc.as_acted(), engine.model, engine.settings)
     speeds = reply_speeds(placed, disk_bytes, prompt, tokens)
     return {
         "expected_decode_tok_s": round(speeds["decode_tok_s"], 1),

@@ -1,5 +1,6 @@
 """The PCs that are acted, and what is timed on each."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from greenroom.hardware.description import Disk, Gpu, Hardware
@@ -44,6 +45,10 @@ class Pc(NamedTuple):
         gpus = (gpu,) * self.cards
         ram = self.ram_gib * GIB, (self.ram_gib - 6) * GIB, self.ram_gb_s
         return Hardware(self.os, gpus, *ram, cores, cores, disk=NVME)
+
+    def as_acted(self):
+        """For predictions: it follows Windows' plan, but does not pay for Windows' launches."""
+        return replace(self.described(), os="linux")
 
 
 LONG = 1024, 4096, 30000

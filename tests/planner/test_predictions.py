@@ -38,7 +38,7 @@ def standard_run(model, cached, **given):
 def acted(name, model, given):
     pc, model = PCS[name], with_mtp_layer(model) if model.name.startswith("Qwen3.8-Flash-Next") else model
     planned = plan(pc.described(), model, given | {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s})
-    return planned, placement_of(pc.described(), model, planned.settings)
+    return planned, placement_of(pc.as_acted(), model, planned.settings)
 
 
 # gpt-oss's and GLM's decode kernels have changed since they were timed. Their prefills and Inkling's were timed on a

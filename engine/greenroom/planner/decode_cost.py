@@ -21,6 +21,7 @@ KERNEL_SECONDS = 3.3e-6  # what each takes beyond its weights
 PDL_KERNEL_SECONDS = 2e-6  # the same with programmatic dependent launch, from compute capability 9 on
 ROW_LAYER_SECONDS = 10e-6  # what each further row adds to a layer's kernels
 GPU_STEP_SECONDS = 0.15e-3  # the host's work between two CUDA graphs
+DRAFT_SECONDS = 0.3e-3  # and what a draft token adds, which it must wait for and embed
 TIER_SECONDS = 0.4e-3  # and the expert tier's, if every layer has misses
 SIZE_CLASS_SECONDS = 0.2e-3  # and its round of swaps for each size of expert
 MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
@@ -204,7 +205,8 @@ class Step:
         kernels_s = token_work.kernels(model) * (1 + drafts / layers) * kernel_s
         weights = token_work.weights(model).dense + model.vocab * model.hidden * model.has_head
         products_s = rates.product_s(part.gpu, dense, weights * dense / (head + body))
-        return products_s + kernels_s + layers * (self.rows - 1) * ROW_LAYER_SECONDS + (1 + drafts) * host_s
+        between_s = (1 + drafts) * host_s + drafts * DRAFT_SECONDS
+        return products_s + kernels_s + layers * (self.rows - 1) * ROW_LAYER_SECONDS + between_s
 
     def _swap_s(self) -> float:
         """The copy time of one swap, on average."""
