@@ -10,7 +10,7 @@ from benchmarks.standin.weights import tensors
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hub.catalogue import find
 from greenroom.planner.cost_model import prompt_tok_s
-from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.planner.forecast import cache_hit_rate_after, decode_tok_s_after
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from tests.planner.test_long_context_and_mtp import FLASH_NEXT, with_mtp_layer
@@ -124,3 +124,26 @@ def test_flash_nexts_rows_on_the_acted_5070_are_predicted_within_15_percent(tmp_
     _, placed = acted("5070", standin(tmp_path, name, None), given)
     assert {n: decode_tok_s_after(placed, 0, n + 128) for n in decodes} == pytest.approx(decodes, rel=0.15)
     assert {n: prompt_tok_s(placed, 0, n) for n in prefills} == pytest.approx(prefills, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "swaps", "hits"),
+    [
+        ("qwen3-30b", 18, 0.819),
+        ("qwen3.6-35b", 32, 0.759),
+        ("gpt-oss-20b", 4, 0.878),
+        ("gpt-oss-120b", 5, 0.551),
+        ("gemma4-26b", 14, 0.84),
+        ("inkling2-mini", 19, 0.799),
+        ("flint", 21, 0.743),
+    ],
+)
+def test_the_hit_rate_with_the_few_swaps_of_the_acted_2060_super_is_predicted(tmp_path, name, swaps, hits):
+    _, placed = acted("2060s", standin(tmp_path, name, None), {"adapt_swaps": swaps, "foresight_slots": 0})
+    assert cache_hit_rate_after(placed, 640) == pytest.approx(hits, abs=0.06)
+
+
+def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path):
+    model = standin(tmp_path, "granite", None)
+    speeds = [decode_tok_s_after(acted(pc, model, {})[1], 0, 640) for pc in ("5070", "2060s")]
+    assert speeds == pytest.approx([777, 504], rel=0.15)
