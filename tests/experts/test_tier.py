@@ -264,6 +264,24 @@ def test_experts_without_a_host_copy_leave_last_run_from_the_file_and_come_back_
     assert tier.allocator.table[vram_only].all()
 
 
+@pytest.mark.parametrize("pcie_frac", [0, 0.5])
+def test_a_cache_that_shrinks_past_its_last_host_copy_goes_on_adapting(mixed, pcie_frac):
+    tier = tier_for(mixed, executor=LateCopies(), expert_cache=36, ram_mode="resident", pcie_frac=pcie_frac)
+    resize(tier, 0.7)
+    tier.refill()
+    allocator = tier.allocator
+    assert (allocator.host_of[allocator.is_cached] == NONE).all()
+    for wanted in LAST, [EXPERTS - 4, EXPERTS - 3], [0, 1]:
+        for _ in range(40):
+            ask(tier, mixed, wanted)
+        assert allocator.is_cached.reshape(LAYERS, EXPERTS)[:, wanted].all()
+    resize(tier, 1)
+    tier.refill()
+    tier.synchronize()
+    assert allocator.table[allocator.host_of == NONE].all()
+    assert_all_is_as_named(mixed, tier)
+
+
 def test_past_the_lock_limit_each_layer_has_the_same_share_pinned(mixed):
     class Gpu(SpoilingSlots):
         reaches_pageable_ram, pinned = False, 0

@@ -28,14 +28,15 @@ class SizeClass:
         on_disk: bool,
         send: Callable[[Lease, bool], None],
     ) -> None:
-        """`fits` marks the experts of this size. With `exchanges`, only one with a host copy may be evicted. With
-        `on_disk`, only one with a host copy or a slot may join in a round, since the disk has no time to spare."""
+        """`fits` marks the experts of this size. With `exchanges`, only one with a host copy may be evicted, unless a
+        shrunk cache has none left. With `on_disk`, only one with a host copy or a slot may join in a round, since the
+        disk has no time to spare."""
         self.slots, self.fits = slots, fits
         self.capacity = len(slots)
         """How many of the slots, from the first on, have memory."""
         self._allocator, self._usage, self._exchanges, self._send = allocator, usage, exchanges, send
         self._on_disk, self._cached_count = on_disk, 0
-        self._cold = self._receivers = self._donors = np.empty(0, np.int64)
+        self._cold = self._last_resort = self._receivers = self._donors = np.empty(0, np.int64)
 
     def fill(self, experts: Integers, is_awaited: bool = True) -> None:
         """Cache these absent experts, as far as there are free slots."""
@@ -71,8 +72,12 @@ class SizeClass:
         may_leave = (allocator.host_of[cached] != NONE) | (not self._exchanges)
         vram_only, cached = cached[~may_leave], cached[may_leave]
         self._cold = cached[usage.coldest(cached, count)]
-        self._receivers = self._donors = cached[:0]
-        if len(vram_only) and len(cached):
+        self._last_resort = self._receivers = self._donors = cached[:0]
+        if not len(cached):
+            # Unless a write-back is in flight, some must leave for the file, or none could ever join.
+            if not self._on_disk and allocator.slot_leases.are_clear(allocator.slot_of[vram_only]).all():
+                self._last_resort = vram_only[usage.coldest(vram_only, count)]
+        elif len(vram_only):
             # Only one that would be among the next victims is written back, since a hotter one may never be evicted.
             due = vram_only[usage.counts[vram_only] * WRITE_BACK_RATIO < usage.counts[self._cold[len(self._cold) // 3]]]
             receivers = due[usage.coldest(due, len(self._cold))]
@@ -91,7 +96,8 @@ class SizeClass:
         """
         allocator, usage = self._allocator, self._usage
         self._evict_coldest(self._cached_count - (self.capacity - reserve))
-        vacancies, cold = max(0, self.capacity - reserve - self._cached_count), self._victims()
+        vacancies = max(0, self.capacity - reserve - self._cached_count)
+        cold = self._victims(is_full=not vacancies)
         may_join = self._at_hand()
         used = used[may_join[used]]
         is_fetched = allocator.slot_of[used] != NONE
@@ -183,7 +189,9 @@ class SizeClass:
         at_hand: NDArray[np.bool_] = self.fits & ((self._allocator.host_of != NONE) | (self._allocator.slot_of != NONE))
         return at_hand
 
-    def _victims(self) -> Integers:
+    def _victims(self, is_full: bool) -> Integers:
+        if is_full and len(self._last_resort):
+            return self._last_resort.compress(self._allocator.is_cached[self._last_resort])
         return self._free_to_leave(self._cold)
 
     def _free_to_leave(self, experts: Integers) -> Integers:
@@ -193,5 +201,5 @@ class SizeClass:
 
     def _evict_coldest(self, count: int) -> None:
         if count > 0:
-            cold = self._victims()
+            cold = self._victims(is_full=True)
             self.evict(cold[self._usage.coldest(cold, count)])
