@@ -52,7 +52,7 @@ def run_bench(
     with progress_output(as_lines) as progress:
         path = obtain_model(best_quantisation(name, progress, overrides), progress)
         progress("Measuring this PC", 0, 0)
-        hardware = probe(path, measure=True)
+        hardware, import_s = probe(path, measure=True), time_imports()  # while Python's files are still in RAM
         opened = open_model(str(path), progress)
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
@@ -74,8 +74,8 @@ def run_bench(
         with progress_output(as_lines) as progress:
             progress(worded("Timing the CPU's experts", model.is_dense), 0, 0)
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
-    timings = _shareable_timings(bench, plain, hardware, timings)
-    drafted = drafted and _shareable_timings(bench, drafting, hardware, drafted)
+    timings = _shareable_timings(bench, plain, hardware, import_s, timings)
+    drafted = drafted and _shareable_timings(bench, drafting, hardware, import_s, drafted)
     # Predictions take the probe's figure, as every plan does. A limit must hold even if the probe was disturbed.
     fastest = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s or 0))
     limit_s = step_limit_s(fastest, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
@@ -114,16 +114,16 @@ def run_bench(
         show(markdown)
 
 
-def _shareable_timings(bench: Bench, plan: Plan, hardware: Hardware, timings: dict[str, Any]) -> dict[str, Any]:
+def _shareable_timings(
+    bench: Bench, plan: Plan, hardware: Hardware, import_s: float, timings: dict[str, Any]
+) -> dict[str, Any]:
     """With the planner's figure for each."""
     settings, disk = plan.settings, plan.disk_bytes
     placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
     timings["predicted"] = forecast.reply_speeds(placed, disk, bench.prompt, bench.reply)
     if settings.spec == 1:
         timings["predicted"]["cache_hit_rate"] = forecast.cache_hit_rate_after(placed, bench.prompt)
-        timings["predicted"]["first_token_s"] = forecast.first_token_s(
-            placed, disk, FIRST_PROMPT_TOKENS, time_imports()
-        )
+        timings["predicted"]["first_token_s"] = forecast.first_token_s(placed, disk, FIRST_PROMPT_TOKENS, import_s)
     if long := timings["long"]:
         long["predicted"] = forecast.reply_speeds(placed, disk, long["prompt_tokens"], bench.reply)
     notices = [_FROM_A_PATH.sub("[a path, and the rest]", notice) for notice in timings["notices"]]
