@@ -1,4 +1,6 @@
+import gc
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,14 @@ def test_a_fault_while_loading_leaves_a_dump_too(fail, monkeypatch):
     monkeypatch.setattr("greenroom.generation.engine.open_backend", raising(EngineFault("No kernel image.")))
     dump = dump_of(fail())
     assert (dump["error"], dump["settings"]["max_context"]) == ("No kernel image.", 40)
+
+
+def test_no_finalizer_can_run_while_the_threads_are_listed(fail, monkeypatch):
+    """That of an old engine's copy thread joins it, which would never end there."""
+    could_collect, frames = [], sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: could_collect.append(gc.isenabled()) or frames())
+    fail()
+    assert could_collect == [False] and gc.isenabled()
 
 
 def raising(error):

@@ -14,6 +14,7 @@ from uuid import uuid4
 
 from greenroom.errors import EngineFault
 from greenroom.files import atomic_write
+from greenroom.gc_pause import gc_paused
 from greenroom.paths import data_home
 
 FORMAT = 1
@@ -74,7 +75,9 @@ def _versions() -> dict[str, str]:
 def _threads() -> list[dict[str, object]]:
     """Python's threads. Those of the CPU thread pool are native, and have no stack here."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    with gc_paused():  # Python 3.11 may collect in this call, under a lock that a thread needs in order to end
+        frames = sys._current_frames()
     return [
         {"name": names.get(ident), "stack": "".join(traceback.format_stack(frame)).splitlines()}
-        for ident, frame in sys._current_frames().items()
+        for ident, frame in frames.items()
     ]
