@@ -74,13 +74,16 @@ def test_other_families_and_layouts(tmp_path, family):
 
 def test_ram_keeps_what_is_asked_for_again(flash):
     model = load(flash[0])
-    with opened(model, ram_mode="disk", ram_cache=room_for(model, 50)) as backend:
-        for _ in range(3):  # what is read may replace what the next layer or token wants
-            decode_logits(backend, model, [7, 8], 1)
-        first = backend.counters.disk_reads
-        for _ in range(5):
-            decode_logits(backend, model, [7, 8], 1)
-        assert backend.counters.disk_reads == first > 0
+
+    def reads_after_each_pass(ahead):
+        with opened(model, ram_mode="disk", ram_cache=room_for(model, 50), foresight_ahead=ahead) as backend:
+            for _ in range(8):
+                decode_logits(backend, model, [7, 8], 1)
+                yield backend.counters.disk_reads
+
+    first, *later = reads_after_each_pass("off")
+    assert first > 0 and later == [first] * 7
+    assert max(reads_after_each_pass("on")) <= 50  # in which pass a wrong guess is read depends on timing
 
 
 def test_the_look_ahead_starts_reads_that_are_then_used(flash):
