@@ -77,13 +77,14 @@ def test_ram_keeps_what_is_asked_for_again(flash):
 
     def reads_after_each_pass(ahead):
         with opened(model, ram_mode="disk", ram_cache=room_for(model, 50), foresight_ahead=ahead) as backend:
-            for _ in range(8):
+            for _ in range(45):
                 decode_logits(backend, model, [7, 8], 1)
                 yield backend.counters.disk_reads
 
     first, *later = reads_after_each_pass("off")
-    assert first > 0 and later == [first] * 7
-    assert max(reads_after_each_pass("on")) <= 50  # in which pass a wrong guess is read depends on timing
+    assert first > 0 and later == [first] * 44
+    first, *later = list(reads_after_each_pass("on"))[-6:]  # on a busy machine its guesses take many passes to be read
+    assert 0 < first <= 50 and later == [first] * 5
 
 
 def test_the_look_ahead_starts_reads_that_are_then_used(flash):
