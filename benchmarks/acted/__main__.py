@@ -128,8 +128,7 @@ def time_plan(partition, file, changes, args):
             "foresight_slots",
             "adapt_swaps",
         )
-        own = {"draft": bool(settings.draft), "expected": (chosen.expected_decode_tok_s, chosen.expected_prompt_tok_s)}
-        say("plan", **own, **{name: getattr(settings, name) for name in shown})
+        say("plan", draft=bool(settings.draft), **{name: getattr(settings, name) for name in shown})
         load_s = round(time.perf_counter() - began, 1)
         reply(engine, WARM_UP, SHORT_PROMPT, 160)
         if runs := [reply(engine, first, SHORT_PROMPT, REPLY) for first in STARTS[: args.replies]]:

@@ -42,7 +42,7 @@ def hit_rate(model: Model, slots: float, adaptive: bool = True) -> float:
         return slots / model.expert_count
     hits = float(np.interp(slots / model.expert_count, *(ADAPTIVE_HITS if adaptive else STATIC_HITS)))
     if adaptive:
-        hits **= 1 + POWER_BY_USED_SHARE * max(0, model.experts_used / model.experts_per_layer - USED_SHARE)
+        hits **= 1 + POWER_BY_USED_SHARE * max(0, _used_share(model) - USED_SHARE)
     return min(hits, slots / lookups(model))
 
 
@@ -53,8 +53,7 @@ def hit_rate_at(model: Model, slots: int, swaps_per_step: Numbers, rows: int, fe
         return static
     hits, rounds = hit_rate(model, slots), np.minimum(swaps_per_step, 1)
     joining = swaps_per_step / lookups(model, rows) + PROMOTED * fetching * rounds
-    used_share = model.experts_used / model.experts_per_layer
-    kept = np.interp(joining * max(1, FEW_MISSES / (1 - hits), used_share / HIGH_USED_SHARE), *FEW_SWAPS)
+    kept = np.interp(joining * max(1, FEW_MISSES / (1 - hits), _used_share(model) / HIGH_USED_SHARE), *FEW_SWAPS)
     misses = (1 - hits * kept) * (1 + STALE_MISSES * min(rows - 1, 3)) * (1 - REUSED * fetching)
     return np.maximum(1 - misses, static)
 
@@ -62,3 +61,7 @@ def hit_rate_at(model: Model, slots: int, swaps_per_step: Numbers, rows: int, fe
 def expected_hit_rate(model: Model, settings: Settings) -> float:
     fetches = settings.device == "cuda" and settings.pcie_frac != 0
     return float(hit_rate_at(model, settings.expert_cache, settings.adapt_swaps / settings.adapt_every, 1, fetches))
+
+
+def _used_share(model: Model) -> float:
+    return model.experts_used / model.experts_per_layer
