@@ -148,7 +148,8 @@ def test_a_competing_process_gets_vram_and_gives_it_back(tmp_path):
                 decode_logits(backend, model, tokens[:8])
                 assert time.monotonic() < began + 30
             print(f"It shrank to {backend.cache_slots} slots in {time.monotonic() - began:.2f} s")
-            assert gpu.spare_vram() > ELASTIC_RESERVE_BYTES
+            with backend.stages[0].elastic.working():  # an idle cache's thread drops the slots before their VRAM
+                assert gpu.spare_vram() > ELASTIC_RESERVE_BYTES
             assert run().tobytes() == before.tobytes()
         eventually(lambda: backend.cache_slots == 110)
         assert run().tobytes() == before.tobytes()
