@@ -10,7 +10,7 @@ from benchmarks.standin.weights import tensors
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hub.catalogue import find
 from greenroom.planner.cost_model import prompt_tok_s
-from greenroom.planner.forecast import cache_hit_rate_after, decode_tok_s_after
+from greenroom.planner.forecast import cache_hit_rate_after, decode_tok_s_after, first_token_s
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
 from tests.planner.test_long_context_and_mtp import FLASH_NEXT, with_mtp_layer
@@ -141,6 +141,33 @@ def test_flash_nexts_rows_on_the_acted_5070_are_predicted_within_15_percent(tmp_
 def test_the_hit_rate_with_the_few_swaps_of_the_acted_2060_super_is_predicted(tmp_path, name, swaps, hits):
     _, placed = acted("2060s", standin(tmp_path, name, None), {"adapt_swaps": swaps, "foresight_slots": 0})
     assert cache_hit_rate_after(placed, 640) == pytest.approx(hits, abs=0.06)
+
+
+# These are from an H100.
+@pytest.mark.parametrize(
+    ("name", "decode"),
+    [
+        ("flash-next", 55.5),
+        ("qwen3-30b", 78.7),
+        ("qwen3.6-35b", 71.1),
+        ("qwen3-next-80b", 54.1),
+        ("gpt-oss-20b", 77.7),
+        ("gpt-oss-120b", 40.9),
+        ("gemma4-26b", 83.1),
+        ("glm-5.3-flash", 41.3),
+        ("inkling2-mini", 41.2),
+        ("flint", 94.9),
+    ],
+)
+def test_a_familys_decode_on_the_acted_2060_super_is_predicted_within_15_percent(tmp_path, name, decode):
+    _, placed = acted("2060s", standin(tmp_path, name, None), {})
+    assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
+
+
+def test_the_time_to_the_first_token_is_predicted_within_15_percent():
+    settings, import_s = plan(H200, FLASH_NEXT, STANDARD_RUN | {"expert_cache": 4900}).settings, 0.44
+    placed = placement_of(H200, FLASH_NEXT, settings)
+    assert import_s + first_token_s(placed, 0, 16, import_s) == pytest.approx(5.4, rel=0.15)
 
 
 def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path):

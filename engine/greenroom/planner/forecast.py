@@ -13,10 +13,10 @@ from greenroom.planner.placement import Part, Placement
 from greenroom.planner.prefill_cost import STAGING_GB_S
 
 # Fitted to the Flash-Next stand-in on data-centre GPUs.
-IMPORT_SECONDS = 0.43  # Python's start and Greenroom's own imports, on the host of these figures
-RUNTIME_SECONDS = 1.5  # importing torch, while RAM is filled
+IMPORT_SECONDS = 0.44  # Python's start and Greenroom's own imports, on the host of these figures
+RUNTIME_SECONDS = 2.0  # importing torch, while RAM is filled
 GPU_SECONDS = 0.2  # opening one
-GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.029, 0.007
+GRAPH_LAYER_SECONDS, WARM_UP_LAYER_SECONDS = 0.039, 0.009
 PIN_GB_S = 29
 FILL_CORE_GB_S = 1.2  # with the page faults of both ends
 FILL_PASSES = 3  # the system zeroes a host copy's pages, and the copy reads and writes

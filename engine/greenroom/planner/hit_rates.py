@@ -19,7 +19,8 @@ STATIC_HITS = (0, 0.06, 0.13, 0.29, 1), (0, 0.17, 0.30, 0.52, 1)
 # Experts that join the cache for each lookup, and the share of those hit rates that is left. From the same replays.
 FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 FEW_MISSES = 0.12  # a cache that misses less needs proportionally fewer swaps
-HIGH_USED_SHARE = 0.03  # and so does a model whose tokens use more of its experts. From the acted RTX 2060 Super
+# So does a model whose tokens use more than this share of its experts, by this power. From the acted RTX 2060 Super.
+HIGH_USED_SHARE, HIGH_USED_POWER = 0.03, 1.5
 PROMOTED = 0.1  # the fetched experts that join the cache besides, with no copy, for each lookup
 REUSED = 0.06  # the share of the misses that the last step's copies serve
 STALE_MISSES = 0.08  # what each of up to 3 draft tokens adds to the misses, as the cache lags by more tokens
@@ -53,7 +54,8 @@ def hit_rate_at(model: Model, slots: int, swaps_per_step: Numbers, rows: int, fe
         return static
     hits, rounds = hit_rate(model, slots), np.minimum(swaps_per_step, 1)
     joining = swaps_per_step / lookups(model, rows) + PROMOTED * fetching * rounds
-    kept = np.interp(joining * max(1, FEW_MISSES / (1 - hits), _used_share(model) / HIGH_USED_SHARE), *FEW_SWAPS)
+    worth = max(1, FEW_MISSES / (1 - hits), (_used_share(model) / HIGH_USED_SHARE) ** HIGH_USED_POWER)
+    kept = np.interp(joining * worth, *FEW_SWAPS)
     misses = (1 - hits * kept) * (1 + STALE_MISSES * min(rows - 1, 3)) * (1 - REUSED * fetching)
     return np.maximum(1 - misses, static)
 
