@@ -1,4 +1,4 @@
-"""The predicted speeds of each family's stand-in, beside those measured on an H200 and on the PCs that it acted."""
+"""The predicted speeds of each family's stand-in, beside those measured on data-centre GPUs and the acted PCs."""
 
 from dataclasses import replace
 
@@ -164,10 +164,12 @@ def test_a_familys_decode_on_the_acted_2060_super_is_predicted_within_15_percent
     assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
 
 
-def test_the_time_to_the_first_token_is_predicted_within_15_percent():
-    settings, import_s = plan(H200, FLASH_NEXT, STANDARD_RUN | {"expert_cache": 4900}).settings, 0.44
-    placed = placement_of(H200, FLASH_NEXT, settings)
-    assert import_s + first_token_s(placed, 0, 16, import_s) == pytest.approx(5.4, rel=0.15)
+@pytest.mark.parametrize(
+    ("slots", "import_s", "opening_to_token_s"), [(4900, 0.44, 4.95), (4900, 0.34, 3.48), (24_576, 0.34, 10.6)]
+)
+def test_the_time_to_the_first_token_is_predicted_within_15_percent(slots, import_s, opening_to_token_s):
+    placed = placement_of(H200, FLASH_NEXT, plan(H200, FLASH_NEXT, STANDARD_RUN | {"expert_cache": slots}).settings)
+    assert first_token_s(placed, 0, 16, import_s) == pytest.approx(opening_to_token_s, rel=0.15)
 
 
 def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path):

@@ -10,7 +10,6 @@ from greenroom.planner.decode_cost import draft_counts, step_s, tokens_per_step
 from greenroom.planner.hit_rates import expected_hit_rate
 from greenroom.planner.memory import attended_bytes, dense_bytes, expert_bytes, mtp_bytes
 from greenroom.planner.placement import Part, Placement
-from greenroom.planner.prefill_cost import STAGING_GB_S
 
 # Fitted to the Flash-Next stand-in on data-centre GPUs.
 IMPORT_SECONDS = 0.44  # Python's start and Greenroom's own imports, on the host of these figures
@@ -22,6 +21,7 @@ FILL_CORE_GB_S = 1.2  # with the page faults of both ends
 FILL_PASSES = 3  # the system zeroes a host copy's pages, and the copy reads and writes
 CPU_SECONDS = 0.1
 MAP_GB_S = 8  # page faults in a file that is in RAM, on a few threads
+MAPPED_COPY_GB_S = 5  # from there to VRAM, through pinned RAM
 
 
 def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float:
@@ -67,7 +67,7 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: flo
     if not settings.gpus:
         return CPU_SECONDS + filling_s + (dense + expert_bytes(model) - disk_bytes) / (MAP_GB_S * 1e9) + prompt_s
     pcie_gb_s = min(part.pcie_gb_s for part in placed.parts)
-    staged_gb_s = min(pcie_gb_s, STAGING_GB_S, MAP_GB_S)
+    staged_gb_s = min(pcie_gb_s, MAPPED_COPY_GB_S)
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
     first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
     slowdown, layers = import_s / IMPORT_SECONDS, len(model.layers)
