@@ -215,6 +215,7 @@ SLOW, FAST, UNREAD = {"decode_tok_s": 50}, {"decode_tok_s": 150}, {"unsupported"
             ["llama.cpp: 50; with a CPU share: 150; FreeToken: 50", "2.00", "no"],
         ),
         ({"llama.cpp": SLOW | {"layers": 9}}, ["llama.cpp: 50 (9 layers); FreeToken: not run", "", ""]),
+        ({"llama.cpp": SLOW | {"machine": "another GPU"}}, ["llama.cpp: 50; FreeToken: not run", "", ""]),
         ({"llama.cpp": SLOW}, ["llama.cpp: 50; FreeToken: not run", "6.00", "unsure"]),
         ({"llama.cpp": SLOW, "freetoken": {"error": "x"}}, ["llama.cpp: 50; FreeToken: failed (x)", "6.00", "unsure"]),
         (

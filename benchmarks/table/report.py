@@ -34,8 +34,8 @@ def cells(row: Row, results: dict[str, dict]) -> list[str]:
 
     ours, ratio, met, predicted = value(row.figure), "", "", ""
     base = max(filter(None, map(value, row.beside)), default=None) if row.beside else row.target
-    cuts = {results[figure.run].get("layers") for figure in (row.figure, *row.beside) if value(figure)}
-    if ours and base and len(cuts) == 1:
+    measured = [results[figure.run] for figure in (row.figure, *row.beside) if value(figure)]
+    if ours and base and len({(result.get("machine"), result.get("layers")) for result in measured}) == 1:
         ratio, wanted = f"{ours / base:.2f}", row.target if row.beside else 1
         if wanted:
             doubts = any(in_doubt(figure, results) for figure in (row.figure, *row.beside))
