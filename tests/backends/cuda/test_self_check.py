@@ -32,7 +32,8 @@ def test_a_sound_gpu_passes_every_trial(builder, tmp_path):
 
 
 @pytest.mark.parametrize("trial", ["decode", "prefill", "cuda_graphs"])
-def test_a_kernel_that_computes_too_little_fails_its_trial(builder, tmp_path, trial):
+def test_a_kernel_that_computes_too_little_fails_its_trial(builder, tmp_path, monkeypatch, trial):
+    monkeypatch.setattr(torch, "empty", torch.zeros)  # or what it leaves out may still be there from an earlier test
     report = last_report(builder, tmp_path, trial, [trial])
     assert (report["step"], report["outcome"]) == (trial, "wrong")
 
