@@ -20,6 +20,7 @@ add_library(greenroom_cpu MODULE
     native/cpu/kernels_avxvnni.c
     native/cpu/kernels_scalar.c
     native/cpu/misses.c
+    native/cpu/ngram.c
     native/cpu/pieces.c
     native/cpu/pool.c
     native/cpu/project.c

@@ -13,7 +13,7 @@
 #define GR_API __attribute__((visibility("default")))
 #endif
 
-enum { GR_ABI = 12 };  // raise it with every change to this header
+enum { GR_ABI = 13 };  // raise it with every change to this header
 enum { GR_SCALAR = 0, GR_AVX2 = 1, GR_AVX512 = 2, GR_AVXVNNI = 4 };
 typedef enum { GR_OK, GR_NO_MEMORY, GR_STALLED, GR_BUSY, GR_BAD_REQUEST, GR_READ_FAILED } gr_status;
 
@@ -24,6 +24,14 @@ GR_API int gr_supported_isas(void);
 // Rows `picks` of a matrix of `rows` rows, as floats. If one has to come from disk, the rest are read ahead.
 GR_API gr_status gr_dequantize(int type, const uint8_t *matrix, int64_t rows, int columns, const int64_t *picks,
                                int64_t count, float *out);
+
+typedef struct {
+    int64_t order, heads, reset_token;
+    int64_t constants[];  // `order` multipliers, then each head's size, then each head's offset
+} gr_ngram_hash;
+
+// The row that each head reads for `count` tokens: [count][heads]. `tokens` begins with the `order - 1` before them.
+GR_API void gr_hash_ngrams(const gr_ngram_hash *hash, const int64_t *tokens, int64_t count, int64_t *rows);
 
 // Copies pieces of (target, source, bytes), whose two ends do not overlap.
 GR_API void gr_copy_pieces(const int64_t (*pieces)[3], int64_t count);

@@ -61,8 +61,7 @@ class Penalties:
     reply: list[int]  # only ever appended to
 
 
-@dataclass(frozen=True)
-class SamplingMetadata:
+class SamplingMetadata(NamedTuple):
     """How to sample each row's next token, by the rules of `generation.sampling`."""
 
     uniforms: abc.Sequence[float]  # a random number in [0, 1) for each row

@@ -1,8 +1,8 @@
 """Turns tokens into a backend's input, reading only the rows that they name from the file."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from greenroom.backends.base import Floats, ModelInput
 from greenroom.kvcache.segments import Prompt
 from greenroom.models.blocks import Model, NgramHash
+from greenroom.native.library import address_of, library
 from greenroom.vision.projector import Tile
 
 
@@ -63,20 +64,8 @@ def _embeddings(model: Model, tokens: Sequence[int], threads: int = 1) -> Floats
 
 def ngram_row_numbers(hashing: NgramHash, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:
     """The row of the n-gram table that each head reads for `tokens[start:stop]`: (tokens, heads)."""
-    reset, reach = hashing.reset_token, len(hashing.multipliers) - 1
-    behind, multipliers, orders, sizes, offsets = _constants(hashing)
-    recent = [reset] * (reach - start) + list(tokens[max(start - reach, 0) : stop])
-    grams = np.array(recent, np.int64)[np.arange(len(recent) - reach)[:, None] + behind]  # each token, then backwards
-    if reset in recent:  # it hides all that came before it
-        grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == reset, 1)] = reset
-    rows: NDArray[np.int64] = np.bitwise_xor.accumulate(grams * multipliers, 1).take(orders, 1) % sizes + offsets
-    return rows
-
-
-@cache
-def _constants(hashing: NgramHash) -> list[NDArray[np.int64]]:
-    """As arrays, which would cost more to make for each step than its hashing does."""
     reach = len(hashing.multipliers) - 1
-    orders = np.arange(1, reach + 1).repeat(len(hashing.head_sizes) // reach)  # how far back each head looks
-    lists = range(reach, -1, -1), hashing.multipliers, orders, hashing.head_sizes, hashing.head_offsets
-    return [np.array(values, np.int64) for values in lists]
+    recent = array("q", [*[hashing.reset_token] * (reach - start), *tokens[max(start - reach, 0) : stop]])
+    rows = np.empty((len(recent) - reach, len(hashing.head_sizes)), np.int64)
+    library().gr_hash_ngrams(hashing.packed, recent.tobytes(), len(rows), address_of(rows))
+    return rows

@@ -1,7 +1,6 @@
 """Continuous batching: requests wait in order, are prefilled one at a time, and share their decode steps."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -63,7 +62,7 @@ class Scheduler:
     def step(self) -> None:
         """A decode step of every running reply, or a layer or step of one prompt. A fault ends only the requests that
         it touches."""
-        for request in [*self._waiting, *(reply.request for reply in self._replies)]:
+        for request in [*self._waiting, *[reply.request for reply in self._replies]]:
             if request.cancel.is_set():
                 self._end(request)
         if self._waiting and self._may_admit():
@@ -72,10 +71,16 @@ class Scheduler:
         if self._replies and (self._owed_to_replies > 0 or not self._prefills) and self._decode():
             self._owed_to_replies = self._owed_to_replies - (perf_counter() - began) if self._prefills else 0
         elif self._prefills:
-            self._prefill(began)
+            first, last = self._prefills[0], self._prefills[-1]
+            # What the cache held for it may have been evicted since it was admitted.
+            prefill = last if first.lets_pass(last.request.prompt, last.uncached) else first
+            try:
+                self._prefill(prefill, began)
+            except BaseException as fault:
+                self._fail(fault, prefill.request)
         elif self._lacks_memory:  # though the longest sequence may always grow: a fault has kept a prefill's memory
-            with self._failing(*self._running or [next(iter(self._waiting))]):
-                raise LastingFault("No request can get the memory to go on. Restart the engine.")
+            stuck = LastingFault("No request can get the memory to go on. Restart the engine.")
+            self._fail(stuck, *self._running or [next(iter(self._waiting))])
 
     def abort(self, request: Request | None = None) -> None:
         """Ends it at once. None stands for all."""
@@ -94,7 +99,7 @@ class Scheduler:
             request = passing
         else:
             return
-        with self._failing(request):
+        try:
             timings = Timings()
             self.check_files()
             if not (sequence := self.cache.begin(request.prompt, request.chat, request.cancel)):
@@ -109,6 +114,8 @@ class Scheduler:
             )
             timings.cached_tokens, timings.prefill_progress = sequence.position, (0, self._prefills[-1].uncached)
             self.counters.prompt_tokens_reused += sequence.position
+        except BaseException as fault:
+            self._fail(fault, request)
 
     def _short_request(self) -> Request | None:
         if len(self._prefills) > 1 or self._passed >= MOST_PASSING:
@@ -122,29 +129,25 @@ class Scheduler:
                 return request
         return None
 
-    def _prefill(self, began: float) -> None:
-        first, last = self._prefills[0], self._prefills[-1]
-        # What the cache held for it may have been evicted since it was admitted.
-        prefill = last if first.lets_pass(last.request.prompt, last.uncached) else first
-        with self._failing(prefill.request):
-            try:
-                next(prefill.turns)
-            except StopIteration as end:
-                output: StepOutput | None = end.value
-            else:
-                if self._replies:
-                    if self._owed_after(began) > 0:
-                        self.backend.synchronize()  # or the step would be charged for the layer that is still running
-                    self._owed_to_replies = self._owed_after(began)
-                return
+    def _prefill(self, prefill: PrefillLoop, began: float) -> None:
+        try:
+            next(prefill.turns)
+        except StopIteration as end:
+            output: StepOutput | None = end.value
+        else:
             if self._replies:
+                if self._owed_after(began) > 0:
+                    self.backend.synchronize()  # or the step would be charged for the layer that is still running
                 self._owed_to_replies = self._owed_after(began)
-            self._prefills.remove(prefill)
-            self._note_room()
-            if output:
-                self._begin_reply(prefill, output)
-            else:
-                self._end(prefill.request)
+            return
+        if self._replies:
+            self._owed_to_replies = self._owed_after(began)
+        self._prefills.remove(prefill)
+        self._note_room()
+        if output:
+            self._begin_reply(prefill, output)
+        else:
+            self._end(prefill.request)
 
     def _owed_after(self, began: float) -> float:
         return self._owed_to_replies + (perf_counter() - began) * DECODE_SHARE / (1 - DECODE_SHARE)
@@ -166,20 +169,23 @@ class Scheduler:
         began, is_alone, batch = perf_counter(), len(self._running) == 1, self._batch()
         if not batch:
             return False
-        outputs: list[StepOutput] = []
-        with self._failing(*(reply.request for reply in batch)):
-            results = self.backend.decode(steps := list(batch.values()))
+        try:
+            outputs = self.backend.decode(steps := list(batch.values()))
             self.check_files()
             if self._policy:
                 self._policy.record_step(steps[0].inputs.rows, perf_counter() - began if is_alone else None)
-            outputs = results
-        for reply, output in zip(batch, outputs, strict=False):
-            with self._failing(reply.request):
+        except BaseException as fault:
+            self._fail(fault, *(reply.request for reply in batch))
+            return True
+        for reply, output in zip(batch, outputs, strict=True):
+            try:
                 count = reply.accept(output)
                 if timings := reply.request.timings:
                     timings.count_tokens(count)
                 if not reply.left:
                     self._end(reply.request)
+            except BaseException as fault:
+                self._fail(fault, reply.request)
         return True
 
     def _batch(self) -> dict[Decoding, StepInput[Sequence]]:
@@ -187,25 +193,23 @@ class Scheduler:
         batch, rows, replies = {}, MAX_STEP_ROWS, list(self._replies)
         for number, reply in enumerate(replies):
             most = min(rows // (len(replies) - number), self.settings.spec or MAX_STEP_ROWS, reply.left)
-            with self._failing(reply.request):
+            try:
                 reply.is_paused = not self.cache.allocate(reply.sequence, reply.sequence.position + most)
                 if reply.is_paused:
                     self._lacks_memory = True
                 else:
                     batch[reply] = reply.propose(most)
                     rows -= batch[reply].inputs.rows
+            except BaseException as fault:
+                self._fail(fault, reply.request)
         return batch
 
-    @contextmanager
-    def _failing(self, *requests: Request) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as fault:
-            error = self.explained(fault) if isinstance(fault, Exception) else fault
-            for request in requests:
-                self._end(request, error)
-            if not isinstance(fault, Exception):
-                raise
+    def _fail(self, fault: BaseException, *requests: Request) -> None:
+        error = self.explained(fault) if isinstance(fault, Exception) else fault
+        for request in requests:
+            self._end(request, error)
+        if not isinstance(fault, Exception):
+            raise fault
 
     def _end(self, request: Request, error: BaseException | None = None) -> None:
         if request.is_done:

@@ -152,6 +152,12 @@ class NgramHash:
     head_offsets: tuple[int, ...]
     reset_token: int
 
+    @cached_property
+    def packed(self) -> bytes:
+        """As greenroom.h's gr_ngram_hash."""
+        counts = len(self.multipliers), len(self.head_sizes), self.reset_token
+        return np.array([*counts, *self.multipliers, *self.head_sizes, *self.head_offsets], np.int64).tobytes()
+
 
 @dataclass(frozen=True, eq=False)
 class Ngram:
@@ -397,7 +403,7 @@ class Model:
     def ngram(self) -> Ngram | None:
         return next((layer.ngram for layer in self.layers if layer.ngram), None)
 
-    @property
+    @cached_property
     def layer_embeddings(self) -> LayerEmbeddings | None:
         return first.embeddings if (first := self.layers[0].input) else None
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from greenroom.native.library import library
+from greenroom.native.library import address_of, library
 from greenroom.weights.types import Tensor
 
 _VALUES_A_THREAD = 2**19  # at least: about a millisecond's work
@@ -27,5 +27,5 @@ def dequantize_rows(tensor: Tensor, rows: ArrayLike, threads: int = 1) -> NDArra
 def _fill(tensor: Tensor, picks: NDArray[np.int64], out: NDArray[np.float32]) -> None:
     total = tensor.data.size // tensor.row_bytes
     matrix = tensor.type.id, tensor.address, total, tensor.columns
-    if library().gr_dequantize(*matrix, picks.tobytes(), picks.size, out.ctypes.data):
+    if library().gr_dequantize(*matrix, picks.tobytes(), picks.size, address_of(out)):
         raise IndexError(f"{tensor.name} has rows 0 to {total - 1}, not {picks.min()} to {picks.max()}")

@@ -11,10 +11,11 @@ from typing import Any
 from greenroom.errors import EngineFault, UserError
 from greenroom.installation import from_checkout, reinstall_remedy
 
-ABI = 12
+ABI = 13
 FILE_NAME = "greenroom_cpu.dll" if sys.platform == "win32" else "greenroom_cpu.so"
 
 _REBUILD = "In Greenroom's source folder, run `python installer/bootstrap.py` to build it."
+_NO_BYTES = ctypes.c_char * 0
 _FAULTS = {
     1: "The CPU pool ran out of memory. Close other programs, or lower --prefill.",
     2: "The CPU pool stalled: a thread did not finish its work. Check the disk that holds the model, and free RAM.",
@@ -27,6 +28,7 @@ _FAULTS = {
 _SIGNATURES = {
     "gr_supported_isas": (c_int,),
     "gr_dequantize": (c_int, c_int, c_void_p, c_int64, c_int, c_void_p, c_int64, c_void_p),
+    "gr_hash_ngrams": (None, c_void_p, c_void_p, c_int64, c_void_p),
     "gr_copy_pieces": (None, c_void_p, c_int64),
     "gr_compare_pieces": (None, c_void_p, c_int64, c_void_p),
     "gr_queue_copies": (c_int, c_void_p, c_void_p, c_int, c_void_p),
@@ -99,6 +101,11 @@ def load_library(folders: Iterable[Path]) -> ctypes.CDLL:
     except (OSError, AttributeError) as error:
         raise UserError(f"The CPU library {path} cannot be loaded ({error}). {remedy}") from error
     return loaded
+
+
+def address_of(array: Any) -> int:
+    """Of a writable array without gaps. `array.ctypes.data` takes three times as long, which a decode step notices."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 def converted_call(function: Any, arguments: Iterable[object]) -> tuple[Callable[..., int], list[object]]:

@@ -80,7 +80,7 @@ class Tensor:
         """A matrix's output width. A vector is one row, and a stack of experts counts one expert's rows."""
         return self.shape[-2] if len(self.shape) > 1 else 1
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return self.type.bytes_for(self.columns)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from greenroom.backends.base import DraftToken, Encoding, Floats, ModelInput, Prefilling, StepInput, StepOutput
-from greenroom.backends.cuda.decoder import LastDecoder, Part, decode
+from greenroom.backends.cuda.decoder import LastDecoder, Part, run_step
 from greenroom.backends.cuda.gpu import Gpu
 from greenroom.backends.cuda.ops import Residual
 from greenroom.backends.cuda.pipeline import Pipeline
@@ -91,6 +91,9 @@ class CudaBackend:
                 cleanup.callback(state.memory.close)
             for before, stage, first in zip([None, *self.stages], self.stages, placements, strict=False):
                 stage.load_experts(first, before.outbox if before else None, cleanup, progress)
+            *self._earlier_decoders, last = (stage.decoder for stage in self.stages)
+            assert isinstance(last, LastDecoder)
+            self._last_decoder = last
             self._pipeline = Pipeline(self.stages, min(settings.prefill, settings.max_context))
             cleanup.callback(self._pipeline.close)
             self._free, self._parallel = states[::-1], settings.parallel
@@ -159,13 +162,15 @@ class CudaBackend:
             parts.append(Part(sequence.state, range(row, row := row + inputs.rows), inputs, sampling))
         if not 1 <= row <= MAX_STEP_ROWS:
             raise ValueError(f"A step cannot have {row} rows")
-        with ExitStack() as working:
+        with ExitStack() as locks:
             for stage in self.stages:
-                working.enter_context(stage.elastic.working())
-                if stage.tier.is_frozen:  # a prefill may still be copying experts into the cache
-                    stage.gpu.synchronize()
-                stage.elastic.follow()
-            outputs = decode([stage.decoder for stage in self.stages[:-1]], self._last_decoder, parts)
+                locks.enter_context(stage.elastic.lock)
+                if stage.tier.is_frozen or stage.elastic.is_due:
+                    with stage.gpu.working():
+                        stage.gpu.synchronize()  # a prefill may still be copying experts into the cache
+                        stage.elastic.follow()
+            run_step(self._earlier_decoders, self._last_decoder, parts)
+        outputs = self._last_decoder.outputs(parts)
         for step in batch:
             step.sequence.end_step(step.inputs.rows)
         return outputs
@@ -190,12 +195,6 @@ class CudaBackend:
     def close(self) -> None:
         self._cleanup.close()
 
-    @property
-    def _last_decoder(self) -> LastDecoder:
-        decoder = self.stages[-1].decoder
-        assert isinstance(decoder, LastDecoder)
-        return decoder
-
     def _head(self, last_row: Residual) -> Floats:
         with self.stages[-1].elastic.working():
             return self._last_decoder.head(last_row)
@@ -217,8 +216,10 @@ class CudaBackend:
 
 
 def _prepare(sequence: CudaSequence, inputs: ModelInput) -> None:
-    if not (sequence.is_closed or sequence.reserve(inputs.position + inputs.rows)):
-        raise ValueError("Other sequences hold the VRAM that this pass needs")
-    if not sequence.is_closed:
-        for part in sequence.state.stages:
-            part.shift_rope(sequence.prompt.rope_shifts)
+    if sequence.is_closed:
+        return
+    stop = inputs.position + inputs.rows
+    for part in sequence.state.stages:
+        if stop > part.tokens and not sequence.reserve(stop):
+            raise ValueError("Other sequences hold the VRAM that this pass needs")
+        part.shift_rope(sequence.prompt.rope_shifts)

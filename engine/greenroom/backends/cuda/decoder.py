@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,30 +48,36 @@ class _Step:
         self.parts, self.rows = parts, parts[-1].rows.stop
         self.places = [part.state.begin_step(part.inputs, part.rows.start) for part in parts]
         self.running: deque[Decoder] = deque()  # launched and not yet awaited. The CPU pool serves the first
-        self.has_grammar = any(part.sampling and part.sampling.fill_masks for part in parts)
+
+    @property
+    def has_grammar(self) -> bool:
+        return any(part.sampling and part.sampling.fill_masks for part in self.parts)
 
 
 class _PoolLate(Exception):
     """The step went on without the CPU thread pool's answer."""
 
 
-def decode(earlier: Sequence["Decoder"], last: "LastDecoder", parts: Sequence[Part]) -> list[StepOutput]:
+def run_step(earlier: Sequence["Decoder"], last: "LastDecoder", parts: Sequence[Part]) -> None:
     """Queues every stage at once, each behind the event of the one before, and ends them in the same order. So a
-    stage's round hides behind the next stage.
+    stage's round hides behind the next stage. The head is still running when this returns.
 
     A kernel cannot wait long for the CPU. But a step changes nothing that running it again would not.
     """
     for _ in range(POOL_TRIES):
-        step = _Step(parts)
-        with suppress(_PoolLate):
+        step, begun = _Step(parts), deque[ExitStack]()
+        try:
             with ExitStack() as stack:
-                last_stack, *own_stacks = (stack.enter_context(ExitStack()) for _ in range(len(earlier) + 1))
-                for decoder, own in zip(earlier, reversed(own_stacks), strict=True):
+                for decoder in earlier:
+                    begun.append(own := stack.enter_context(ExitStack()))
                     own.callback(decoder.start_copies)
                     own.enter_context(decoder.step(step))
-                last_stack.enter_context(last.step(step))
-            return last.outputs(step)
-        last.await_head()  # it may still read what the next try writes
+                with last.step(step):
+                    for own in begun:
+                        own.close()
+            return
+        except _PoolLate:
+            last.await_head()  # it may still read what the next try writes
     raise EngineFault(
         f"The CPU took more than 1.5 s over one layer's experts, {POOL_TRIES} times in a row. "
         "Close programs that keep the CPU or the disk busy, and try again."
@@ -93,6 +100,7 @@ class Decoder:
         self._embeddings = gpu.shared((MAX_STEP_ROWS, model.hidden), np.float32)
         self._table_rows = gpu.shared((MAX_STEP_ROWS, model.table_width), np.float32)
         self._layers_end: Any = None
+        self._busy_ns = 0  # the CPU thread pool's total after the last step
         self._has_stalled = False  # in the last step
         self._graphs: dict[object, list[Callable[[], None]]] = {}  # by part of a step or draft, in order of replay
 
@@ -111,17 +119,12 @@ class Decoder:
         """Entering launches this stage's part, and leaving waits for its layers."""
         for part, places in zip(step.parts, step.places, strict=True):
             self._load(part, places)
-        busy_before = self._service.busy_ns
 
         def launch() -> None:
             with self._gpu.working():
                 self._launch(step)
 
-        def finish() -> None:
-            self._finish(step)
-            self._tier.dispatch.pool_ns = self._service.busy_ns - busy_before
-
-        return self._tier.step(step.rows, launch, finish)
+        return self._tier.step(step.rows, launch, partial(self._finish, step))
 
     def start_copies(self) -> None:
         """Those of the round that has just ended. This stage's PCIe link is idle during later stages and drafts."""
@@ -138,7 +141,7 @@ class Decoder:
             self._table_rows[own] = inputs.table_rows
 
     def _launch(self, step: _Step) -> None:
-        self._layers_end, self._has_stalled = None, False
+        self._has_stalled = False
         if step.running:
             self._gpu.await_mark(step.running[-1]._layers_end)
         else:
@@ -165,10 +168,13 @@ class Decoder:
     def _await_layers(self) -> None:
         try:
             with self._gpu.working():
-                self._gpu.synchronize(self._layers_end)
+                layers_end, self._layers_end = self._layers_end, None  # destroying it must not delay the next launch
+                self._gpu.synchronize(layers_end)
                 self._has_stalled = self._dispatch.take_stall()
         finally:
             self._service.rest()
+            before, self._busy_ns = self._busy_ns, self._service.busy_ns
+            self._tier.dispatch.pool_ns = self._busy_ns - before
 
     def _replay(self, *kind: object) -> None:
         for graph in self._graphs[kind]:
@@ -223,10 +229,12 @@ class LastDecoder(Decoder):
         self._served: list[int] = []  # the rows of each part that the sampler took
         self._head_end: Any = None
 
-    def outputs(self, step: _Step) -> list[StepOutput]:
+    def outputs(self, parts: Sequence[Part]) -> list[StepOutput]:
+        """Waits for the head as late as it can: from then on the GPU is idle."""
+        sampler = self._sampler
+        served = [(sampler.logits(part.rows), part.rows, n) for part, n in zip(parts, self._served, strict=True)]
         self._gpu.synchronize(self._head_end)
-        sampler, served = self._sampler, zip(step.parts, self._served, strict=True)
-        return [StepOutput(sampler.logits(part.rows), sampler.tokens(part.rows, count)) for part, count in served]
+        return [StepOutput(logits, sampler.tokens(rows, count)) for logits, rows, count in served]
 
     def await_head(self) -> None:
         with self._gpu.working():

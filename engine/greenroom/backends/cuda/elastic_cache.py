@@ -46,7 +46,9 @@ class ElasticCache:
         self._lent, self._shrunk_at = 0, -HEADROOM_S
         self.is_due = False
         """Whether the cache should `follow` the budget."""
-        self._lock, self._closing = RLock(), Event()
+        self.lock = RLock()
+        """Held for any use of the tier."""
+        self._closing = Event()
         self._watcher = Thread(target=self._watch, name="vram-budget", daemon=True)
 
     def start(self) -> None:
@@ -55,8 +57,7 @@ class ElasticCache:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Surrounds any use of the tier."""
-        with self._lock, self._gpu.working():
+        with self.lock, self._gpu.working():
             yield
 
     def follow(self) -> None:
@@ -163,9 +164,9 @@ class ElasticCache:
         while not self._closing.wait(POLL_S):
             if self._pressing_spare():
                 self.is_due = True
-                if not self._tier.is_frozen and self._lock.acquire(blocking=False):
+                if not self._tier.is_frozen and self.lock.acquire(blocking=False):
                     try:
                         with suppress(EngineFault, UserError), self._gpu.working():  # the next step meets it again
                             self.follow()
                     finally:
-                        self._lock.release()
+                        self.lock.release()

@@ -12,4 +12,8 @@ OUT_OF_VRAM = (
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    return cuda_probe.checked(result, lambda name: LastingFault(f"CUDA reported {name}. Restart the engine."))
+    return cuda_probe.checked(result, _fault)
+
+
+def _fault(name: str) -> LastingFault:
+    return LastingFault(f"CUDA reported {name}. Restart the engine.")
