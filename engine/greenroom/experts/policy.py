@@ -3,6 +3,7 @@
 The constants were chosen on replays of Granite's routing and the stand-in's. benchmarks/replay_tier.py judges them.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -82,11 +83,10 @@ class DecayedLfu:
         experts = slice(first_layer * self._per_layer, (first_layer + layers) * self._per_layer)
         self.age(tokens * rounds_per_token, experts)
         parts, starts = self._parts[:, experts], np.arange(layers)[:, None, None] * self._per_layer
-        left = self._decays ** (np.arange(tokens)[::-1] * rounds_per_token)  # (parts, tokens): what is left of a use
-        for part, weight, shares in zip(parts, _WEIGHTS, left, strict=True):
-            first = np.count_nonzero(shares < _NEGLIGIBLE)
-            recent = routed[:, first:] + starts
-            by_use = np.broadcast_to(weight * shares[first:, None], recent.shape)
+        for part, weight, decay in zip(parts, _WEIGHTS, self._decays.ravel().tolist(), strict=True):
+            left = _left_of_uses(decay, tokens, rounds_per_token)
+            recent = routed[:, tokens - len(left) :] + starts
+            by_use = np.broadcast_to(weight * left[:, None], recent.shape)
             part += np.bincount(recent.ravel(), by_use.ravel(), len(part))
         parts.sum(axis=0, out=self.counts[experts])
 
@@ -130,6 +130,13 @@ class DecayedLfu:
         victims = self.coldest(cached, max(0, len(order) - vacancies))
         wins = int(np.count_nonzero(bids[order[vacancies:][: len(victims)]] > self.counts[cached[victims]]))
         return victims[:wins], incoming[order[: vacancies + wins]]
+
+
+@lru_cache(8)
+def _left_of_uses(decay: float, tokens: int, rounds_per_token: float) -> NDArray[np.float64]:
+    """For a prompt's last tokens, as far back as it is not negligible. Every layer asks for the same."""
+    left: NDArray[np.float64] = decay ** (np.arange(tokens)[::-1] * rounds_per_token)
+    return left[left >= _NEGLIGIBLE]
 
 
 def _lowest(values: Floats, count: int) -> Integers:
