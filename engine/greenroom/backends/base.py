@@ -2,7 +2,7 @@
 
 from collections import abc
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 OwnSequence = TypeVar("OwnSequence", bound=Sequence)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ModelInput:
     """Consecutive tokens, already embedded. The caller keeps `position + rows` within `max_context`."""
 
@@ -30,14 +30,12 @@ class ModelInput:
     table_rows: Floats | None  # (rows, `Model.table_width`), unless that is 0
     ahead: NDArray[np.int32] | None = None
     """(rows,): how many later rows each sees in bidirectional attention. Only a prefill has any, within each chunk."""
+    rows: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.rows = len(self.embeddings)
         if self.ahead is not None and self.ahead[-1]:  # the kernels trust this
             raise ValueError("A pass cannot end inside an image whose tokens see each other")
-
-    @property
-    def rows(self) -> int:
-        return len(self.embeddings)
 
     def chunks(self, rows: int) -> list["ModelInput"]:
         """Of at most `rows` tokens each."""

@@ -162,14 +162,7 @@ class CudaBackend:
             parts.append(Part(sequence.state, range(row, row := row + inputs.rows), inputs, sampling))
         if not 1 <= row <= MAX_STEP_ROWS:
             raise ValueError(f"A step cannot have {row} rows")
-        with ExitStack() as locks:
-            for stage in self.stages:
-                locks.enter_context(stage.elastic.lock)
-                if stage.tier.is_frozen or stage.elastic.is_due:
-                    with stage.gpu.working():
-                        stage.gpu.synchronize()  # a prefill may still be copying experts into the cache
-                        stage.elastic.follow()
-            run_step(self._earlier_decoders, self._last_decoder, parts)
+        self._run_locked(self.stages, parts)
         outputs = self._last_decoder.outputs(parts)
         for step in batch:
             step.sequence.end_step(step.inputs.rows)
@@ -194,6 +187,19 @@ class CudaBackend:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _run_locked(self, unlocked: list[CudaStage], parts: list[Part]) -> None:
+        """Takes each stage's lock, and runs the step."""
+        stage, *later = unlocked
+        with stage.elastic.lock:
+            if stage.tier.is_frozen or stage.elastic.is_due:
+                with stage.gpu.working():
+                    stage.gpu.synchronize()  # a prefill may still be copying experts into the cache
+                    stage.elastic.follow()
+            if later:
+                self._run_locked(later, parts)
+            else:
+                run_step(self._earlier_decoders, self._last_decoder, parts)
 
     def _head(self, last_row: Residual) -> Floats:
         with self.stages[-1].elastic.working():

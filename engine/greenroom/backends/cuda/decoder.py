@@ -1,6 +1,5 @@
 """Runs decode steps and drafts as CUDA graphs, from the embeddings in mapped RAM to the tokens in mapped RAM."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -47,7 +46,7 @@ class _Step:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts, self.rows = parts, parts[-1].rows.stop
         self.places = [part.state.begin_step(part.inputs, part.rows.start) for part in parts]
-        self.running: deque[Decoder] = deque()  # launched and not yet awaited. The CPU pool serves the first
+        self.running: list[Decoder] = []  # launched and not yet awaited. The CPU pool serves the first
 
     @property
     def has_grammar(self) -> bool:
@@ -59,29 +58,36 @@ class _PoolLate(Exception):
 
 
 def run_step(earlier: Sequence["Decoder"], last: "LastDecoder", parts: Sequence[Part]) -> None:
-    """Queues every stage at once, each behind the event of the one before, and ends them in the same order. So a
-    stage's round hides behind the next stage. The head is still running when this returns.
+    """The head is still running when this returns.
 
     A kernel cannot wait long for the CPU. But a step changes nothing that running it again would not.
     """
     for _ in range(POOL_TRIES):
-        step, begun = _Step(parts), deque[ExitStack]()
+        step = _Step(parts)
         try:
-            with ExitStack() as stack:
-                for decoder in earlier:
-                    begun.append(own := stack.enter_context(ExitStack()))
-                    own.callback(decoder.start_copies)
-                    own.enter_context(decoder.step(step))
-                with last.step(step):
-                    for own in begun:
-                        own.close()
-            return
+            if earlier:
+                return _run_stages(earlier, last, step)
+            with last.step(step):
+                return
         except _PoolLate:
             last.await_head()  # it may still read what the next try writes
     raise EngineFault(
         f"The CPU took more than 1.5 s over one layer's experts, {POOL_TRIES} times in a row. "
         "Close programs that keep the CPU or the disk busy, and try again."
     )
+
+
+def _run_stages(earlier: Sequence["Decoder"], last: "LastDecoder", step: _Step) -> None:
+    """Queues every stage at once, each behind the event of the one before, and ends them in the same order. So a
+    stage's round hides behind the next stage."""
+    with ExitStack() as stack:
+        begun = [stack.enter_context(ExitStack()) for _ in earlier]
+        for decoder, own in zip(earlier, begun, strict=True):
+            own.callback(decoder.start_copies)
+            own.enter_context(decoder.step(step))
+        with last.step(step):
+            for own in begun:
+                own.close()
 
 
 class Decoder:
@@ -154,7 +160,7 @@ class Decoder:
         """The pool goes on to the next stage while that runs its first mixer."""
         while self in step.running:
             try:
-                step.running.popleft()._await_layers()
+                step.running.pop(0)._await_layers()
             finally:
                 if step.running:
                     step.running[0]._watch()
