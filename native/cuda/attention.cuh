@@ -156,19 +156,33 @@ __global__ void __launch_bounds__(32)
     constexpr int QUADS = H::SIZE / 8;
     int team = blockIdx.y / Softmax::PARTS, kv_head = team / TEAMS, part = blockIdx.y % Softmax::PARTS;
     int g = threadIdx.x / 4, t = threadIdx.x % 4, split = blockIdx.x, row = blockIdx.z;
-    await_inputs();
     Place place = places[row];
     KvCache cache = caches.of(places, place);
     Visible<H, SPLITS> visible(place.position_of(row));
     int begin = split * visible.span, end = min(begin + visible.span, visible.count);
-    if (begin >= end) return;
     selected += (int64_t)row * H::KEPT_BLOCKS;
     int keys = kv_head * QUADS, values = keys + !H::LATENT * H::KV_HEADS * QUADS + part * Softmax::WIDTH / 8;
+    // A step has too few warps to hide the latency of VRAM. Half of the lanes ask for keys, and half for values.
+    auto prefetch_turn = [&](int first) {
+        constexpr int OCTET_BYTES = H::INT8 ? 8 : 16;
+        if (H::STREAMED || !places.by_row || first >= end) return;
+        const uint8_t *record = record_of<H>(cache, visible.token(first + threadIdx.x % KEYS_AT_ONCE, selected));
+        bool has_key = threadIdx.x < KEYS_AT_ONCE;
+        GR_UNROLL for (int octet = 0; octet < QUADS; octet += 64 / OCTET_BYTES) {
+            const uint8_t *line = record + ((has_key ? keys : values) + octet) * OCTET_BYTES;
+            if (has_key || 8 * octet < Softmax::WIDTH) prefetch_line(line);
+        }
+    };
+    if (H::INDEX_HEADS) await_inputs();  // only then is it known which tokens
+    prefetch_turn(begin), prefetch_turn(begin + KEYS_AT_ONCE);
+    if (!H::INDEX_HEADS) await_inputs();
+    if (begin >= end) return;
     int64_t head[2];  // over all rows
     GR_UNROLL for (int h = 0; h < 2; h++) head[h] = (int64_t)row * H::HEADS + team * GROUP + min(g + 8 * h, GROUP - 1);
 
     Softmax softmax;
     for (int first = begin; first < end; first += KEYS_AT_ONCE) {
+        prefetch_turn(first + 2 * KEYS_AT_ONCE);
         const uint8_t *key[2], *value[4];
         GR_UNROLL for (int i = 0; i < 2; i++) key[i] = record_of<H>(cache, visible.token(first + 8 * i + g, selected));
         GR_UNROLL for (int i = 0; i < 4; i++) value[i] = record_of<H>(cache, visible.token(first + own_key(i), selected));
@@ -250,30 +264,31 @@ __global__ void __launch_bounds__(2 * ATTEND_LINES, 2)
     GR_UNROLL for (int h = 0; h < 2; h++) softmax.store(h, own_line + 8 * h <= last_line ? head[h] : -1, part, spans);
 }
 
-// Joins a head's spans and its sink, and applies its gate. A thread a dimension. Grid: (HEADS, rows).
+// Joins a head's spans and its sink, and applies its gate. A thread a dimension.
+// Grid: (HEADS, rows, enough for SIZE).
 template <class H, int SPLITS>
 __global__ void __launch_bounds__(H::SIZE) join_spans(const float *partials, const float2 *totals, const float *query,
                                                       Places places, Activation out, const float *sinks) {
     __shared__ float shares[SPLITS];
     int64_t head = (int64_t)blockIdx.y * H::HEADS + blockIdx.x;
-    await_inputs();
     Visible<H, SPLITS> visible(places[blockIdx.y].position_of(blockIdx.y));
     int spans = ceil_div(visible.count, visible.span), lane = threadIdx.x % 32;
-    float gate = H::GATED ? sigmoid(query[head * H::QUERY_STRIDE + H::SIZE + threadIdx.x]) : 1.0f;
-    totals += head * SPLITS;
-    float parts[SPLITS];
-    GR_UNROLL for (int span = 0; span < SPLITS; span++) {
-        parts[span] = span < spans ? partials[(head * SPLITS + span) * H::SIZE + threadIdx.x] : 0.0f;
-    }
-
+    int dimension = blockIdx.z * blockDim.x + threadIdx.x;
+    await_inputs();
     float2 mine[ceil_div(SPLITS, 32)];
+    GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) {
+        mine[i] = totals[head * SPLITS + min(32 * i + lane, spans - 1)];
+    }
+    float gate_logit = H::GATED ? query[head * H::QUERY_STRIDE + H::SIZE + dimension] : 0.0f, parts[SPLITS];
+    GR_UNROLL for (int span = 0; span < SPLITS; span++) {
+        parts[span] = span < spans ? partials[(head * SPLITS + span) * H::SIZE + dimension] : 0.0f;
+    }
+    finish_loading();
+
     float highest = UNSEEN, total = 0.0f, sum = 0.0f;
     const float *sink = H::DISTANCES ? query + head * H::QUERY_STRIDE + 2 * H::SIZE + GR_RELATIVE : sinks + blockIdx.x;
     if constexpr (H::SINKS) highest = fmaxf(highest, *sink);
-    GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) {
-        mine[i] = totals[min(32 * i + lane, spans - 1)];
-        highest = fmaxf(highest, mine[i].x);
-    }
+    GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) highest = fmaxf(highest, mine[i].x);
     GR_UNROLL for (int step = 16; step; step /= 2) highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, step));
     GR_UNROLL for (int i = 0; i < ceil_div(SPLITS, 32); i++) {
         if (32 * i + lane >= spans) continue;
@@ -285,5 +300,6 @@ __global__ void __launch_bounds__(H::SIZE) join_spans(const float *partials, con
     if constexpr (H::SINKS) total += expf(*sink - highest);
     __syncthreads();
     GR_UNROLL for (int span = 0; span < SPLITS; span++) sum = span < spans ? fmaf(shares[span], parts[span], sum) : sum;
-    store_activation(out, head * H::SIZE + threadIdx.x, __fdividef(sum, total) * gate);
+    float gate = H::GATED ? sigmoid(gate_logit) : 1.0f;
+    store_activation(out, head * H::SIZE + dimension, __fdividef(sum, total) * gate);
 }

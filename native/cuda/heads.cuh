@@ -100,6 +100,17 @@ GR_FN void pool_block_key(const float *raw, const HeadWeights &weights, const Kv
     }
 }
 
+// The other layers have pushed them out of L2 since the last step, and each would be waited for in turn.
+template <class H>
+GR_FN void prefetch_weights(const HeadWeights &weights) {
+    auto ask_for = [](const float *vector, int size) {
+        if (vector && 16 * threadIdx.x < size) prefetch_line(vector + 16 * threadIdx.x);
+    };
+    ask_for(weights.query_norm, H::SIZE), ask_for(weights.key_norm, H::SIZE);
+    ask_for(weights.index_query_norm, H::INDEX_SIZE), ask_for(weights.index_key_norm, H::INDEX_SIZE);
+    ask_for(weights.frequencies, H::ROPE_DIMS / 2);
+}
+
 // A warp a head. Grid: (query heads, KV heads, and with an indexer its query heads and one for its key; rows).
 // Without `in.query` it only fills the caches, and the grid leaves out both kinds of query head.
 template <class H>
@@ -108,10 +119,11 @@ __global__ void __launch_bounds__(32)
                   uint16_t *queries, uint16_t *index_queries) {
     constexpr int SIZE = H::SIZE;
     __shared__ float head[SIZE > H::INDEX_SIZE ? SIZE : H::INDEX_SIZE];
-    await_inputs();
     Place place = places[blockIdx.y];
     KvCache cache = caches.of(places, place);
     int lane = threadIdx.x, task = blockIdx.x, position = place.position_of(blockIdx.y);
+    if (places.by_row) prefetch_weights<H>(weights);
+    await_inputs();
     int64_t row = blockIdx.y;
     if (!in.query) task += H::HEADS + (task < H::KV_HEADS ? 0 : H::INDEX_HEADS);
     if (task < H::HEADS + H::KV_HEADS) {

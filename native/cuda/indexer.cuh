@@ -14,13 +14,13 @@ __global__ void __launch_bounds__(SCORE_THREADS)
     score_blocks(const uint4 *queries, const uint4 *block_keys, Places places, int first_row, int end_row,
                  uint32_t *scores, int stride, const float *whole_queries) {
     constexpr int HELD = H::LATENT ? 1 : H::INDEX_HEADS, QUADS = H::INDEX_SIZE / 8, STEPS = QUADS / 4;
-    await_inputs();
     Place place = places.nth(blockIdx.y * places.by_row, end_row);
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     int row = places.by_row ? place.first_row : first_row + blockIdx.y * SCORE_ROWS;
     end_row = min(end_row, place.first_row + place.rows), block_keys = places.own(block_keys, place);
     int blocks = place.position_of(min(row + SCORE_ROWS, end_row)) / H::BLOCK_TOKENS;
     int first = (blockIdx.x * SCORE_THREADS + threadIdx.x) / 32 * 16;
+    await_inputs();
     if (blocks <= H::KEPT_BLOCKS || first >= blocks) return;
     uint4 query[HELD][STEPS];
     queries += (int64_t)min(row + g, end_row - 1) * H::INDEX_HEADS * QUADS + t;
@@ -119,9 +119,9 @@ GR_FN uint32_t find_lowest(const uint4 *scores, int blocks, int &wanted, Number 
 template <class H>
 __global__ void __launch_bounds__(SELECT_THREADS)
     select_blocks(const uint4 *scores, int stride, Places places, int first_row, int *selected) {
-    await_inputs();
     int row = first_row + blockIdx.x, wanted = H::KEPT_BLOCKS;
     int blocks = (places[row].position_of(row) + 1) / H::BLOCK_TOKENS;
+    await_inputs();
     if (blocks <= H::KEPT_BLOCKS) return;
     scores += blockIdx.x * (stride / 4);
     uint32_t lowest = find_lowest(scores, blocks, wanted, [](int, uint32_t score) { return score; });

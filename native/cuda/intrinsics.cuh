@@ -45,6 +45,9 @@ GR_FN void prefetch(const void *start, int bytes) {
 #endif
 }
 
+// The same for one line, on any GPU. Each thread of a warp may name another.
+GR_FN void prefetch_line(const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Reads a flag that the CPU sets. What the CPU wrote before it is visible afterwards.
 GR_FN uint32_t load_acquire(const uint32_t *flag) {
     uint32_t value;

@@ -103,17 +103,17 @@ __global__ void combine_experts(Routing routing, const float4 *outputs, const fl
                                 const float *shared_logit, Doorbell *doorbell, gr_mailbox *mailbox, float4 *out,
                                 float scale) {
     constexpr int QUADS = HIDDEN / 4;
-    await_inputs();
     int64_t row = blockIdx.y;
-    int quad = min((int)(blockIdx.x * blockDim.x + threadIdx.x), QUADS - 1);
-    float weights[USED], shared_weight = shared_logit ? sigmoid(shared_logit[row]) : 1.0f;
+    int quad = min((int)(blockIdx.x * blockDim.x + threadIdx.x), QUADS - 1), lane = threadIdx.x % 32;
+    // The routing was complete before the experts got going. These loads pass by any older copy in L1.
+    int64_t pair = row * USED + min(lane, USED - 1);
+    float own_weight = __ldcv(routing.weights + pair) * scale, weights[USED];
+    uint32_t misses = routing.slots ? warp_sum(lane < USED && __ldcv(routing.slots + pair) == 0 ? 1 << lane : 0) : 0;
+    float shared_weight = shared_logit ? sigmoid(__ldcv(shared_logit + row)) : 1.0f;
+    GR_UNROLL for (int i = 0; i < USED; i++) weights[i] = __shfl_sync(WHOLE_WARP, own_weight, i);
+    await_inputs();
     float4 shared = shared_output ? shared_output[row * QUADS + quad] : float4{}, parts[USED];
-    uint32_t misses = 0;
-    GR_UNROLL for (int choice = 0; choice < USED; choice++) {
-        weights[choice] = routing.weights[row * USED + choice] * scale;
-        parts[choice] = outputs[(row * USED + choice) * QUADS + quad];
-        if (routing.slots && routing.slots[row * USED + choice] == 0) misses |= 1 << choice;
-    }
+    GR_UNROLL for (int i = 0; i < USED; i++) parts[i] = outputs[(row * USED + i) * QUADS + quad];
     if (misses) {
         if (threadIdx.x == 0) wait_for_pool(doorbell, mailbox);
         __syncthreads();

@@ -50,6 +50,7 @@ inline void __syncthreads() { __syncthreads_count(0); }
 inline void await_inputs() {}
 inline void finish_loading() {}
 inline void prefetch(const void *, int) {}
+inline void prefetch_line(const void *) {}
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned load_acquire(const unsigned *flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 inline unsigned long long atomicCAS(unsigned long long *at, unsigned long long expected, unsigned long long value) {

@@ -267,7 +267,8 @@ class CudaOps(ABC):
         out = Activation(self.buffer("latents", width)) if block.latent else self.activation("mixed", width)
         name = template("join_spans", heads, splits)
         joining = (*spans, inputs[0], self.place, out, self.weights.floats(block.sinks))
-        self.run("attention", name, (block.heads, self.rows), block.head_size, *joining)
+        threads = block.head_size if self.rows > MAX_STEP_ROWS else 64  # a step's few heads need many multiprocessors
+        self.run("attention", name, (block.heads, self.rows, block.head_size // threads), threads, *joining)
         return out
 
     def attend_to_keys(self, block: Attention, heads: str, given: Attending) -> None:
