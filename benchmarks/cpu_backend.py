@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.peer_llama_cpp import Peer, instruction_set
 from greenroom import native
 from greenroom.generation.inputs import embed
+from greenroom.hardware.cpu_probe import measure_cpu
 from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
 from greenroom.hardware.probe import probe
 from greenroom.planner.decode_cost import routed_bytes
@@ -65,6 +66,7 @@ def bytes_a_token(path, model):
 def expected(model, settings, options, ram_gb_s):
     """The planner's speeds for a PC of only these threads. RAM's speed is that between the turns, since it drifts."""
     hardware = replace(probe(), ram_gb_s=ram_gb_s, physical_cores=options.threads, performance_cores=options.threads)
+    hardware = replace(hardware, **measure_cpu(options.threads))
     chosen = plan(hardware, model, {"device": "cpu", "max_context": options.prompt + options.generate, **settings})
     placed = placement_of(hardware, model, replace(chosen.settings, spec=1))
     speeds = reply_speeds(placed, chosen.disk_bytes, options.prompt, options.generate)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import threading
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -23,8 +23,10 @@ from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
-from greenroom.planner.forecast import decode_tok_s_after
+from greenroom.hardware.cpu_probe import measure_cpu
+from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
+from greenroom.planner.search import Plan
 from greenroom.weights.gguf import GgufFile
 
 WARM_UP, STRETCHES, PROFILED = bench.WARM_UP_START, bench.STARTS[:3], 23000
@@ -56,6 +58,14 @@ def measure(engine: Engine, first: int) -> dict[str, object]:
         "counted_right": ids == list(range(first + PROMPT, first + PROMPT + GENERATE + 1)),
         **{name: round(asdict(counters)[name]) for name in COUNTERS},
     }
+
+
+def expected(engine: Engine, chosen: Plan) -> dict[str, float]:
+    """The CPU is timed now, since a shared host's speed changes from one minute to the next."""
+    cpu = measure_cpu(idle_hardware().performance_cores)
+    placed = placement_of(replace(idle_hardware(), **cpu), engine.model, chosen.settings)
+    speeds = reply_speeds(placed, chosen.disk_bytes, PROMPT, GENERATE)
+    return cpu | {f"expected_{name}": round(tok_s, 1) for name, tok_s in speeds.items()}
 
 
 def digest(engine: Engine) -> str:
@@ -121,10 +131,9 @@ def main() -> None:
             load_s = round(time.perf_counter() - start, 1)
             card = MACHINES["h200" if "H200" in torch.cuda.get_device_name() else "h100"]
             chosen = standard_plan(engine.model, slots, **overrides)
-            placed = placement_of(idle_hardware(), engine.model, chosen.settings)
-            expected = round(decode_tok_s_after(placed, chosen.disk_bytes, HALF_WAY), 1), chosen.expected_prompt_tok_s
-            print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode, "expected": expected}), flush=True)
+            print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode}), flush=True)
             measure(engine, WARM_UP)
+            print(json.dumps({"what": "expected", **expected(engine, chosen)}), flush=True)
             for first in STRETCHES[: args.repeats]:
                 run = measure(engine, first)
                 limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], HALF_WAY)

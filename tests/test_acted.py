@@ -15,6 +15,7 @@ from benchmarks.table.runs import acted_figures
 from greenroom.backends.cuda.compiler import compile_kernel
 from greenroom.backends.cuda.launch import Kernel
 from greenroom.hub.catalogue import find
+from greenroom.planner.rates import XEON
 from greenroom.planner.search import plan
 from greenroom.settings import Settings
 from tests.support.feeding import load
@@ -72,10 +73,11 @@ def test_the_table_sets_a_long_prompts_reply_beside_the_prediction_for_that_cont
     engine = SimpleNamespace(pc=pc, model=model, settings=chosen.settings)
     timed = dict.fromkeys(("decode_tok_s", "prompt_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each"), 1)
     timed["counted_right"] = True
+    cpu = XEON._asdict()
     lines = [
         {"what": "plan", "expert_cache": 1, "ram_mode": "pinned", "draft": False},
-        {"what": "decode", **timed, **expected(engine, 0, 512, 256)},
-        {"what": "prompt", "slowed": timed, **expected(engine, 0, 32_000, 256)},
+        {"what": "decode", **timed, **expected(engine, 0, cpu, 512, 256)},
+        {"what": "prompt", "slowed": timed, **expected(engine, 0, cpu, 32_000, 256)},
     ]
     figures = acted_figures(lines, replies=True, prompt=True)
     assert figures["expected_decode_tok_s"] == pytest.approx(chosen.expected_decode_tok_s, rel=0.05)

@@ -25,6 +25,7 @@ PEERS = {
     "freetoken-hybrid": "hybrid",
 }
 VARIANTS = {"llama.cpp-cpu-share": "llama.cpp", "freetoken-hybrid": "freetoken"}
+_CPU = "python_us", "thread_gb_s"  # on which the predictions rest
 CPU_SHARE = 0.4  # six threads read RAM about as fast as PCIe 5 does, but also have to compute
 
 
@@ -49,7 +50,7 @@ def standard_figures(lines: Lines, repeats: int) -> dict | None:
         "each": [reply["decode_tok_s"] for reply in replies],
         "counted_right": all(reply["counted_right"] for reply in replies),
         "ram_mode": plan["ram_mode"],
-        **dict(zip(("expected_decode_tok_s", "expected_prompt_tok_s"), plan["expected"], strict=True)),
+        **_only(_first(lines, "what", "expected"), "expected_decode_tok_s", "expected_prompt_tok_s", *_CPU),
     }
 
 
@@ -65,10 +66,12 @@ def acted_figures(lines: Lines, replies: bool, prompt: bool) -> dict | None:
         figures |= _only(
             decode, "decode_tok_s", "expected_decode_tok_s", "limit_tok_s", "hits", "tokens_a_step", "each"
         )
+        figures |= _only(decode, *_CPU)
         right = decode["counted_right"]
     if long:
         for key in "decode_tok_s", "prompt_tok_s":
             figures |= {f"long_{key}": long["slowed"][key], f"expected_long_{key}": long[f"expected_{key}"]}
+        figures |= _only(long, *_CPU)
         right = right and long["slowed"]["counted_right"]
     return figures | {"counted_right": right}
 

@@ -4,13 +4,14 @@ import struct
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import count
 from types import SimpleNamespace
 
 import psutil
 import pynvml
 import pytest
 
-from greenroom.hardware import cgroups, host, nvidia
+from greenroom.hardware import cgroups, cpu_probe, host, nvidia
 from greenroom.hardware.description import Holder, load_hardware
 from greenroom.hardware.probe import probe
 
@@ -111,6 +112,22 @@ def test_measured_speeds_are_remembered_for_the_same_parts_and_free_memory_is_no
 
     pc.devices = [RTX_4090 | {"CurrPcieLinkWidth": 4}]
     assert (round(probe().gpus[0].pcie_gb_s), probe().estimated) == (6, ("pcie_gb_s",))
+
+
+def test_a_cpus_speeds_are_remembered_until_it_is_replaced(pc, monkeypatch):
+    assert probe().sources["python_us"] == probe().sources["thread_gb_s"] == "unavailable"
+    measured, later = probe(measure=True), probe()
+    assert measured.sources["python_us"] == measured.sources["thread_gb_s"] == "measured"
+    assert (later.python_us, later.thread_gb_s) == (measured.python_us, measured.thread_gb_s)
+    monkeypatch.setattr(host, "cpu_name", lambda: "Another CPU")
+    assert (probe().python_us, probe().thread_gb_s, probe().ram_gb_s) == (None, None, measured.ram_gb_s)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 16])
+def test_the_cpus_speeds_are_those_of_one_round_and_of_one_thread(monkeypatch, cores):
+    monkeypatch.setattr(cpu_probe, "perf_counter", count(step=1e-4).__next__)
+    monkeypatch.setattr(cpu_probe, "SECONDS", 1e-3)
+    assert cpu_probe.measure_cpu(cores) == {"python_us": 1.0, "thread_gb_s": 11.8}  # 1024 rows of 1152 bytes
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: text.replace("23.5", "-1.0")])

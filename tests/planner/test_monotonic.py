@@ -14,7 +14,7 @@ from tests.planner.test_long_context_and_mtp import FLASH_NEXT, with_mtp_layer
 
 MODELS = [*(entry.outline() for entry in ENTRIES), *[with_mtp_layer(FLASH_NEXT)] * 3]
 OF_A_GPU = "vram", "vram_gb_s", "pcie_gb_s"
-UPGRADES = *OF_A_GPU, "ram", "ram_gb_s", "disk", "second_gpu"
+UPGRADES = *OF_A_GPU, "ram", "ram_gb_s", "cpu", "disk", "second_gpu"
 
 
 def random_gpu(draw):
@@ -38,6 +38,8 @@ def with_more(draw, pc, what, factor):
         return replace(pc, **{name: size + more for name in sizes if (size := getattr(pc, name))})
     if what == "ram_gb_s":
         return replace(pc, ram_gb_s=pc.ram_gb_s * factor)
+    if what == "cpu":
+        return replace(pc, python_us=pc.python_us / factor, thread_gb_s=pc.thread_gb_s * factor)
     if what == "disk":
         return replace(pc, disk=replace(pc.disk, read_gb_s=pc.disk.read_gb_s * factor))
     if what == "second_gpu":
@@ -56,6 +58,8 @@ def pairs(what, count, seed=0):
     for _ in range(count):
         gpus = 1 if what == "second_gpu" else draw.choice([0 + (what in OF_A_GPU), *[1] * 8, 2])
         pc = random_pc(draw, gpus)
+        if what == "cpu":
+            pc = replace(pc, python_us=draw.uniform(5, 30), thread_gb_s=draw.uniform(3, 30))
         yield draw, pc, with_more(draw, pc, what, draw.choice([1.005, 1.02, 1.1, 1.3, 2]))
 
 

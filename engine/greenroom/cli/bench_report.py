@@ -43,6 +43,7 @@ def _hardware_lines(report: Json) -> list[str]:
     isa = settings["cpu_isa"] or pc["cpu_isas"][-1]
     lines = [
         f"- CPU: {report['cpu']}, {pc['physical_cores']} cores, {isa} kernels, on {pc['os'].capitalize()}",
+        f"- A thread multiplies {pc['thread_gb_s']} GB/s, and Python's test takes {pc['python_us']} microseconds",
         f"- RAM: {amount(pc['ram_free_bytes'])} free of {amount(pc['ram_total_bytes'])}, "
         f"read at {pc['ram_gb_s']:.1f} GB/s",
     ]

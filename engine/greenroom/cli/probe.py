@@ -31,6 +31,7 @@ def _hardware_lines(hardware: Hardware) -> list[str]:
         f"OS   {hardware.os}",
         f"CPU  {hardware.physical_cores} cores, {hardware.performance_cores} of them performance cores; "
         f"kernels: {', '.join(hardware.cpu_isas or ('unavailable',))}",
+        f"     a thread multiplies {hardware.thread_gb_s} GB/s; Python's test takes {hardware.python_us} microseconds",
         f"RAM  {amount(hardware.ram_free_bytes)} free of {amount(hardware.ram_total_bytes)}, "
         f"{rate('ram_gb_s', hardware.ram_gb_s)}"
         + (f"; left to commit: {size(hardware.commit_free_bytes)}" if hardware.os == "windows" else ""),

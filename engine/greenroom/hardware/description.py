@@ -106,6 +106,8 @@ class Hardware:
     estimated: tuple[str, ...] = ()  # the fields, the GPUs' included, that were not measured
     notes: tuple[str, ...] = ()  # why a GPU cannot be used, in sentences for the user
     disk: Disk | None = None
+    python_us: float | None = None  # for one round of `cpu_probe`'s piece of Python
+    thread_gb_s: float | None = None  # of Q4_0 weights that a thread multiplies with AVX2, from the CPU's caches
 
     @property
     def usable_gpu(self) -> Gpu | None:

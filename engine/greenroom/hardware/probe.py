@@ -8,6 +8,7 @@ from typing import Literal
 
 from greenroom.errors import UserError
 from greenroom.hardware import host, nvidia
+from greenroom.hardware.cpu_probe import measure_cpu
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.disk_probe import with_disk_of
 from greenroom.hardware.page_file import commit_free_bytes
@@ -17,15 +18,15 @@ from greenroom.paths import default_models_folder, free_bytes
 from greenroom.records import read_record, update_record
 
 _RECORD = "speeds"
-_PLAUSIBLE_GB_S = 0.1, 10_000
+_PLAUSIBLE = 0.1, 10_000
 
 
 def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
     """Free memory is read afresh every time, and this process never gets a CUDA context.
 
-    `measure` times the RAM, PCIe and the disk, which takes seconds, and remembers them. Without it they are the
-    remembered speeds, if those are of the same parts, and otherwise estimates. The disk is that of `path`, a model's
-    file or a folder for models.
+    `measure` times the CPU, the RAM, PCIe and the disk, which takes seconds, and remembers them. Without it they are
+    the remembered speeds, if those are of the same parts, and otherwise estimates. The disk is that of `path`, a
+    model's file or a folder for models.
     """
     systems: dict[str, Literal["windows", "macos"]] = {"win32": "windows", "darwin": "macos"}
     physical, performance = host.count_cores(Path("/"))
@@ -36,12 +37,14 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
 
     ram_part = f"{ram_total / 2**30:.0f} GiB of RAM, {performance} cores"
     pcie_parts = [f"{gpu.name}, PCIe {gpu.pcie_link}" + f", cuda:{at}" * bool(at) for at, gpu in enumerate(gpus)]
-    measured = {ram_part: host.measure_ram_gb_s(performance, ram_free)} if measure else {}
-    measured |= {pcie_parts[at]: gpus[at].pcie_gb_s for at in found.pcie_measured}
-    speeds = _remembered() | measured
+    cpu_part = host.cpu_name()
+    measured = {pcie_parts[at]: gpus[at].pcie_gb_s for at in found.pcie_measured}
     if measure:
+        measured[ram_part] = host.measure_ram_gb_s(performance, ram_free)
+        measured |= {f"{cpu_part}, {name}": speed for name, speed in measure_cpu(performance).items()}
         with suppress(UserError):  # a data folder that cannot be written only costs later starts the measurement
             update_record(_RECORD, measured)
+    speeds = _remembered() | measured
     parts = list(zip(gpus, pcie_parts, strict=True))
     gpus = tuple(replace(gpu, pcie_gb_s=speeds.get(part, gpu.pcie_gb_s)) for gpu, part in parts)
 
@@ -57,6 +60,8 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
         physical_cores=physical,
         performance_cores=performance,
         cpu_isas=tuple(supported_isas()),
+        python_us=speeds.get(f"{cpu_part}, python_us"),
+        thread_gb_s=speeds.get(f"{cpu_part}, thread_gb_s"),
         disk_free_bytes=free_bytes(path),
         commit_free_bytes=commit_free,
         estimated=tuple(name for name, is_estimate in estimated.items() if is_estimate),
@@ -68,6 +73,6 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
 
 
 def _remembered() -> dict[str, float]:
-    """GB/s, by the part that was measured."""
-    low, high = _PLAUSIBLE_GB_S
-    return {part: gb_s for part, gb_s in read_record(_RECORD).items() if type(gb_s) is float and low <= gb_s <= high}
+    """By the part that was measured."""
+    low, high = _PLAUSIBLE
+    return {part: it for part, it in read_record(_RECORD).items() if type(it) is float and low <= it <= high}

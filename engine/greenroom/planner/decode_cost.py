@@ -166,7 +166,7 @@ class Step:
         hits = hit_rate_at(model, part.settings.expert_cache, swaps, self.rows, fetching)
         each, missed = lookups(model, self.rows) / layers, routed * (1 - hits)
         gpu_s = rates.product_s(part.gpu, routed, token_work.weights(model).routed * routed / routed_bytes(model))
-        tier_s = TIER_SECONDS + SIZE_CLASS_SECONDS * len(layers_by_size(model))
+        tier_s = (TIER_SECONDS + SIZE_CLASS_SECONDS * len(layers_by_size(model))) * rates.python_slowdown(part.hardware)
         waits_s = (1 - hits**each) * (layers * MISS_SECONDS + tier_s)
         if model.is_dense:  # its layers take turns
             return hits * gpu_s + max(missed / pool, (1 - hits) * gpu_s) + waits_s, 0.0
@@ -198,14 +198,16 @@ class Step:
         draft = (body + expert_bytes(model) * model.is_dense) / layers + scored * model.head.row_bytes
         dense = head + body + drafts * draft
         if part.settings.device == "cpu":
-            return dense / self._cpu_rate() + (layers + drafts) * CPU_LAYER_SECONDS
-        host_s = GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if part.hardware.os == "windows" else 0)
+            layer_s = CPU_LAYER_SECONDS * rates.python_slowdown(part.hardware, rates.ZEN_5)
+            return dense / self._cpu_rate() + (layers + drafts) * layer_s
+        slowdown = rates.python_slowdown(part.hardware)
+        host_s = slowdown * GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if part.hardware.os == "windows" else 0)
         generation = (part.gpu.compute_capability or "").partition(".")[0]
         kernel_s = PDL_KERNEL_SECONDS if generation.isdecimal() and float(generation) >= 9 else KERNEL_SECONDS
         kernels_s = token_work.kernels(model) * (1 + drafts / layers) * kernel_s
         weights = token_work.weights(model).dense + model.vocab * model.hidden * model.has_head
         products_s = rates.product_s(part.gpu, dense, weights * dense / (head + body))
-        between_s = (1 + drafts) * host_s + drafts * DRAFT_SECONDS
+        between_s = (1 + drafts) * host_s + drafts * slowdown * DRAFT_SECONDS
         return products_s + kernels_s + layers * (self.rows - 1) * ROW_LAYER_SECONDS + between_s
 
     def _swap_s(self) -> float:

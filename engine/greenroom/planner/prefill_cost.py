@@ -74,7 +74,8 @@ def _attention_flops(model: Model, tokens: int) -> tuple[float, float]:
 
 
 def _cpu_flops(part: Part, gflops: tuple[int, int]) -> float:
-    return min(part.settings.pool_workers, part.hardware.physical_cores) * gflops[rates.has_avx512(part)] * 1e9
+    threads = min(part.settings.pool_workers, part.hardware.physical_cores)
+    return threads * gflops[rates.has_avx512(part)] * rates.thread_speedup(part.hardware, rates.ZEN_5) * 1e9
 
 
 def _on_cpu_s(part: Part, disk_s: float, tokens: int, attends: bool) -> float:
@@ -117,7 +118,8 @@ def _on_gpu_s(
     hardware, model, settings = part
     experts, staged = expert_bytes(model), 1 - pinned * (settings.ram_mode != "mmap")
     pcie = 1 / max(1 / part.pcie_gb_s, staged / STAGING_GB_S, (1 + 2 * staged) / hardware.ram_gb_s)
-    attended, seconds = tokens * attends, tokens * HOST_TOKEN_SECONDS * (1 + bool(model.table_width))
+    attended, slowdown = tokens * attends, rates.python_slowdown(hardware)
+    seconds = slowdown * tokens * HOST_TOKEN_SECONDS * (1 + bool(model.table_width))
     if cuda_memory.is_short(model, settings, tokens):
         # The CPU takes experts with few rows, so that it finishes with the copies. It waits for each layer's routing.
         mixers_s, experts_s = _kernels_s(part, tokens, attended)
@@ -126,7 +128,7 @@ def _on_gpu_s(
         both = min(hardware.ram_gb_s / (1 + 2 * staged), pcie + rates.pool_gb_s(part, rows))
         ring = taken.expert_slots * experts / model.experts_per_layer
         left = uncached - min(mixers_s * pcie * 1e9, ring / 2, uncached * (1 - staged))  # the rest is prefetched
-        host_s = HOST_EXPERT_SECONDS * model.expert_count * asked * uncached / experts
+        host_s = slowdown * HOST_EXPERT_SECONDS * model.expert_count * asked * uncached / experts
         copies_s = left * max(asked / both, many / pcie) / 1e9
         return seconds + mixers_s + max(experts_s, host_s, copies_s, asked * direct_s) + asked * paging_s
 
@@ -135,7 +137,7 @@ def _on_gpu_s(
     again = len(model.repeats) / max(1, len({layer.moe.layer for layer in model.repeats}))
     copied = uncached * (token_work.passes(model) + again * min(layers_held / len(model.layers), 1))
     copies_s = max(copied / (min(pcie, COPY_EFFICIENCY * part.pcie_gb_s) * 1e9), direct_s) + paging_s
-    routing_s = ROUTING_SECONDS * len(model.routed_layers) * (uncached > 0 and not model.is_dense)
+    routing_s = slowdown * ROUTING_SECONDS * len(model.routed_layers) * (uncached > 0 and not model.is_dense)
     for span, count in pieces(tokens, taken.span):
         mixers_s, experts_s = _kernels_s(part, span, attended)
         mixers_s += routing_s * span / tokens
@@ -160,7 +162,8 @@ def _kernels_s(part: Part, tokens: int, prompt: int) -> tuple[float, float]:
     token_s += sum(max(RECURRENCE_SECONDS, values / (STATE_VALUES * cores)) for values in _states(model))
     rate, chunks = rates.VRAM_EFFICIENCY * gb_s * 1e9, pieces(tokens, settings.prefill)
     token_s += token_work.kernels(model) * model.hidden * ACTIVATION_BYTES / rate
-    chunk_s = (dense_bytes(model) + 2 * dense) / rate + token_work.kernels(model) * LAUNCH_SECONDS
+    launches_s = token_work.kernels(model) * LAUNCH_SECONDS * rates.python_slowdown(part.hardware)
+    chunk_s = (dense_bytes(model) + 2 * dense) / rate + launches_s
     asked = sum(count * _share_over(model, size, 0) for size, count in chunks)
     read, chunk_count = token_work.passes(model) * expert_bytes(model) * asked, sum(count for _, count in chunks)
     if model.is_dense:

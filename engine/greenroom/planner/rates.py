@@ -1,6 +1,8 @@
 """The speeds of a PC's parts, as the decode and the prefill estimates both take them."""
 
-from greenroom.hardware.description import Disk, Gpu
+from typing import NamedTuple
+
+from greenroom.hardware.description import Disk, Gpu, Hardware
 from greenroom.models.blocks import Model
 from greenroom.models.per_model import per_model
 from greenroom.planner.memory import GIB
@@ -15,6 +17,24 @@ WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.9  # a thread reads that fast, or this much
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
+
+
+class Cpu(NamedTuple):
+    """One that constants were fitted on, as the probe finds it. An untimed CPU is taken to be as fast."""
+
+    python_us: float
+    thread_gb_s: float
+
+
+XEON, ZEN_5 = Cpu(17.0, 8.9), Cpu(12.0, 20.0)  # the GPUs' hosts, and that of the CPU backend's own constants
+
+
+def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
+    return (hardware.python_us or fitted.python_us) / fitted.python_us
+
+
+def thread_speedup(hardware: Hardware, fitted: Cpu = XEON) -> float:
+    return (hardware.thread_gb_s or fitted.thread_gb_s) / fitted.thread_gb_s
 
 
 def vram_gb_s(gpu: Gpu) -> float:
@@ -35,8 +55,9 @@ def pool_gb_s(part: Part, rows: float = 1) -> float:
     """Of the CPU threads together, with so many rows for each expert."""
     hardware = part.hardware
     threads = min(part.settings.pool_workers, hardware.physical_cores)
-    reads = max(WORKER_GB_S, RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores)
-    each = min(reads, _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
+    speedup = thread_speedup(hardware)
+    reads = max(speedup * WORKER_GB_S, RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores)
+    each = min(reads, speedup * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
     return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
 
 
