@@ -63,10 +63,9 @@ def bytes_a_token(path, model):
     return sum(t.nbytes for t in layers if "_exps." not in t.name) + model.head.nbytes + routed_bytes(model)
 
 
-def expected(model, settings, options, ram_gb_s):
-    """The planner's speeds for a PC of only these threads. RAM's speed is that between the turns, since it drifts."""
-    hardware = replace(probe(), ram_gb_s=ram_gb_s, physical_cores=options.threads, performance_cores=options.threads)
-    hardware = replace(hardware, **measure_cpu(options.threads))
+def expected(model, settings, options, probed):
+    """The planner's speeds for a PC of only these threads. It is `probed` between the turns, since its speeds drift."""
+    hardware = replace(probe(), **probed, physical_cores=options.threads, performance_cores=options.threads)
     chosen = plan(hardware, model, {"device": "cpu", "max_context": options.prompt + options.generate, **settings})
     placed = placement_of(hardware, model, replace(chosen.settings, spec=1))
     speeds = reply_speeds(placed, chosen.disk_bytes, options.prompt, options.generate)
@@ -82,7 +81,7 @@ def compare(path, options):
         opened(model, max_context=total, **settings) as backend,
     ):
         tokens = plain.tokenize((Path(__file__).parents[1] / "docs/architecture.md").read_bytes(), total)
-        feeds, timed, ram = (our_feed(backend, model), plain.feed, flash.feed), {"prefill": [], "decode": []}, []
+        feeds, timed, probes = (our_feed(backend, model), plain.feed, flash.feed), {"prefill": [], "decode": []}, []
         for feed in feeds:
             rate(feed, tokens, (0, 32, 33))  # brings the weights in
         for _ in range(options.turns):
@@ -90,8 +89,10 @@ def compare(path, options):
             for first in range(options.prompt, total, STEPS):
                 edges = range(first, min(first + STEPS, total) + 1)
                 timed["decode"].append([rate(feed, tokens, edges) for feed in feeds])
-            ram.append(measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES))
-    predicted = expected(model, settings, options, float(np.median(ram)))
+            ram_gb_s = measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES)
+            probes.append({"ram_gb_s": ram_gb_s, **measure_cpu(options.threads)})
+    probed = {name: round(float(np.median([each[name] for each in probes])), 1) for name in probes[0]}
+    predicted = expected(model, settings, options, probed)
     line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}
     for work, rates in timed.items():
         ours, *peers = np.median(rates, 0)
@@ -102,7 +103,7 @@ def compare(path, options):
             "expected": round(predicted[work], 1),
         }
     decode_gb_s = line["decode"]["greenroom"] * bytes_a_token(path, model) / 1e9
-    return line | {"decode_gb_s": round(decode_gb_s, 1), "ram_gb_s": round(np.median(ram), 1)}
+    return line | {"decode_gb_s": round(decode_gb_s, 1), **probed}
 
 
 def main():

@@ -30,15 +30,15 @@ def standin(folder, name, layers):
     return load(write_sparse(folder / "hollow.gguf", keys, tensors(FAMILIES[name], keys, randoms)))
 
 
-def standard_run(model, cached, **given):
-    planned = plan(H200, model, STANDARD_RUN | {"expert_cache": round(cached * model.expert_count)} | given)
-    return decode_tok_s_after(placement_of(H200, model, planned.settings), 0, 4096 + 128), planned.expected_prompt_tok_s
+def standard_run(model, cached, host=H200, **given):
+    planned = plan(host, model, STANDARD_RUN | {"expert_cache": round(cached * model.expert_count)} | given)
+    return decode_tok_s_after(placement_of(host, model, planned.settings), 0, 4096 + 128), planned.expected_prompt_tok_s
 
 
-def acted(name, model, given):
+def acted(name, model, given, **cpu):
     pc, model = PCS[name], with_mtp_layer(model) if model.name.startswith("Qwen3.8-Flash-Next") else model
     planned = plan(pc.described(), model, given | {"device": "cuda", "cpu_isa": pc.isa, "link_limit": pc.link_gb_s})
-    return planned, placement_of(pc.as_acted(), model, planned.settings)
+    return planned, placement_of(replace(pc.as_acted(), **cpu), model, planned.settings)
 
 
 # gpt-oss's and GLM's decode kernels have changed since they were timed. Their prefills and Inkling's were timed on a
@@ -176,3 +176,55 @@ def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path
     model = standin(tmp_path, "granite", None)
     speeds = [decode_tok_s_after(acted(pc, model, {})[1], 0, 640) for pc in ("5070", "2060s")]
     assert speeds == pytest.approx([777, 504], rel=0.15)
+
+
+# One sitting on an H200 whose host's speed kept changing. Each run has the CPU's speeds from just before it.
+@pytest.mark.parametrize(
+    ("name", "where", "python_us", "thread_gb_s", "decode", "prefill"),
+    [
+        ("qwen3-8b", "card", 12.4, 13.7, 333.9, 24_492),
+        ("qwen3-30b", "card", 11.6, 14.7, 181.2, 13_918),
+        ("qwen3-30b", "5070", 12.1, 14.6, 158.8, None),
+        ("qwen3-30b", "2060s", 11.9, 14.6, 83.6, None),
+        ("qwen3.6-35b", "card", 12.7, 12.5, 254.8, 12_673),
+        ("qwen3.6-35b", "5070", 14.7, 12.7, 140.8, None),
+        ("qwen3.6-35b", "2060s", 15.1, 14.5, 77.4, None),
+        ("qwen3-next-80b", "card", 11.8, 13.5, 215.3, 6_086),
+        ("qwen3-next-80b", "5070", 12.2, 11.2, 91.7, None),
+        ("qwen3-next-80b", "2060s", 13.0, 10.7, 47.2, None),
+        ("gpt-oss-20b", "card", 20.6, 7.3, 109.5, 18_034),
+        ("gpt-oss-20b", "5070", 20.6, 9.7, 161.4, None),
+        ("gpt-oss-20b", "2060s", 22.2, 8.8, 68.3, None),
+        ("gpt-oss-120b", "card", 19.6, 8.8, 142.8, 6_325),
+        ("gpt-oss-120b", "5070", 14.0, 10.9, 66.0, None),
+        ("gpt-oss-120b", "2060s", 12.8, 11.2, 37.1, None),
+        ("gemma4-26b", "card", 12.8, 10.9, 185.7, 17_058),
+        ("gemma4-26b", "5070", 13.4, 11.7, 149.5, None),
+        ("gemma4-26b", "2060s", 13.6, 11.1, 81.3, None),
+        ("glm-5.3-flash", "card", 13.0, 13.3, 177.9, 6_382),
+        ("glm-5.3-flash", "5070", 19.8, 8.7, 71.3, None),
+        ("glm-5.3-flash", "2060s", 13.7, 12.1, 38.9, None),
+        ("inkling2-mini", "card", 19.9, 10.0, 74.7, 6_007),
+        ("inkling2-mini", "5070", 17.2, 11.7, 75.5, None),
+        ("inkling2-mini", "2060s", 19.0, 10.9, 39.5, None),
+        ("flint", "card", 13.3, 12.3, 237.4, 10_551),
+        ("flint", "5070", 13.1, 11.2, 166.8, None),
+    ],
+)
+def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, python_us, thread_gb_s, decode, prefill):
+    model, cpu = standin(tmp_path, name, None), {"python_us": python_us, "thread_gb_s": thread_gb_s}
+    if where == "card":
+        speeds = standard_run(model, 1 if model.is_dense else 0.25, replace(H200, **cpu))
+        assert speeds == pytest.approx((decode, prefill), rel=0.15)
+    else:
+        _, placed = acted(where, model, {}, **cpu)
+        assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
+
+
+def test_a_small_models_prefill_follows_pythons_speed_and_a_large_ones_does_not(tmp_path):
+    def gain(name):
+        model = standin(tmp_path, name, None)
+        fast, slow = (standard_run(model, 0.25, replace(H200, python_us=us))[1] for us in (12, 20))
+        return fast / slow
+
+    assert gain("granite") > 1.25 and gain("qwen3-next-80b") < 1.05

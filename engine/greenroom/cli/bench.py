@@ -52,7 +52,8 @@ def run_bench(
     with progress_output(as_lines) as progress:
         path = obtain_model(best_quantisation(name, progress, overrides), progress)
         progress("Measuring this PC", 0, 0)
-        hardware, import_s = probe(path, measure=True), time_imports()  # while Python's files are still in RAM
+        hardware = probe(path, measure=True)
+        import_s = time_imports() if hardware.usable_gpu else forecast.IMPORT_SECONDS  # before a model fills the RAM
         opened = open_model(str(path), progress)
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context

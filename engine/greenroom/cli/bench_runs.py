@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import timeit
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -67,14 +69,10 @@ def long_length(context: int, prompt: int, reply: int, prompt_tok_s: float) -> i
 
 def time_imports() -> float:
     """The seconds that a new process takes to start Python, and to import what `generate` needs before a model."""
-    began = perf_counter()
-    subprocess.run(
-        [sys.executable, "-P", "-c", "import gc, os; gc.disable(); import greenroom.cli.generate; os._exit(0)"],
-        stdin=subprocess.DEVNULL,
-        check=True,
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-    )
-    return perf_counter() - began
+    command = [sys.executable, "-P", "-c", "import gc, os; gc.disable(); import greenroom.cli.generate; os._exit(0)"]
+    hidden = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    start = partial(subprocess.run, command, stdin=subprocess.DEVNULL, check=True, creationflags=hidden)
+    return median(timeit.repeat(start, number=1, repeat=5))
 
 
 def _cached_kernels() -> set[str]:

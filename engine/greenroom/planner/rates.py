@@ -26,7 +26,7 @@ class Cpu(NamedTuple):
     thread_gb_s: float
 
 
-XEON, ZEN_5 = Cpu(17.0, 8.9), Cpu(12.0, 20.0)  # the GPUs' hosts, and that of the CPU backend's own constants
+XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 21.0)  # the GPUs' hosts, and that of the CPU backend's own constants
 
 
 def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
@@ -56,7 +56,8 @@ def pool_gb_s(part: Part, rows: float = 1) -> float:
     hardware = part.hardware
     threads = min(part.settings.pool_workers, hardware.physical_cores)
     speedup = thread_speedup(hardware)
-    reads = max(speedup * WORKER_GB_S, RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores)
+    of_ram = min(speedup, 1) * RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores
+    reads = max(speedup * WORKER_GB_S, of_ram)
     each = min(reads, speedup * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
     return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
 
