@@ -123,6 +123,16 @@ def test_a_cpus_speeds_are_remembered_until_it_is_replaced(pc, monkeypatch):
     assert (probe().python_us, probe().thread_gb_s, probe().ram_gb_s) == (None, None, measured.ram_gb_s)
 
 
+def test_a_cpu_that_is_timed_while_busy_is_reported_so_and_remembered_at_its_best(pc, monkeypatch):
+    def speeds(hardware):
+        return hardware.python_us, hardware.thread_gb_s
+
+    for timed, best in ((9.0, 20.0), (9.0, 20.0)), ((18.0, 10.0), (9.0, 20.0)), ((8.0, 21.0), (8.0, 21.0)):
+        cpu = {"python_us": timed[0], "thread_gb_s": timed[1]}
+        monkeypatch.setattr("greenroom.hardware.probe.measure_cpu", lambda cores, cpu=cpu: cpu)
+        assert (speeds(probe(measure=True)), speeds(probe())) == (timed, best)
+
+
 @pytest.mark.parametrize("cores", [1, 2, 16])
 def test_the_cpus_speeds_are_those_of_one_round_and_of_one_thread(monkeypatch, cores):
     monkeypatch.setattr(cpu_probe, "perf_counter", count(step=1e-4).__next__)

@@ -37,14 +37,21 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
 
     ram_part = f"{ram_total / 2**30:.0f} GiB of RAM, {performance} cores"
     pcie_parts = [f"{gpu.name}, PCIe {gpu.pcie_link}" + f", cuda:{at}" * bool(at) for at, gpu in enumerate(gpus)]
-    cpu_part = host.cpu_name()
+    python_part, thread_part = (f"{host.cpu_name()}, {name}" for name in ("Python", "a thread"))
+    remembered = _remembered()
     measured = {pcie_parts[at]: gpus[at].pcie_gb_s for at in found.pcie_measured}
     if measure:
         measured[ram_part] = host.measure_ram_gb_s(performance, ram_free)
-        measured |= {f"{cpu_part}, {name}": speed for name, speed in measure_cpu(performance).items()}
+        cpu = measure_cpu(performance)
+        measured |= {python_part: cpu["python_us"], thread_part: cpu["thread_gb_s"]}
+        # Other programs can only have slowed the CPU, and a busy moment must not decide every later plan.
+        best = {
+            part: better(measured[part], remembered.get(part, measured[part]))
+            for part, better in ((python_part, min), (thread_part, max))
+        }
         with suppress(UserError):  # a data folder that cannot be written only costs later starts the measurement
-            update_record(_RECORD, measured)
-    speeds = _remembered() | measured
+            update_record(_RECORD, measured | best)
+    speeds = remembered | measured
     parts = list(zip(gpus, pcie_parts, strict=True))
     gpus = tuple(replace(gpu, pcie_gb_s=speeds.get(part, gpu.pcie_gb_s)) for gpu, part in parts)
 
@@ -60,8 +67,8 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
         physical_cores=physical,
         performance_cores=performance,
         cpu_isas=tuple(supported_isas()),
-        python_us=speeds.get(f"{cpu_part}, python_us"),
-        thread_gb_s=speeds.get(f"{cpu_part}, thread_gb_s"),
+        python_us=speeds.get(python_part),
+        thread_gb_s=speeds.get(thread_part),
         disk_free_bytes=free_bytes(path),
         commit_free_bytes=commit_free,
         estimated=tuple(name for name, is_estimate in estimated.items() if is_estimate),
