@@ -192,7 +192,7 @@ class CudaBackend:
         """Takes each stage's lock, and runs the step."""
         stage, *later = unlocked
         with stage.elastic.lock:
-            if stage.tier.is_frozen or stage.elastic.is_due:
+            if stage.tier.is_frozen or stage.elastic.is_due or stage.gpu.is_stuck:
                 with stage.gpu.working():
                     stage.gpu.synchronize()  # a prefill may still be copying experts into the cache
                     stage.elastic.follow()

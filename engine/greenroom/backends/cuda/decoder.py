@@ -178,7 +178,12 @@ class Decoder:
                 self._gpu.synchronize(layers_end)
                 self._has_stalled = self._dispatch.take_stall()
         finally:
+            self._rest()
+
+    def _rest(self) -> None:
+        try:
             self._service.rest()
+        finally:  # the next step must not be charged for one that failed
             before, self._busy_ns = self._busy_ns, self._service.busy_ns
             self._tier.dispatch.pool_ns = self._busy_ns - before
 
@@ -236,7 +241,7 @@ class LastDecoder(Decoder):
         self._head_end: Any = None
 
     def outputs(self, parts: Sequence[Part]) -> list[StepOutput]:
-        """Waits for the head as late as it can: from then on the GPU is idle."""
+        """Waits for the head as late as it can, since all that follows delays the next step."""
         sampler = self._sampler
         served = [(sampler.logits(part.rows), part.rows, n) for part, n in zip(parts, self._served, strict=True)]
         self._gpu.synchronize(self._head_end)

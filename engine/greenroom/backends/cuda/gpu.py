@@ -54,8 +54,8 @@ class Gpu(SlotMemory, Protocol):
         the end cannot be given up by itself, and fewer if the VRAM is full. No kernel may be using what goes."""
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds any use of the GPU from a thread, and turns CUDA's errors into the engine's. The thread works with
-        this GPU until it enters another's, even after leaving that."""
+        """A thread enters it before using this GPU, and works with this one until it enters another's. Inside it,
+        torch's CUDA errors become the engine's."""
 
     def load(self, kernels: Iterable[Kernel], progress: Progress) -> None:
         """Get these kernels ready together, which is faster than one at each first launch."""
