@@ -149,6 +149,7 @@ def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limi
     lengths = "--prompt-tokens", 4, "--max-tokens", 2
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
+    monkeypatch.setattr("greenroom.hardware.probe.measure_cpu", lambda cores: {"python_us": 9.0, "thread_gb_s": 14.0})
     report, calm = bench_and_plan(0.5), bench_and_plan(18.0)
     assert report["window_limit_ms"] == calm["window_limit_ms"]
     assert ["the probe was disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
