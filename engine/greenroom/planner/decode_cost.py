@@ -149,7 +149,8 @@ class Step:
             # Swaps should land within a step that has half the usual misses, or some steps wait for them.
             late_s = np.minimum(np.maximum(needed_s - fixed_s - typical * experts_s / 2, 0), swaps_s)
             idle_s = fixed_s + min(typical, 1) * unfetched_s
-            late_s = np.maximum(late_s, ahead * prefetch_s - idle_s)
+            # Without fetches, every expert that joins the cache is a swap, and shares that time with the prefetches.
+            late_s = np.maximum(late_s, ahead * prefetch_s + (0 if fetches else ahead > 0) * swaps_s - idle_s)
             busy_s = np.minimum(busy_s, fixed_s + experts_s + late_s)
         exposed_s = self.direct_s * (1 - DISK_FORESEEN * self.looks_ahead)
         seconds = np.maximum(busy_s + exposed_s, self.direct_s + DISK_IDLE_SHARE * busy_s) + self.paging_s

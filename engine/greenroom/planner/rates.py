@@ -13,7 +13,8 @@ MULTIPROCESSOR_WEIGHTS = 33e9  # that one unpacks and multiplies in a second of 
 WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
 CODEBOOK_WORKER_WEIGHTS = 8.2e9  # except IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
 AVX512_SPEEDUP = 1.5
-WORKER_GB_S, RAM_EFFICIENCY = 6.7, 0.9  # a thread reads that fast, or this much of its share of the RAM's bandwidth
+WORKER_GB_S, RAM_EFFICIENCY = 7.0, 0.9  # a thread reads that fast, or this much of its share of the RAM's bandwidth
+WAITING_SHARE = 0.5  # of the time at WORKER_GB_S, what a thread waits for RAM, and so a faster core does not shorten
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
@@ -57,7 +58,7 @@ def pool_gb_s(part: Part, rows: float = 1) -> float:
     threads = min(part.settings.pool_workers, hardware.physical_cores)
     speedup = thread_speedup(hardware)
     of_ram = min(speedup, 1) * RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores
-    reads = max(speedup * WORKER_GB_S, of_ram)
+    reads = max(WORKER_GB_S / (WAITING_SHARE + (1 - WAITING_SHARE) / speedup), of_ram)
     each = min(reads, speedup * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
     return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
 
