@@ -7,9 +7,11 @@ import pytest
 from benchmarks.acted.pcs import GIB, PCS
 from benchmarks.standin.families import FAMILIES
 from benchmarks.standin.weights import tensors
+from greenroom.experts.layout import cache_bytes
 from greenroom.hardware.description import Gpu, Hardware
 from greenroom.hub.catalogue import find
 from greenroom.planner.cost_model import prompt_tok_s
+from greenroom.planner.decode_cost import steps
 from greenroom.planner.forecast import cache_hit_rate_after, decode_tok_s_after, first_token_s
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import plan
@@ -21,6 +23,12 @@ CARD = Gpu("H200", 140 * GIB, 139 * GIB, 55, False, 4814, compute_capability="9.
 CARD = replace(CARD, multiprocessors=132, tensor_tflops=878)
 H200 = Hardware("linux", (CARD,), 128 * GIB, 85 * GIB, 110, 16, 16, ("avx2", "avx512"))
 STANDARD_RUN = {"device": "cuda", "max_context": 32_768, "pool_workers": 6, "prompt_cache": 0, "spec": 1}
+AS_MEASURED_ON_THE_2060_SUPER = {
+    "flash-next": {"adapt_swaps": 62, "foresight_slots": 4},
+    "qwen3.6-35b": {"adapt_swaps": 16, "foresight_slots": 1},
+    "qwen3-next-80b": {"adapt_swaps": 18, "foresight_slots": 1},
+    "glm-5.3-flash": {"adapt_swaps": 3, "foresight_slots": 1},
+}
 
 
 def standin(folder, name, layers):
@@ -160,7 +168,7 @@ def test_the_hit_rate_with_the_few_swaps_of_the_acted_2060_super_is_predicted(tm
     ],
 )
 def test_a_familys_decode_on_the_acted_2060_super_is_predicted_within_15_percent(tmp_path, name, decode):
-    _, placed = acted("2060s", standin(tmp_path, name, None), {})
+    _, placed = acted("2060s", standin(tmp_path, name, None), AS_MEASURED_ON_THE_2060_SUPER.get(name, {}))
     assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
 
 
@@ -209,6 +217,11 @@ def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path
         ("inkling2-mini", "2060s", 19.0, 10.9, 39.5, None),
         ("flint", "card", 13.3, 12.3, 237.4, 10_551),
         ("flint", "5070", 13.1, 11.2, 166.8, None),
+        # Another such host. Granite's first row is the median of 14 replies, with the mean of as many timings.
+        ("flint", "2060s", 19.3, 9.4, 93.9, None),
+        ("granite", "card", 17.5, 8.0, 346.4, 44_463),
+        ("granite", "5070", 12.8, 9.7, 819.9, None),
+        ("granite", "2060s", 19.2, 9.9, 564.1, None),
     ],
 )
 def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, python_us, thread_gb_s, decode, prefill):
@@ -217,8 +230,15 @@ def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, pytho
         speeds = standard_run(model, 1 if model.is_dense else 0.25, replace(H200, **cpu))
         assert speeds == pytest.approx((decode, prefill), rel=0.15)
     else:
-        _, placed = acted(where, model, {}, **cpu)
+        _, placed = acted(where, model, AS_MEASURED_ON_THE_2060_SUPER.get(name, {}) if where == "2060s" else {}, **cpu)
         assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
+
+
+@pytest.mark.parametrize("ahead", [1, 2, 3])
+def test_a_step_on_a_slow_link_lasts_as_long_as_its_swaps_and_prefetches_together(ahead):
+    _, placed = acted("2060s", FLASH_NEXT, {"adapt_swaps": 30, "foresight_slots": 4, "spec": 1})
+    (step,) = steps(placed, 0, 1, 0)
+    assert step.seconds(30, ahead)[0] >= 0.999 * cache_bytes(FLASH_NEXT, 30 + 48 * ahead) / 6.2e9
 
 
 def test_a_small_models_prefill_follows_pythons_speed_and_a_large_ones_does_not(tmp_path):

@@ -60,8 +60,8 @@ def test_what_cannot_be_run_is_never_recommended(everything_runs, monkeypatch):
         ("4080-32gb-ram", {}, "flash-next-iq2_xs"),
         ("5070-12gb", {}, "flash-next-iq3_s"),
         ("4070-laptop-8gb", {}, "flash-next-iq3_xxs"),
-        ("2060s-8gb-pcie3x8", {}, "flash-next-iq3_s"),
-        ("2060s-8gb-pcie3x8", {"ram_gb_s": 23}, "flash-next-iq3_xxs"),  # its CPU computes most misses
+        ("2060s-8gb-pcie3x8", {}, "flash-next-iq3_xxs"),
+        ("2060s-8gb-pcie3x8", {"ram_gb_s": 18}, "flash-next-iq2_xs"),  # its CPU computes most misses
         ("5070-12gb", {"ram_total_bytes": 32 * GIB, "ram_free_bytes": 25 * GIB, "disk": Disk(0.5, 200)}, "qwen3.6-35b"),
         ("no-gpu-16gb", {}, "granite"),
         ("no-gpu-16gb", {"ram_total_bytes": 32 * GIB, "ram_free_bytes": 28 * GIB}, "qwen3-30b"),
