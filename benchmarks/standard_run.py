@@ -23,7 +23,7 @@ from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.experts.layout import cache_bytes
 from greenroom.generation.engine import Engine
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.cpu_probe import measure_cpu
+from greenroom.hardware.cpu_probe import mean_timing, measure_cpu
 from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
 from greenroom.planner.search import Plan
@@ -60,9 +60,7 @@ def measure(engine: Engine, first: int) -> dict[str, object]:
     }
 
 
-def expected(engine: Engine, chosen: Plan) -> dict[str, float]:
-    """The CPU is timed now, since a shared host's speed changes from one minute to the next."""
-    cpu = measure_cpu(idle_hardware().performance_cores)
+def expected(engine: Engine, chosen: Plan, cpu: dict[str, float]) -> dict[str, float]:
     placed = placement_of(replace(idle_hardware(), **cpu), engine.model, chosen.settings)
     speeds = reply_speeds(placed, chosen.disk_bytes, PROMPT, GENERATE)
     return cpu | {f"expected_{name}": round(tok_s, 1) for name, tok_s in speeds.items()}
@@ -133,11 +131,13 @@ def main() -> None:
             chosen = standard_plan(engine.model, slots, **overrides)
             print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode}), flush=True)
             measure(engine, WARM_UP)
-            print(json.dumps({"what": "expected", **expected(engine, chosen)}), flush=True)
+            cpu = [measure_cpu(cores := idle_hardware().performance_cores)]
             for first in STRETCHES[: args.repeats]:
                 run = measure(engine, first)
                 limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], HALF_WAY)
                 print(json.dumps({"slots": slots, **run, **beside(run["decode_tok_s"], limit)}), flush=True)
+                cpu.append(measure_cpu(cores))
+            print(json.dumps({"what": "expected", **expected(engine, chosen, mean_timing(cpu))}), flush=True)
             if args.profile:
                 print(json.dumps({"what": "profile", **profile_reply(reply(engine, PROFILED))}), flush=True)
             whole = {"load_s": load_s, "logits": digest(engine), "idle_core_share": idle_core_share()}

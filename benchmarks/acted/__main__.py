@@ -25,7 +25,7 @@ from benchmarks.standin.walk import prompt_from, stretch
 from benchmarks.timeline import profile_reply
 from greenroom.cli.terminal import counted_since, hit_rate
 from greenroom.generation.sampling import GREEDY, Sampling
-from greenroom.hardware.cpu_probe import measure_cpu
+from greenroom.hardware.cpu_probe import mean_timing, measure_cpu
 from greenroom.models import load_model
 from greenroom.planner.forecast import reply_speeds
 from greenroom.planner.placement import placement_of
@@ -132,11 +132,14 @@ def time_plan(partition, file, changes, args):
         say("plan", draft=bool(settings.draft), **{name: getattr(settings, name) for name in shown})
         load_s = round(time.perf_counter() - began, 1)
         reply(engine, WARM_UP, SHORT_PROMPT, 160)
-        cpu = measure_cpu(pc.workers)
-        if runs := [reply(engine, first, SHORT_PROMPT, REPLY) for first in STARTS[: args.replies]]:
+        runs, cpu = [], [measure_cpu(pc.workers)]
+        for first in STARTS[: args.replies]:
+            runs.append(reply(engine, first, SHORT_PROMPT, REPLY))
+            cpu.append(measure_cpu(pc.workers))
+        if runs:
             figures = {name: round(median(run[name] for run in runs), 3) for name in runs[0]}
             figures |= {"counted_right": all(run["counted_right"] for run in runs)}
-            figures |= expected(engine, chosen.disk_bytes, cpu, SHORT_PROMPT, REPLY)
+            figures |= expected(engine, chosen.disk_bytes, mean_timing(cpu), SHORT_PROMPT, REPLY)
             say("decode", **figures, each=[run["decode_tok_s"] for run in runs])
         vram = {"held_gib": partition.vram.held_gib(), "planned_gib": round(chosen.vram_bytes / GIB, 2)}
         for stage in engine.backend.stages:
@@ -151,7 +154,8 @@ def time_plan(partition, file, changes, args):
                 run = reply(engine, 1100, prompt, args.after_prompts)
                 shown = "prompt_tok_s", "prompt_disk_busy", "decode_tok_s", "limit_tok_s", "of_limit", "counted_right"
                 rates[name] = {key: run[key] for key in shown}
-            rates |= expected(engine, chosen.disk_bytes, cpu, prompt, args.after_prompts)
+            cpu.append(measure_cpu(pc.workers))
+            rates |= expected(engine, chosen.disk_bytes, mean_timing(cpu), prompt, args.after_prompts)
             say("prompt", tokens=prompt, **rates)
         for card in engine.cards:
             card.pace.slows_prefill = True

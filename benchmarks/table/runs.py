@@ -41,16 +41,16 @@ def _only(line: dict, *keys: str) -> dict:
     return {key: line[key] for key in keys}
 
 
-def standard_figures(lines: Lines, repeats: int) -> dict | None:
-    replies = [line for line in lines if "decode_tok_s" in line][:repeats]
-    if len(replies) < repeats:
+def standard_figures(lines: Lines) -> dict | None:
+    if not (expected := _first(lines, "what", "expected")):
         return None
+    replies = [line for line in lines if "decode_tok_s" in line]
     plan, keys = _first(lines, "what", "plan"), ("decode_tok_s", "prompt_tok_s", "hit_rate", "limit_tok_s")
     return {key: round(median(reply[key] for reply in replies), 3) for key in keys} | {
         "each": [reply["decode_tok_s"] for reply in replies],
         "counted_right": all(reply["counted_right"] for reply in replies),
         "ram_mode": plan["ram_mode"],
-        **_only(_first(lines, "what", "expected"), "expected_decode_tok_s", "expected_prompt_tok_s", *_CPU),
+        **_only(expected, "expected_decode_tok_s", "expected_prompt_tok_s", *_CPU),
     }
 
 
@@ -124,7 +124,7 @@ def _standard(standin: Standin, name: str, args: Namespace, *flags: str) -> Run:
         f"{standin.name}/{name}",
         standin,
         lambda path: _module("standard_run", path, *flags, "--repeats", args.repeats),
-        lambda lines: standard_figures(lines, args.repeats),
+        standard_figures,
     )
     return with_profile(run) if args.profile else run
 

@@ -149,13 +149,27 @@ def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limi
     lengths = "--prompt-tokens", 4, "--max-tokens", 2
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
-    monkeypatch.setattr("greenroom.hardware.probe.measure_cpu", lambda cores: {"python_us": 9.0, "thread_gb_s": 14.0})
+    for module in "hardware.probe", "cli.bench_runs":
+        monkeypatch.setattr(f"greenroom.{module}.measure_cpu", lambda cores: {"python_us": 9.0, "thread_gb_s": 14.0})
     report, calm = bench_and_plan(0.5), bench_and_plan(18.0)
     assert report["window_limit_ms"] == calm["window_limit_ms"]
     assert ["the probe was disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
     large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
     assert "75% of the 20.0 GB/s" in as_text(large)
     assert "too small" in as_text(report | {"expert_bytes": 1000})
+
+
+def test_predictions_rest_on_the_cpus_mean_timing_between_the_runs(cli, tiny_qwen, monkeypatch):
+    def bench_with(*python_us):
+        timings = iter({"python_us": us, "thread_gb_s": 14.0} for us in python_us)
+        monkeypatch.setattr("greenroom.cli.bench_runs.measure_cpu", lambda cores: next(timings))
+        return json.loads(cli("bench", tiny_qwen, *QUICK, "--repeat", 2, "--json").out)
+
+    monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: 18.0)
+    unsteady, steady, fast = bench_with(10.0, 10.0, 40.0), bench_with(20.0, 20.0, 20.0), bench_with(10.0, 10.0, 10.0)
+    speeds = [report["predicted"]["decode_tok_s"] for report in (unsteady, steady, fast)]
+    assert speeds[0] == speeds[1] < 0.8 * speeds[2]
+    assert "Python's test takes 20.0 microseconds" in unsteady["markdown"]
 
 
 def test_its_made_up_prompts_teach_the_cache_nothing(cli, tiny_qwen, tmp_path, monkeypatch):

@@ -57,7 +57,8 @@ def run_bench(
         opened = open_model(str(path), progress)
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
-    bench = Bench(opened, *run_lengths(context, prompt_tokens, max_tokens), repeat, long_tokens, as_lines)
+    prompt, reply = run_lengths(context, prompt_tokens, max_tokens)
+    bench = Bench(opened, hardware.performance_cores, prompt, reply, repeat, long_tokens, as_lines)
     check_long_prompt(context, long_tokens, bench.reply)
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
     began = perf_counter()  # a first use's checksum and self-check are over, so the file is opened as at a later start
@@ -118,8 +119,8 @@ def run_bench(
 def _shareable_timings(
     bench: Bench, plan: Plan, hardware: Hardware, import_s: float, timings: dict[str, Any]
 ) -> dict[str, Any]:
-    """With the planner's figure for each."""
-    settings, disk = plan.settings, plan.disk_bytes
+    """With the planner's figure for each, on the CPU as it was between the runs."""
+    settings, disk, hardware = plan.settings, plan.disk_bytes, replace(hardware, **timings["cpu_timing"])
     placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
     timings["predicted"] = forecast.reply_speeds(placed, disk, bench.prompt, bench.reply)
     if settings.spec == 1:

@@ -16,6 +16,7 @@ from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
+from greenroom.hardware.cpu_probe import mean_timing, measure_cpu
 from greenroom.paths import kernels_folder
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
@@ -82,6 +83,7 @@ def _cached_kernels() -> set[str]:
 @dataclass(frozen=True)
 class Bench:
     opened: OpenedModel
+    cores: int
     prompt: int
     reply: int
     repeat: int
@@ -107,10 +109,11 @@ class Bench:
             compiled = bool(settings.gpus and _cached_kernels() - kernels)
             self._warm_up(engine, kind, progress)
             announce = progress if self.as_lines else silent  # a bar's thread would disturb the timing
-            warm, runs = engine.counters, []
+            warm, runs, cpu = engine.counters, [], [measure_cpu(self.cores)]
             for number in range(self.repeat):
                 announce(f"Run {number + 1} of {self.repeat}, {kind}", number, self.repeat)
                 runs.append(self._run(engine, self._ids(STARTS[number % len(STARTS)]), f"Run {number + 1} {kind}"))
+                cpu.append(measure_cpu(self.cores))
             counters, notices = counted_since(engine.counters, warm), engine.notices
             rates = {rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")}
             if settings.spec == 1:
@@ -120,6 +123,7 @@ class Bench:
             "first_token_s": first_token_s,
             "compiled_kernels": compiled,
             **rates,
+            "cpu_timing": mean_timing(cpu),
             "hit_rate": hit_rate(counters),
             "cache_hit_rate": counters.cache_hits / counters.expert_lookups if counters.expert_lookups else None,
             "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,

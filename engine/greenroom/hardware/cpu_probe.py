@@ -1,8 +1,8 @@
 """Times the two kinds of work that the engine has for a CPU: Python around small arrays, and products of weights."""
 
 import ctypes
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Mapping, Sequence
+from statistics import mean, median
 from time import perf_counter
 
 import numpy as np
@@ -22,6 +22,11 @@ _ROWS_A_THREAD, _COLUMNS = 1024, 2048  # about 1 MiB, which stays in the CPU's c
 def measure_cpu(cores: int) -> dict[str, float]:
     """As `Hardware`'s fields."""
     return {"python_us": _python_us(), "thread_gb_s": _thread_gb_s(min(cores, _MOST_THREADS))}
+
+
+def mean_timing(timings: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Of several `measure_cpu`, for the runs between them. A shared core's speed changes from second to second."""
+    return {name: round(mean(timing[name] for timing in timings), 1) for name in timings[0]}
 
 
 def _python_us() -> float:
