@@ -17,6 +17,7 @@ from greenroom.errors import UserError
 from greenroom.experts.layout import cache_bytes
 from greenroom.flags import to_flags
 from greenroom.generation.loading import Overrides, open_model
+from greenroom.hardware.cpu_probe import mean_timing
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.host import cpu_name
 from greenroom.hardware.probe import probe
@@ -70,6 +71,8 @@ def run_bench(
         note(warning)
 
     timings, drafted = bench.time(plain), bench.time(drafting) if drafting.settings.spec != 1 else None
+    cpu = mean_timing([cpu for each in (timings, drafted) if each for cpu in each.pop("cpu_timings")])
+    hardware = replace(hardware, python_us=cpu["python_us"], thread_gb_s=cpu["thread_gb_s"])
     settings, experts_gb_s, pool_ram_gb_s = plain.settings, None, None
     if settings.backend == "native":
         gc.collect()  # the last engine's host copies may fill the RAM
@@ -78,7 +81,7 @@ def run_bench(
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
     timings = _shareable_timings(bench, plain, hardware, import_s, timings)
     drafted = drafted and _shareable_timings(bench, drafting, hardware, import_s, drafted)
-    # Predictions take the probe's figure, as every plan does. A limit must hold even if the probe was disturbed.
+    # Predictions take the probe's RAM speed, as every plan does. A limit must hold even if the probe was disturbed.
     fastest = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s or 0))
     limit_s = step_limit_s(fastest, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.
@@ -119,8 +122,8 @@ def run_bench(
 def _shareable_timings(
     bench: Bench, plan: Plan, hardware: Hardware, import_s: float, timings: dict[str, Any]
 ) -> dict[str, Any]:
-    """With the planner's figure for each, on the CPU as it was between the runs."""
-    settings, disk, hardware = plan.settings, plan.disk_bytes, replace(hardware, **timings["cpu_timing"])
+    """With the planner's figure for each."""
+    settings, disk = plan.settings, plan.disk_bytes
     placed = placement_of(hardware, with_chosen_mtp(bench.opened.model, {"draft": settings.draft}), settings)
     timings["predicted"] = forecast.reply_speeds(placed, disk, bench.prompt, bench.reply)
     if settings.spec == 1:

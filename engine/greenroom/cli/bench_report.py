@@ -40,10 +40,10 @@ def report_lines(report: Json) -> list[str]:
 
 def _hardware_lines(report: Json) -> list[str]:
     pc, settings = report["hardware"], report["settings"]
-    isa, cpu = settings["cpu_isa"] or pc["cpu_isas"][-1], report["cpu_timing"]
+    isa = settings["cpu_isa"] or pc["cpu_isas"][-1]
     lines = [
         f"- CPU: {report['cpu']}, {pc['physical_cores']} cores, {isa} kernels, on {pc['os'].capitalize()}",
-        f"- A thread multiplies {cpu['thread_gb_s']} GB/s, and Python's test takes {cpu['python_us']} microseconds",
+        f"- A thread multiplies {pc['thread_gb_s']} GB/s, and Python's test takes {pc['python_us']} microseconds",
         f"- RAM: {amount(pc['ram_free_bytes'])} free of {amount(pc['ram_total_bytes'])}, "
         f"read at {pc['ram_gb_s']:.1f} GB/s",
     ]

@@ -16,7 +16,7 @@ from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.cpu_probe import mean_timing, measure_cpu
+from greenroom.hardware.cpu_probe import measure_cpu
 from greenroom.paths import kernels_folder
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
@@ -123,7 +123,7 @@ class Bench:
             "first_token_s": first_token_s,
             "compiled_kernels": compiled,
             **rates,
-            "cpu_timing": mean_timing(cpu),
+            "cpu_timings": cpu,
             "hit_rate": hit_rate(counters),
             "cache_hit_rate": counters.cache_hits / counters.expert_lookups if counters.expert_lookups else None,
             "acceptance": counters.drafts_accepted / counters.drafts_offered if counters.drafts_offered else None,
