@@ -7,11 +7,13 @@ from greenroom.models.blocks import Model
 from greenroom.models.per_model import per_model
 from greenroom.planner.memory import GIB
 from greenroom.planner.placement import Part
+from greenroom.weights.types import QuantType
 
 VRAM_EFFICIENCY = 0.9  # of the rated peak
 MULTIPROCESSOR_WEIGHTS = 33e9  # that one unpacks and multiplies in a second of a decode step
-WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in every type
-CODEBOOK_WORKER_WEIGHTS = 8.2e9  # except IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
+WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in most types
+K_QUANT_WORKER_WEIGHTS = 19e9  # except the K-quants, whose packed scales take longer
+CODEBOOK_WORKER_WEIGHTS = 8.2e9  # and IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
 AVX512_SPEEDUP = 1.5
 WORKER_GB_S, RAM_EFFICIENCY = 7.0, 0.9  # a thread reads that fast, or this much of its share of the RAM's bandwidth
 WAITING_SHARE = 0.5  # of the time at WORKER_GB_S, what a thread waits for RAM, and so a faster core does not shorten
@@ -27,7 +29,7 @@ class Cpu(NamedTuple):
     thread_gb_s: float
 
 
-XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 21.0)  # the GPUs' hosts, and that of the CPU backend's own constants
+XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 19.5)  # the GPUs' hosts, and that of the CPU backend's own constants
 
 
 def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
@@ -75,7 +77,11 @@ def paging_gb_s(disk: Disk) -> float:
 @per_model
 def _avx2_gb_s(model: Model) -> float:
     matrices = [matrix for layer in model.layers for matrix in layer.moe.experts.matrices]
-    seconds = sum(
-        m.rows * m.columns / (CODEBOOK_WORKER_WEIGHTS if m.type.has_codebook else WORKER_WEIGHTS) for m in matrices
-    )
+    seconds = sum(matrix.rows * matrix.columns / _worker_weights(matrix.type) for matrix in matrices)
     return sum(matrix.matrix_bytes for matrix in matrices) / seconds / 1e9
+
+
+def _worker_weights(kind: QuantType) -> float:
+    if kind.has_codebook:
+        return CODEBOOK_WORKER_WEIGHTS
+    return K_QUANT_WORKER_WEIGHTS if kind.name.endswith("_K") else WORKER_WEIGHTS
