@@ -64,6 +64,10 @@ def test_every_interactive_widget_has_a_name_and_can_be_reached_with_tab(open_wi
     user.wait(lambda: user.launcher.history.stats["recent_requests"])
     user.window.activateWindow()
     user.wait(user.window.isActiveWindow)
+    library = user.window.models.library
+    assert library.last_scan is None and nameless(user.window) == []
+    user.go("Models")
+    user.wait(lambda: library.last_scan)  # which brings the models' cards
     for page, tab in [("Chat", None), ("Models", None), ("Monitor", None)] + [
         ("Settings", tab) for tab in ("Engine", "API", "App", "Tools", "Log")
     ]:
@@ -82,7 +86,6 @@ def test_every_interactive_widget_has_a_name_and_can_be_reached_with_tab(open_wi
     user.press("Run the set-up again", user.settings)
     assert user.window.wizard.isVisible() and not user.window.nav_bar.isVisible()
     wizard = user.window.wizard
-    user.wait(lambda: wizard.setup.library.last_scan)
     for step in Step:  # its buttons get their words when their step is reached
         wizard.setup.step = step
         wizard.setup.changed.emit()

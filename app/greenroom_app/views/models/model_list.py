@@ -86,6 +86,7 @@ class ModelList(QFrame):
         self.unfold.hide()
         self._layout = column(self._body, row(self.unfold, None), self._unusable)
         self.setLayout(self._layout)
+        self._fold()
 
     def show_scan(self, scan: ModelScan | None) -> None:
         if scan is None or scan == self._scan:
