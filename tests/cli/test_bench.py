@@ -21,7 +21,7 @@ from greenroom.models.loader import Loader
 from greenroom.planner import expert_speed
 from greenroom.runtime import self_check
 from tests.support.feeding import load
-from tests.support.tiny import write_tiny_mtp
+from tests.support.tiny import DENSE_FAMILIES, FAMILIES, OTHER_MOE_FAMILIES, write_tiny, write_tiny_mtp
 
 QUICK = "--device", "cpu", "--max-context", 16, "--repeat", 1, "--spec", 1
 WITH_A_CARD = load_hardware(Path(__file__).parents[1] / "hardware" / "machines" / "5070-12gb.json")
@@ -71,6 +71,14 @@ def test_bench_times_without_and_with_drafts_prefills_every_prompt_and_names_no_
     assert re.search(r"\| none +\| [\d,]+ \([\d,]+ to [\d,]+\)", text) and re.search(r"\| MTP layer .*% of \d+", text)
     assert tmp_path.name not in text + printed
     assert "takes no --prompt-cache" in cli("bench", tiny_qwen, "--prompt-cache", 1).err
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_MOE_FAMILIES, *DENSE_FAMILIES])
+def test_every_family_gets_a_report_when_only_some_of_its_experts_are_timed(cli, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(expert_speed, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(bench, "probe", lambda path, measure: replace(WITH_A_CARD, gpus=(), cpu_isas=("scalar",)))
+    report = json.loads(cli("bench", write_tiny(tmp_path / "model.gguf", family), *QUICK, "--json").out)
+    assert report["cpu_experts_gb_s"] > 0 and "| Decode, tok/s" in report["markdown"]
 
 
 def test_the_reports_command_gives_the_same_settings_again(cli, tiny_qwen, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from greenroom.models.blocks import FeedForward, Model
 from greenroom.native import Pool
 from greenroom.native.library import library
 from greenroom.settings import Settings
+from greenroom.weights.types import Tensor
 
 SAMPLE_BYTES = 512 << 20
 """How much of the experts is timed: well beyond a desktop CPU's cache."""
@@ -60,11 +61,10 @@ def _sample(model: Model, copied: bool) -> list[FeedForward]:
     used = model.experts_used
     count = used * min(model.experts_per_layer // used, -(-SAMPLE_BYTES // (sizes * used)))
 
-    def first(experts: FeedForward) -> FeedForward:
-        gate, up, down = (
-            replace(m, shape=(count, m.rows, m.columns), data=m.stack[:count].copy() if copied else m.stack[:count])
-            for m in experts.matrices
-        )
-        return replace(experts, gate=gate, up=up, down=down)
+    def first(matrix: Tensor) -> Tensor:
+        """Without its scales, which are for all the experts and take no time."""
+        data = matrix.stack[:count].copy() if copied else matrix.stack[:count]
+        return replace(matrix, shape=(count, matrix.rows, matrix.columns), data=data, scale=None)
 
-    return [first(layer.moe.experts) for layer in model.layers]
+    stacks = (layer.moe.experts for layer in model.layers)
+    return [replace(each, gate=first(each.gate), up=first(each.up), down=first(each.down)) for each in stacks]
