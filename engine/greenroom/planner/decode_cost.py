@@ -160,9 +160,10 @@ class Step:
         """The experts' time, and how much of it PCIe is idle. Cached ones run while misses are served."""
         part, model, share = self.part, self.part.model, self.part.settings.pcie_frac
         layers, routed, size = len(model.routed_layers), routed_bytes(model, self.rows), _expert_size(model)
-        pool, ram, pcie = self._cpu_rate(), part.hardware.ram_gb_s * 1e9, part.pcie_gb_s * 1e9
         if part.settings.device == "cpu":
-            return routed / pool + 0 * prefetched, 0.0
+            return routed / self._cpu_rate(self.rows * routed_bytes(model) / routed) + 0 * prefetched, 0.0
+        pool = self._cpu_rate(self.rows if model.is_dense else 1)
+        ram, pcie = part.hardware.ram_gb_s * 1e9, part.pcie_gb_s * 1e9
         fetching = fetches * min(1, part.pcie_gb_s / FAST_GB_S)
         hits = hit_rate_at(model, part.settings.expert_cache, swaps, self.rows, fetching)
         each, missed = lookups(model, self.rows) / layers, routed * (1 - hits)
@@ -200,7 +201,7 @@ class Step:
         dense = head + body + drafts * draft
         if part.settings.device == "cpu":
             layer_s = CPU_LAYER_SECONDS * rates.python_slowdown(part.hardware, rates.ZEN_5)
-            return dense / self._cpu_rate() + (layers + drafts) * layer_s
+            return dense / self._cpu_rate(self.rows) + (layers + drafts) * layer_s
         slowdown = rates.python_slowdown(part.hardware)
         host_s = slowdown * GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if part.hardware.os == "windows" else 0)
         generation = (part.gpu.compute_capability or "").partition(".")[0]
@@ -217,8 +218,8 @@ class Step:
         pinned = self.pinned if settings.device == "cuda" else 1
         return _expert_size(model) * (pinned / pcie + (1 - pinned) / min(pcie, PAGEABLE_GB_S)) / 1e9
 
-    def _cpu_rate(self) -> float:
+    def _cpu_rate(self, rows: float) -> float:
+        """With so many rows for each matrix."""
         if self.part.settings.backend == "reference":
             return rates.REFERENCE_GB_S * 1e9
-        shares_weights = self.part.settings.device == "cpu" or self.part.model.is_dense
-        return rates.pool_gb_s(self.part, self.rows if shares_weights else 1) * 1e9
+        return rates.pool_gb_s(self.part, rows) * 1e9

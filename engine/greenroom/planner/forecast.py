@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from greenroom.experts.layout import cache_bytes
-from greenroom.planner import rates
+from greenroom.planner import rates, token_work
 from greenroom.planner.cost_model import prompt_tok_s
 from greenroom.planner.cuda_memory import kv_loan_bytes, record_bytes, resident_tokens
 from greenroom.planner.decode_cost import draft_counts, step_s, tokens_per_step
@@ -28,7 +28,7 @@ def decode_tok_s_after(placed: Placement, disk_bytes: int, tokens: int) -> float
     """With this many tokens in the context, whose KV cache each step reads, and which take slots from the cache."""
     placed = _after(placed, tokens)
     context_s = sum(attended_bytes(part.model, part.settings, tokens) / _read_rate(part) for part in placed.parts)
-    row_s = sum(_offloaded_bytes(part, tokens) / (part.pcie_gb_s * 1e9) for part in placed.parts)
+    row_s = sum(_row_s(part, tokens) for part in placed.parts)
     return max(
         tokens_per_step(drafts) / (step_s(placed, disk_bytes, 1 + drafts, drafts) + context_s + (1 + drafts) * row_s)
         for drafts in draft_counts(placed)
@@ -65,7 +65,9 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: flo
     filling_s = max(copies / fill_gb_s, max(0, read - in_ram) / placed.disk.read_gb_s) / 1e9
     prompt_s = tokens / prompt_tok_s(placed, disk_bytes, tokens)
     if not settings.gpus:
-        return CPU_SECONDS + filling_s + (dense + expert_bytes(model) - disk_bytes) / (MAP_GB_S * 1e9) + prompt_s
+        asked = 1 - (1 - model.experts_used / model.experts_per_layer) ** tokens  # of the experts
+        mapping_s = (dense + asked * (expert_bytes(model) - disk_bytes)) / (MAP_GB_S * 1e9)
+        return CPU_SECONDS + filling_s + mapping_s + prompt_s
     pcie_gb_s = min(part.pcie_gb_s for part in placed.parts)
     staged_gb_s = min(pcie_gb_s, MAPPED_COPY_GB_S)
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
@@ -87,6 +89,13 @@ def _after(placed: Placement, tokens: int) -> Placement:
     return replace(placed, parts=list(map(with_slots_left, placed.parts)))
 
 
+def _row_s(part: Part, tokens: int) -> float:
+    """What the context costs each row of a step. A GPU's arithmetic hides behind its reads, and a CPU's does not."""
+    if part.settings.device == "cuda":
+        return _offloaded_bytes(part, tokens) / (part.pcie_gb_s * 1e9)
+    return token_work.attention_flops(part.model, tokens) / rates.pool_flops(part, rates.ATTENTION_GFLOPS)
+
+
 def _offloaded_bytes(part: Part, tokens: int) -> float:
     """The keys and values that a row selects and VRAM lacks. Its choice is taken to be unrelated to other rows'."""
     _, model, settings = part
@@ -99,4 +108,4 @@ def _offloaded_bytes(part: Part, tokens: int) -> float:
 
 def _read_rate(part: Part) -> float:
     on_gpu = part.settings.device == "cuda"
-    return (rates.VRAM_EFFICIENCY * rates.vram_gb_s(part.gpu) if on_gpu else rates.pool_gb_s(part)) * 1e9
+    return (rates.VRAM_EFFICIENCY * rates.vram_gb_s(part.gpu) if on_gpu else rates.pool_read_gb_s(part)) * 1e9

@@ -25,7 +25,7 @@ ROUTING_SECONDS = 0.9e-3  # that the GPU idles in a layer, while the host waits 
 COPY_EFFICIENCY = 0.9  # the share of PCIe's speed that a span's copies reach
 HOST_EXPERT_SECONDS = 50e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
-WORKER_GFLOPS, ATTENTION_GFLOPS = (135, 255), (50, 65)  # of one thread of the CPU backend: with AVX2, and AVX-512
+WORKER_GFLOPS = 135, 255  # of one thread of the CPU backend: with AVX2, and AVX-512
 Q8_0_WORKER_GFLOPS = 110, 255  # its codes are signed, and AVX2 must pass their signs to each row of activations
 
 
@@ -73,17 +73,12 @@ def _attention_flops(model: Model, tokens: int) -> tuple[float, float]:
     return flops, as_plain
 
 
-def _cpu_flops(part: Part, gflops: tuple[int, int]) -> float:
-    threads = min(part.settings.pool_workers, part.hardware.physical_cores)
-    return threads * gflops[rates.has_avx512(part)] * rates.thread_speedup(part.hardware, rates.ZEN_5) * 1e9
-
-
 def _on_cpu_s(part: Part, disk_s: float, tokens: int, attends: bool) -> float:
     hardware, model, settings = part
     attention = _attention_flops(model, tokens)[0] if attends else 0
-    is_q8_0 = model.layers[-1].moe.experts.up.type.name == "Q8_0"
-    token_s = 2 * sum(token_work.weights(model)) / _cpu_flops(part, Q8_0_WORKER_GFLOPS if is_q8_0 else WORKER_GFLOPS)
-    token_s += attention / _cpu_flops(part, ATTENTION_GFLOPS)
+    gflops = Q8_0_WORKER_GFLOPS if model.layers[-1].moe.experts.up.type.name == "Q8_0" else WORKER_GFLOPS
+    token_s = 2 * sum(token_work.weights(model)) / rates.pool_flops(part, gflops)
+    token_s += attention / rates.pool_flops(part, rates.ATTENTION_GFLOPS)
     gb_s = rates.REFERENCE_GB_S if settings.backend == "reference" else hardware.ram_gb_s
     dense, experts, seconds = dense_bytes(model), expert_bytes(model), 0.0
     for chunk, count in pieces(tokens, settings.prefill):

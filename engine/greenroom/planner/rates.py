@@ -18,6 +18,7 @@ AVX512_SPEEDUP = 1.5
 WORKER_GB_S, RAM_EFFICIENCY = 7.0, 0.9  # a thread reads that fast, or this much of its share of the RAM's bandwidth
 WAITING_SHARE = 0.5  # of the time at WORKER_GB_S, what a thread waits for RAM, and so a faster core does not shorten
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
+ATTENTION_GFLOPS = 50, 65  # for `pool_flops`
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
 
@@ -56,13 +57,19 @@ def product_s(gpu: Gpu, nbytes: float, weights: float) -> float:
 
 def pool_gb_s(part: Part, rows: float = 1) -> float:
     """Of the CPU threads together, with so many rows for each expert."""
-    hardware = part.hardware
-    threads = min(part.settings.pool_workers, hardware.physical_cores)
-    speedup = thread_speedup(hardware)
-    of_ram = min(speedup, 1) * RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores
-    reads = max(WORKER_GB_S / (WAITING_SHARE + (1 - WAITING_SHARE) / speedup), of_ram)
-    each = min(reads, speedup * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1))
-    return min(hardware.ram_gb_s, threads * each / (1 + POOL_ROW_COST * (rows - 1)))
+    unpacks = thread_speedup(part.hardware) * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1)
+    each = min(_thread_read_gb_s(part.hardware), unpacks)
+    return min(part.hardware.ram_gb_s, _threads(part) * each / (1 + POOL_ROW_COST * (rows - 1)))
+
+
+def pool_read_gb_s(part: Part) -> float:
+    """The same for bytes that need no unpacking."""
+    return min(part.hardware.ram_gb_s, _threads(part) * _thread_read_gb_s(part.hardware))
+
+
+def pool_flops(part: Part, gflops: tuple[int, int]) -> float:
+    """`gflops` are those of one thread of the CPU backend: with AVX2, and with AVX-512."""
+    return _threads(part) * gflops[has_avx512(part)] * thread_speedup(part.hardware, ZEN_5) * 1e9
 
 
 def has_avx512(part: Part) -> bool:
@@ -72,6 +79,16 @@ def has_avx512(part: Part) -> bool:
 
 def paging_gb_s(disk: Disk) -> float:
     return min(PAGING_SHARE * disk.read_gb_s, PAGING_GB_S)
+
+
+def _threads(part: Part) -> int:
+    return min(part.settings.pool_workers, part.hardware.physical_cores)
+
+
+def _thread_read_gb_s(hardware: Hardware) -> float:
+    speedup = thread_speedup(hardware)
+    of_ram = min(speedup, 1) * RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores
+    return max(WORKER_GB_S / (WAITING_SHARE + (1 - WAITING_SHARE) / speedup), of_ram)
 
 
 @per_model

@@ -29,6 +29,12 @@ def weights(model: Model) -> Weights:
     return Weights(int(dense * passes(model)), int(expert * model.experts_used * passes(model)))
 
 
+def attention_flops(model: Model, tokens: int) -> int:
+    """Of a token with so many before it."""
+    blocks = (layer.mixer for layer in model.all_layers if isinstance(layer.mixer, Attention))
+    return sum(4 * block.heads * block.head_size * block.attended_tokens(tokens) for block in blocks)
+
+
 @per_model
 def kernels(model: Model) -> int:
     """Of a GPU's pass through the layers."""
