@@ -4,7 +4,7 @@
 
 Needs llama-cpp-python, with LLAMA_CPP_LIB_PATH at a build for the same instruction set. Both engines stay loaded and
 take turns at the same tokens. llama.cpp repacks its weights, and runs with and without flash attention: the faster
-counts. Each figure is a median. `decode_gb_s` is the weights that our decoding reads, and `ram_gb_s` what as many
+counts. Each speed is a median. `decode_gb_s` is the weights that our decoding reads, and `ram_gb_s` what as many
 threads can read at all. On a busy PC use one thread: a preempted one holds up llama.cpp's others far more than ours.
 """
 
@@ -21,8 +21,7 @@ import numpy as np
 from benchmarks.peer_llama_cpp import Peer, instruction_set
 from greenroom import native
 from greenroom.generation.inputs import embed
-from greenroom.hardware.cpu_probe import measure_cpu
-from greenroom.hardware.host import SAMPLE_BYTES, measure_ram_gb_s
+from greenroom.hardware.cpu_probe import mean_timing, measure_cpu_and_ram
 from greenroom.hardware.probe import probe
 from greenroom.planner.decode_cost import routed_bytes
 from greenroom.planner.forecast import reply_speeds
@@ -89,9 +88,8 @@ def compare(path, options):
             for first in range(options.prompt, total, STEPS):
                 edges = range(first, min(first + STEPS, total) + 1)
                 timed["decode"].append([rate(feed, tokens, edges) for feed in feeds])
-            ram_gb_s = measure_ram_gb_s(options.threads, 8 * SAMPLE_BYTES)
-            probes.append({"ram_gb_s": ram_gb_s, **measure_cpu(options.threads)})
-    probed = {name: round(float(np.median([each[name] for each in probes])), 1) for name in probes[0]}
+            probes.append(measure_cpu_and_ram(options.threads))
+    probed = mean_timing(probes)
     predicted = expected(model, settings, options, probed)
     line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}
     for work, rates in timed.items():

@@ -72,7 +72,7 @@ def run_bench(
 
     timings, drafted = bench.time(plain), bench.time(drafting) if drafting.settings.spec != 1 else None
     cpu = mean_timing([cpu for each in (timings, drafted) if each for cpu in each.pop("cpu_timings")])
-    hardware = replace(hardware, python_us=cpu["python_us"], thread_gb_s=cpu["thread_gb_s"])
+    hardware = replace(hardware, ram_gb_s=cpu["ram_gb_s"], python_us=cpu["python_us"], thread_gb_s=cpu["thread_gb_s"])
     settings, experts_gb_s, pool_ram_gb_s = plain.settings, None, None
     if settings.backend == "native":
         gc.collect()  # the last engine's host copies may fill the RAM
@@ -81,7 +81,7 @@ def run_bench(
             experts_gb_s, pool_ram_gb_s = measure_experts_gb_s(hardware, model, settings)
     timings = _shareable_timings(bench, plain, hardware, import_s, timings)
     drafted = drafted and _shareable_timings(bench, drafting, hardware, import_s, drafted)
-    # Predictions take the probe's RAM speed, as every plan does. A limit must hold even if the probe was disturbed.
+    # A limit must hold even if the runs were disturbed.
     fastest = replace(hardware, ram_gb_s=max(hardware.ram_gb_s, pool_ram_gb_s or 0))
     limit_s = step_limit_s(fastest, model, settings, timings["hit_rate"] or 0, bench.prompt + bench.reply // 2)
     # A note may quote an error that names a folder.

@@ -12,7 +12,7 @@ from greenroom.settings import gpus_of
 Json = Mapping[str, Any]
 
 _LIMITS = {"dense": "dense weights", "context": "context", "experts": "experts"}
-_DISTURBED = 1.25  # RAM that reads so many times as fast later on was busy during the probe
+_DISTURBED = 1.25  # RAM that reads so many times as fast later on was busy during the runs
 
 
 def report_lines(report: Json) -> list[str]:
@@ -178,7 +178,7 @@ def _remarks(plain: Json, drafted: Json | None) -> list[str]:
         remarks.append(f"It ran from disk: {amount(plain['disk_bytes'])} of the weights had no room in RAM.")
     if (later_gb_s := plain["pool_ram_gb_s"] or 0) > _DISTURBED * plain["hardware"]["ram_gb_s"]:
         remarks.append(
-            f"After the runs, RAM was read at {later_gb_s:.1f} GB/s, so the probe was disturbed and the predictions "
+            f"After the runs, RAM was read at {later_gb_s:.1f} GB/s, so they were disturbed and their speeds "
             "may be too low. Close busy programs, and measure again."
         )
     if plain["expert_bytes"] < SAMPLE_BYTES:

@@ -16,7 +16,7 @@ from greenroom.errors import UserError
 from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
-from greenroom.hardware.cpu_probe import measure_cpu
+from greenroom.hardware.cpu_probe import measure_cpu_and_ram
 from greenroom.paths import kernels_folder
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
@@ -109,11 +109,11 @@ class Bench:
             compiled = bool(settings.gpus and _cached_kernels() - kernels)
             self._warm_up(engine, kind, progress)
             announce = progress if self.as_lines else silent  # a bar's thread would disturb the timing
-            warm, runs, cpu = engine.counters, [], [measure_cpu(self.cores)]
+            warm, runs, cpu = engine.counters, [], [measure_cpu_and_ram(self.cores)]
             for number in range(self.repeat):
                 announce(f"Run {number + 1} of {self.repeat}, {kind}", number, self.repeat)
                 runs.append(self._run(engine, self._ids(STARTS[number % len(STARTS)]), f"Run {number + 1} {kind}"))
-                cpu.append(measure_cpu(self.cores))
+                cpu.append(measure_cpu_and_ram(self.cores))
             counters, notices = counted_since(engine.counters, warm), engine.notices
             rates = {rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")}
             if settings.spec == 1:

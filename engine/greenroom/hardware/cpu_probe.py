@@ -2,17 +2,19 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from statistics import mean, median
 from time import perf_counter
 
 import numpy as np
 
+from greenroom.hardware import host
 from greenroom.native import Pool, supported_isas
 from greenroom.native.library import library
 from greenroom.native.structures import Projection
 from greenroom.weights.types import TYPES
 
-SECONDS = 0.2
+SECONDS = 0.05
 """For each of the two."""
 
 _MOST_THREADS = 4
@@ -24,8 +26,13 @@ def measure_cpu(cores: int) -> dict[str, float]:
     return {"python_us": _python_us(), "thread_gb_s": _thread_gb_s(min(cores, _MOST_THREADS))}
 
 
+def measure_cpu_and_ram(cores: int) -> dict[str, float]:
+    """The same, with the rate at which so many threads read RAM."""
+    return {"ram_gb_s": host.measure_ram_gb_s(cores, host.ram_bytes(Path("/"))[1]), **measure_cpu(cores)}
+
+
 def mean_timing(timings: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Of several `measure_cpu`, for the runs between them. A shared core's speed changes from second to second."""
+    """Of several such timings, for the runs between them. A shared core's speed changes from second to second."""
     return {name: round(mean(timing[name] for timing in timings), 1) for name in timings[0]}
 
 
