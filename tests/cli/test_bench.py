@@ -180,13 +180,14 @@ def test_predictions_rest_on_the_cpus_mean_timing_between_the_runs(cli, tiny_qwe
     assert "Python's test takes 20.0 microseconds" in unsteady["markdown"]
 
 
-def test_predictions_rest_on_the_rams_mean_timing_between_the_runs_and_not_on_the_probes(cli, tiny_qwen, monkeypatch):
+def test_predictions_rest_on_the_rams_mean_timing_between_the_runs(cli, tiny_qwen, tmp_path, monkeypatch):
     def bench_with(probed, *between):
         timings = iter([probed, *between])
         monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: next(timings))
         report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 1, "--json").out)
         return report["hardware"]["ram_gb_s"], report["predicted"]["decode_tok_s"]
 
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr("greenroom.hardware.cpu_probe.measure_cpu", lambda n: {"python_us": 9.0, "thread_gb_s": 14.0})
     unsteady, steady, slow = bench_with(0.2, 1.0, 3.0), bench_with(9.0, 2.0, 2.0), bench_with(9.0, 0.2, 0.2)
     assert unsteady == steady and steady[0] == 2 and slow[1] < 0.8 * steady[1]
