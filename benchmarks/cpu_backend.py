@@ -22,6 +22,7 @@ from benchmarks.peer_llama_cpp import Peer, instruction_set
 from greenroom import native
 from greenroom.generation.inputs import embed
 from greenroom.hardware.cpu_probe import mean_timing, measure_cpu_and_ram
+from greenroom.hardware.host import SAMPLE_BYTES
 from greenroom.hardware.probe import probe
 from greenroom.planner.decode_cost import routed_bytes
 from greenroom.planner.forecast import reply_speeds
@@ -88,7 +89,7 @@ def compare(path, options):
             for first in range(options.prompt, total, STEPS):
                 edges = range(first, min(first + STEPS, total) + 1)
                 timed["decode"].append([rate(feed, tokens, edges) for feed in feeds])
-            probes.append(measure_cpu_and_ram(options.threads))
+            probes.append(measure_cpu_and_ram(options.threads, 8 * SAMPLE_BYTES))
     probed = mean_timing(probes)
     predicted = expected(model, settings, options, probed)
     line = {"file": path.name, "isa": options.isa, "peer_isa": instruction_set(), "threads": options.threads}

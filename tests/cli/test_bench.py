@@ -142,7 +142,9 @@ def test_a_first_uses_checksum_and_self_check_are_no_part_of_the_start(cli, tiny
     assert len(slow) == 2 and report["load_s"] < report["first_token_s"] < 1000
 
 
-def test_predictions_are_the_plans_and_disturbed_runs_spoil_no_share_or_limit(cli, tiny_qwen, tmp_path, monkeypatch):
+def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limit(
+    cli, tiny_qwen, tmp_path, monkeypatch
+):
     def bench_and_plan(probed_gb_s):
         monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: probed_gb_s)
         flags = "--device", "cpu", "--spec", 1, "--pool-workers", 2
@@ -161,7 +163,7 @@ def test_predictions_are_the_plans_and_disturbed_runs_spoil_no_share_or_limit(cl
         )
     report, calm = bench_and_plan(0.5), bench_and_plan(18.0)
     assert report["window_limit_ms"] == calm["window_limit_ms"]
-    assert ["they were disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
+    assert ["were disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
     large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
     assert "75% of the 20.0 GB/s" in as_text(large)
     assert "too small" in as_text(report | {"expert_bytes": 1000})
@@ -185,12 +187,16 @@ def test_predictions_rest_on_the_rams_mean_timing_between_the_runs(cli, tiny_qwe
         timings = iter([probed, *between])
         monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: next(timings))
         report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 1, "--json").out)
+        remarks.append("were disturbed" in report["markdown"])
         return report["hardware"]["ram_gb_s"], report["predicted"]["decode_tok_s"]
 
+    remarks = []
+    monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 2.0)
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr("greenroom.hardware.cpu_probe.measure_cpu", lambda n: {"python_us": 9.0, "thread_gb_s": 14.0})
     unsteady, steady, slow = bench_with(0.2, 1.0, 3.0), bench_with(9.0, 2.0, 2.0), bench_with(9.0, 0.2, 0.2)
     assert unsteady == steady and steady[0] == 2 and slow[1] < 0.8 * steady[1]
+    assert remarks == [True, False, True]  # a slow probe also makes the plan, and later ones
 
 
 def test_its_made_up_prompts_teach_the_cache_nothing(cli, tiny_qwen, tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def run_bench(
     model, given = opened.model, overrides.get("max_context")
     context = min(given, model.context) if isinstance(given, int) else model.context
     prompt, reply = run_lengths(context, prompt_tokens, max_tokens)
-    bench = Bench(opened, hardware.performance_cores, prompt, reply, repeat, long_tokens, as_lines)
+    bench = Bench(opened, hardware, prompt, reply, repeat, long_tokens, as_lines)
     check_long_prompt(context, long_tokens, bench.reply)
     drafting = bench.plan(overrides)  # before anything is loaded, so that a mistake costs no time
     began = perf_counter()  # a first use's checksum and self-check are over, so the file is opened as at a later start
@@ -109,6 +109,7 @@ def run_bench(
         "drafted": drafted,
         "cpu_experts_gb_s": experts_gb_s,
         "pool_ram_gb_s": pool_ram_gb_s,
+        "probed_ram_gb_s": bench.probed.ram_gb_s,
         "window_ms": 1000 / timings["decode_tok_s"],
         "window_limit_ms": {part: 1000 * seconds for part, seconds in limit_s.items()},
     }

@@ -12,7 +12,7 @@ from greenroom.settings import gpus_of
 Json = Mapping[str, Any]
 
 _LIMITS = {"dense": "dense weights", "context": "context", "experts": "experts"}
-_DISTURBED = 1.25  # RAM that reads so many times as fast later on was busy during the runs
+_DISTURBED = 1.25  # RAM that reads so many times as fast later on was busy during the probe or the runs
 
 
 def report_lines(report: Json) -> list[str]:
@@ -176,10 +176,11 @@ def _remarks(plain: Json, drafted: Json | None) -> list[str]:
     remarks = list(plain["notices"])
     if plain["disk_bytes"]:
         remarks.append(f"It ran from disk: {amount(plain['disk_bytes'])} of the weights had no room in RAM.")
-    if (later_gb_s := plain["pool_ram_gb_s"] or 0) > _DISTURBED * plain["hardware"]["ram_gb_s"]:
+    earlier_gb_s = min(plain["probed_ram_gb_s"], plain["hardware"]["ram_gb_s"])
+    if (later_gb_s := plain["pool_ram_gb_s"] or 0) > _DISTURBED * earlier_gb_s:
         remarks.append(
-            f"After the runs, RAM was read at {later_gb_s:.1f} GB/s, so they were disturbed and their speeds "
-            "may be too low. Close busy programs, and measure again."
+            f"RAM was read at {later_gb_s:.1f} GB/s after the runs and at {earlier_gb_s:.1f} earlier, so the probe or "
+            "the runs were disturbed. Close busy programs, and measure again."
         )
     if plain["expert_bytes"] < SAMPLE_BYTES:
         remarks.append("The predictions are made for models of gigabytes, and can be far off for one this small.")

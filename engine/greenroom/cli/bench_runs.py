@@ -17,6 +17,7 @@ from greenroom.generation.engine import Engine
 from greenroom.generation.loading import OpenedModel, Overrides, plan_for_prompt
 from greenroom.generation.sampling import GREEDY
 from greenroom.hardware.cpu_probe import measure_cpu_and_ram
+from greenroom.hardware.description import Hardware
 from greenroom.paths import kernels_folder
 from greenroom.planner.search import Plan
 from greenroom.progress import Progress, silent
@@ -83,7 +84,7 @@ def _cached_kernels() -> set[str]:
 @dataclass(frozen=True)
 class Bench:
     opened: OpenedModel
-    cores: int
+    probed: Hardware
     prompt: int
     reply: int
     repeat: int
@@ -109,11 +110,11 @@ class Bench:
             compiled = bool(settings.gpus and _cached_kernels() - kernels)
             self._warm_up(engine, kind, progress)
             announce = progress if self.as_lines else silent  # a bar's thread would disturb the timing
-            warm, runs, cpu = engine.counters, [], [measure_cpu_and_ram(self.cores)]
+            warm, runs, cpu = engine.counters, [], [self._time_pc()]
             for number in range(self.repeat):
                 announce(f"Run {number + 1} of {self.repeat}, {kind}", number, self.repeat)
                 runs.append(self._run(engine, self._ids(STARTS[number % len(STARTS)]), f"Run {number + 1} {kind}"))
-                cpu.append(measure_cpu_and_ram(self.cores))
+                cpu.append(self._time_pc())
             counters, notices = counted_since(engine.counters, warm), engine.notices
             rates = {rate: median(run[rate] for run in runs) for rate in ("prompt_tok_s", "decode_tok_s")}
             if settings.spec == 1:
@@ -133,6 +134,10 @@ class Bench:
             "runs": runs,
             "long": long,
         }
+
+    def _time_pc(self) -> dict[str, float]:
+        """The RAM's sample fits the margin that a plan leaves. Sized by what is free now, it might fit in L3."""
+        return measure_cpu_and_ram(self.probed.performance_cores, self.probed.ram_free_bytes // 2)
 
     def _warm_up(self, engine: Engine, kind: str, progress: Progress) -> None:
         def prefilling(_: str, done: int, total: int) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from statistics import mean, median
 from time import perf_counter
 
@@ -26,9 +25,9 @@ def measure_cpu(cores: int) -> dict[str, float]:
     return {"python_us": _python_us(), "thread_gb_s": _thread_gb_s(min(cores, _MOST_THREADS))}
 
 
-def measure_cpu_and_ram(cores: int) -> dict[str, float]:
+def measure_cpu_and_ram(cores: int, free_bytes: int) -> dict[str, float]:
     """The same, with the rate at which so many threads read RAM."""
-    return {"ram_gb_s": host.measure_ram_gb_s(cores, host.ram_bytes(Path("/"))[1]), **measure_cpu(cores)}
+    return {"ram_gb_s": host.measure_ram_gb_s(cores, free_bytes), **measure_cpu(cores)}
 
 
 def mean_timing(timings: Sequence[Mapping[str, float]]) -> dict[str, float]:
