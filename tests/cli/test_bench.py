@@ -157,24 +157,22 @@ def test_predictions_are_the_plans_and_a_disturbed_probe_spoils_no_share_or_limi
     lengths = "--prompt-tokens", 4, "--max-tokens", 2
     monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr(expert_speed, "measure_ram_gb_s", lambda threads, free: 10.0 * threads)
-    for module in "probe", "cpu_probe":
-        monkeypatch.setattr(
-            f"greenroom.hardware.{module}.measure_cpu", lambda cores: {"python_us": 9.0, "thread_gb_s": 14.0}
-        )
+    monkeypatch.setattr("greenroom.hardware.cpu_probe.measure_cpu", lambda n: {"python_us": 9.0, "thread_gb_s": 14.0})
     report, calm = bench_and_plan(0.5), bench_and_plan(18.0)
     assert report["window_limit_ms"] == calm["window_limit_ms"]
-    assert ["were disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
+    assert ["the probe or the runs were disturbed" in each["markdown"] for each in (report, calm)] == [True, False]
     large = report | {"cpu_experts_gb_s": 15, "expert_bytes": 1 << 30}
     assert "75% of the 20.0 GB/s" in as_text(large)
     assert "too small" in as_text(report | {"expert_bytes": 1000})
 
 
-def test_predictions_rest_on_the_cpus_mean_timing_between_the_runs(cli, tiny_qwen, monkeypatch):
+def test_predictions_rest_on_the_cpus_mean_timing_between_the_runs(cli, tiny_qwen, tmp_path, monkeypatch):
     def bench_with(*python_us):
-        timings = iter({"python_us": us, "thread_gb_s": 14.0} for us in python_us)
+        timings = iter({"python_us": us, "thread_gb_s": 14.0} for us in (16.0, *python_us))  # the probe's first
         monkeypatch.setattr("greenroom.hardware.cpu_probe.measure_cpu", lambda cores: next(timings))
         return json.loads(cli("bench", tiny_qwen, *QUICK, "--repeat", 2, "--json").out)
 
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path))
     monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: 18.0)
     unsteady, steady, fast = bench_with(10.0, 10.0, 40.0), bench_with(20.0, 20.0, 20.0), bench_with(10.0, 10.0, 10.0)
     speeds = [report["predicted"]["decode_tok_s"] for report in (unsteady, steady, fast)]
@@ -187,7 +185,7 @@ def test_predictions_rest_on_the_rams_mean_timing_between_the_runs(cli, tiny_qwe
         timings = iter([probed, *between])
         monkeypatch.setattr(host, "measure_ram_gb_s", lambda threads, free: next(timings))
         report = json.loads(cli("bench", tiny_qwen, *QUICK, "--pool-workers", 1, "--json").out)
-        remarks.append("were disturbed" in report["markdown"])
+        remarks.append("the probe or the runs were disturbed" in report["markdown"])
         return report["hardware"]["ram_gb_s"], report["predicted"]["decode_tok_s"]
 
     remarks = []

@@ -129,7 +129,7 @@ def test_a_cpu_that_is_timed_while_busy_is_reported_so_and_remembered_at_its_bes
 
     for timed, best in ((9.0, 20.0), (9.0, 20.0)), ((18.0, 10.0), (9.0, 20.0)), ((8.0, 21.0), (8.0, 21.0)):
         cpu = {"python_us": timed[0], "thread_gb_s": timed[1]}
-        monkeypatch.setattr("greenroom.hardware.probe.measure_cpu", lambda cores, cpu=cpu: cpu)
+        monkeypatch.setattr("greenroom.hardware.cpu_probe.measure_cpu", lambda cores, cpu=cpu: cpu)
         assert (speeds(probe(measure=True)), speeds(probe())) == (timed, best)
 
 

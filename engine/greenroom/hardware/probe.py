@@ -8,7 +8,7 @@ from typing import Literal
 
 from greenroom.errors import UserError
 from greenroom.hardware import host, nvidia
-from greenroom.hardware.cpu_probe import measure_cpu
+from greenroom.hardware.cpu_probe import measure_cpu_and_ram
 from greenroom.hardware.description import Hardware
 from greenroom.hardware.disk_probe import with_disk_of
 from greenroom.hardware.page_file import commit_free_bytes
@@ -41,9 +41,8 @@ def probe(path: Path | None = None, *, measure: bool = False) -> Hardware:
     remembered = _remembered()
     measured = {pcie_parts[at]: gpus[at].pcie_gb_s for at in found.pcie_measured}
     if measure:
-        measured[ram_part] = host.measure_ram_gb_s(performance, ram_free)
-        cpu = measure_cpu(performance)
-        measured |= {python_part: cpu["python_us"], thread_part: cpu["thread_gb_s"]}
+        cpu = measure_cpu_and_ram(performance, ram_free)
+        measured |= {ram_part: cpu["ram_gb_s"], python_part: cpu["python_us"], thread_part: cpu["thread_gb_s"]}
         # Other programs can only have slowed the CPU, and a busy moment must not decide every later plan.
         best = {
             part: better(measured[part], remembered.get(part, measured[part]))
