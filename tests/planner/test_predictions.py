@@ -241,6 +241,12 @@ def test_a_step_on_a_slow_link_lasts_as_long_as_its_swaps_and_prefetches_togethe
     assert step.seconds(30, ahead)[0] >= 0.999 * cache_bytes(FLASH_NEXT, 30 + 48 * ahead) / 6.2e9
 
 
+@pytest.mark.parametrize(("name", "swaps"), [("qwen3-next-80b", 30), ("qwen3.6-35b", 26), ("glm-5.3-flash", 4)])
+def test_a_slow_link_gets_the_swaps_that_were_faster_than_fewer_with_prefetches(tmp_path, name, swaps):
+    settings = acted("2060s", standin(tmp_path, name, None), {})[0].settings
+    assert (settings.adapt_swaps, settings.foresight_slots) == (pytest.approx(swaps, rel=0.15), 0)
+
+
 def test_a_small_models_prefill_follows_pythons_speed_and_a_large_ones_does_not(tmp_path):
     def gain(name):
         model = standin(tmp_path, name, None)

@@ -34,6 +34,11 @@ PAGEABLE_PASSES = 0.5  # through RAM, of a miss that is not pinned, that the res
 DISK_FORESEEN = 0.3  # the share of the disk's time that the look-ahead starts early enough to hide
 DISK_IDLE_SHARE = 0.2  # of the rest of a step, in which no read can be under way: the head, and the first layer
 
+STOPPED_SHARE = 0.25
+"""Where nothing is fetched, the share of the steps in which the governor is taken to have stopped the prefetches. They
+barely pay there, and the swaps that made room for them stay few. It is a margin: with fast CPU threads it stopped them
+in nearly every run, and a plan with only swaps was up to 4% faster."""
+
 WINDOWS_LAUNCH_SECONDS = 0.35e-3  # what others report for the launch of a CUDA graph on Windows
 CPU_LAYER_SECONDS = 100e-6  # a layer's calls from Python
 
@@ -132,29 +137,39 @@ class Step:
 
     def seconds(self, swaps: Numbers, ahead: Numbers, waits: bool = True) -> tuple[Numbers, Numbers]:
         """With so many swaps a step and prefetches a layer. Also the prefetches that PCIe has idle time for."""
+        settings, fixed_s, busy_s = self.part.settings, self._fixed_s(), np.inf
+        share = settings.pcie_frac if settings.device == "cuda" else 0
+        for fetches in (False, True) if share is None else (share > 0,):  # a governed share may fall to 0
+            each_s, room = self._busy_s(fixed_s, swaps, ahead, waits, fetches)
+            if not fetches and np.any(ahead):
+                stopped_s, _ = self._busy_s(fixed_s, swaps, 0, waits, False)
+                each_s = each_s + STOPPED_SHARE * np.maximum(stopped_s - each_s, 0)
+            busy_s = np.minimum(busy_s, each_s)
+        exposed_s = self.direct_s * (1 - DISK_FORESEEN * self.looks_ahead)
+        return np.maximum(busy_s + exposed_s, self.direct_s + DISK_IDLE_SHARE * busy_s) + self.paging_s, room
+
+    def _busy_s(
+        self, fixed_s: Numbers, swaps: Numbers, ahead: Numbers, waits: bool, fetches: bool
+    ) -> tuple[Numbers, Numbers]:
+        """As `seconds`, but without the disk."""
         model, settings = self.part.model, self.part.settings
-        fixed_s, layer_bytes = self._fixed_s(), expert_bytes(model) / model.experts_per_layer
-        if on_gpu := settings.device == "cuda":
+        layer_bytes = expert_bytes(model) / model.experts_per_layer
+        if settings.device == "cuda":
             fixed_s = fixed_s + (ahead > 0) * len(model.routed_layers) * PREFETCH_LAYER_SECONDS
-        prefetch_s, busy_s = layer_bytes / (self.part.pcie_gb_s * 1e9), np.inf
+        prefetch_s = layer_bytes / (self.part.pcie_gb_s * 1e9)
         # Verify steps vary in length, so copies must fit into one of the typical length.
         typical = lookups(model, 1 + TYPICAL_DRAFT_TOKENS) / lookups(model, self.rows) if self.drafts else 1
-        share = settings.pcie_frac if on_gpu else 0
-        for fetches in (False, True) if share is None else (share > 0,):  # a governed share may fall to 0
-            copies = swaps * (EARNED_SHARE if fetches else 1)
-            experts_s, unfetched_s = self._experts_s(copies, ahead * layer_bytes, fetches)
-            swaps_s = copies * self._swap_s() * waits
-            is_alone = (ahead == 0) & (settings.ram_mode != "mmap" and not fetches)
-            needed_s = swaps_s / np.where(is_alone, SOLE_COPY_SHARE, COPY_SHARE)
-            # Swaps should land within a step that has half the usual misses, or some steps wait for them.
-            late_s = np.minimum(np.maximum(needed_s - fixed_s - typical * experts_s / 2, 0), swaps_s)
-            idle_s = fixed_s + min(typical, 1) * unfetched_s
-            # Without fetches, every expert that joins the cache is a swap, and shares that time with the prefetches.
-            late_s = np.maximum(late_s, ahead * prefetch_s + (0 if fetches else ahead > 0) * swaps_s - idle_s)
-            busy_s = np.minimum(busy_s, fixed_s + experts_s + late_s)
-        exposed_s = self.direct_s * (1 - DISK_FORESEEN * self.looks_ahead)
-        seconds = np.maximum(busy_s + exposed_s, self.direct_s + DISK_IDLE_SHARE * busy_s) + self.paging_s
-        return seconds, idle_s / max(prefetch_s, 1e-9)
+        copies = swaps * (EARNED_SHARE if fetches else 1)
+        experts_s, unfetched_s = self._experts_s(copies, ahead * layer_bytes, fetches)
+        swaps_s = copies * self._swap_s() * waits
+        is_alone = (ahead == 0) & (settings.ram_mode != "mmap" and not fetches)
+        needed_s = swaps_s / np.where(is_alone, SOLE_COPY_SHARE, COPY_SHARE)
+        # Swaps should land within a step that has half the usual misses, or some steps wait for them.
+        late_s = np.minimum(np.maximum(needed_s - fixed_s - typical * experts_s / 2, 0), swaps_s)
+        idle_s = fixed_s + min(typical, 1) * unfetched_s
+        # Without fetches, every expert that joins the cache is a swap, and shares that time with the prefetches.
+        late_s = np.maximum(late_s, ahead * prefetch_s + (0 if fetches else ahead > 0) * swaps_s - idle_s)
+        return fixed_s + experts_s + late_s, idle_s / max(prefetch_s, 1e-9)
 
     def _experts_s(self, swaps: Numbers, prefetched: Numbers, fetches: bool) -> tuple[Numbers, Numbers]:
         """The experts' time, and how much of it PCIe is idle. Cached ones run while misses are served."""
