@@ -55,14 +55,15 @@ def main():
     parser.add_argument("--lines", type=int, default=0, help="also list this many of the slowest lines of code")
     parser.add_argument("--standard", default=STANDARD, help="the flags of the standard run")
     args, flags = parser.parse_known_args()
-    arguments, waits = [args.model, *args.standard.split(), *flags], []
+    arguments, waits, imports = [args.model, *args.standard.split(), *flags], [], []
     with tempfile.TemporaryDirectory() as home:
         for title in "first", *["later"] * args.later:
             waits.append(first_token_s("greenroom", arguments, {"GREENROOM_HOME": home}))
-            print(f"{title}: {waits[-1]:.2f} s", flush=True)
+            imports.append(time_imports())  # between the starts, since a shared host's speed changes
+            print(f"{title}: {waits[-1]:.2f} s, and the imports alone {imports[-1]:.2f}", flush=True)
         sampled = {"GREENROOM_HOME": home, "SLOWEST_LINES": str(args.lines)}
         print(f"sampled: {first_token_s('benchmarks.start_phases', arguments, sampled):.2f} s")
-    seconds = {"first_token_s": median(waits[1:]), "first_start_s": waits[0], "import_s": time_imports()}
+    seconds = {"first_token_s": median(waits[1:]), "first_start_s": waits[0], "import_s": median(imports)}
     seconds["expected_first_token_s"] = expected_s(args.model, arguments, seconds["import_s"])
     print(json.dumps({name: round(value, 2) for name, value in seconds.items()}))
 
