@@ -247,6 +247,13 @@ def test_a_slow_link_gets_the_swaps_that_were_faster_than_fewer_with_prefetches(
     assert (settings.adapt_swaps, settings.foresight_slots) == (pytest.approx(swaps, rel=0.15), 0)
 
 
+def test_a_long_prefill_with_heads_of_512_is_predicted_within_15_percent(tmp_path):
+    model, host = standin(tmp_path, "gemma4-26b", None), replace(H200, python_us=10.4, thread_gb_s=17.5)
+    placed = placement_of(host, model, plan(host, model, {"max_context": 65_536}).settings)
+    speeds = {tokens: prompt_tok_s(placed, 0, tokens) for tokens in (4096, 65_280)}
+    assert speeds == pytest.approx({4096: 23_270, 65_280: 10_576}, rel=0.15)
+
+
 def test_a_small_models_prefill_follows_pythons_speed_and_a_large_ones_does_not(tmp_path):
     def gain(name):
         model = standin(tmp_path, name, None)

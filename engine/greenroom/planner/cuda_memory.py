@@ -33,6 +33,9 @@ STAGING_EXPERTS = 16
 SCORE_BYTES = 64 * 2**20
 """The most that a prefill chunk's indexer scores take at once."""
 
+WARP_HEAD_SIZE = 256
+"""Of a head's dimensions, those whose sums one warp holds, as `WIDEST` in attention.cuh."""
+
 EXACT_ROWS = 8
 """An expert with at most this many of a chunk's rows is computed as in a decode step, so the CPU may take it."""
 

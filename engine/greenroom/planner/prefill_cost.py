@@ -1,6 +1,7 @@
 """Estimates a prefill, which is bound by arithmetic, by PCIe or by the disk."""
 
 from dataclasses import replace
+from math import ceil
 
 from greenroom.models.blocks import Model
 from greenroom.models.mixer_blocks import Attention, DeltaNet
@@ -68,8 +69,10 @@ def _attention_flops(model: Model, tokens: int) -> tuple[float, float]:
         if isinstance(block := layer.mixer, Attention):
             most, each = block.attended_tokens(tokens), 4 * block.heads * block.head_size
             biased = mean_keys(min(most, block.relative.bias.rows)) if block.relative else 0
+            warps = ceil(block.head_size / cuda_memory.WARP_HEAD_SIZE)  # each computes all of a head's scores
+            key_cost = INDEXED_KEY_COST if block.indexer else (1 + warps) / 2
             flops += each * mean_keys(most)
-            as_plain += each * (mean_keys(most) * (INDEXED_KEY_COST if block.indexer else 1) + biased * BIAS_COST)
+            as_plain += each * (mean_keys(most) * key_cost + biased * BIAS_COST)
     return flops, as_plain
 
 

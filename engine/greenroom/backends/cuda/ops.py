@@ -31,7 +31,7 @@ from greenroom.models.blocks import (
 from greenroom.models.depth_blocks import DEPTH_EPSILON, DepthNorm
 from greenroom.models.loader import MAX_HEADS_PER_KV_HEAD
 from greenroom.models.mixer_blocks import Attention, DeltaNet, Indexer, Relative, ShortConv
-from greenroom.planner.cuda_memory import SCORE_BYTES
+from greenroom.planner.cuda_memory import SCORE_BYTES, WARP_HEAD_SIZE
 from greenroom.settings import MAX_STEP_ROWS, Settings
 from greenroom.weights.types import Tensor
 
@@ -39,7 +39,6 @@ ELEMENTWISE_THREADS = 256
 EXPAND_THREADS, CONTRACT_THREADS = 512, 256  # of a block in experts_decode.cuh
 _SCORE_THREADS, _SELECT_THREADS, _STAGE_THREADS, _COMBINE_THREADS = 128, 1024, 256, 128
 _SCORE_ROWS, _ROUTED_ROWS = 8, 8  # of a block
-WIDEST = 256  # as in attention.cuh
 
 Units = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -272,7 +271,7 @@ class CudaOps(ABC):
         return out
 
     def attend_to_keys(self, block: Attention, heads: str, given: Attending) -> None:
-        splits, warps = self._splits(block), block.kv_heads * _teams(block) * ceil_div(block.head_size, WIDEST)
+        splits, warps = self._splits(block), block.kv_heads * _teams(block) * ceil_div(block.head_size, WARP_HEAD_SIZE)
         arguments = (given.queries, given.cache, given.selected, self.place, given.scoring, given.spans)
         self.run("attention", template("attend_spans", heads, splits), (splits, warps, self.rows), 32, *arguments)
 

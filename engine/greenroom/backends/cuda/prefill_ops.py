@@ -10,7 +10,6 @@ from greenroom.backends.cuda.launch import Argument, Launch, ceil_div, template
 from greenroom.backends.cuda.ops import (
     CONTRACT_THREADS,
     EXPAND_THREADS,
-    WIDEST,
     Activation,
     Attending,
     CudaOps,
@@ -26,7 +25,7 @@ from greenroom.backends.cuda.transfer import copy_now
 from greenroom.experts.layout import ExpertLayout
 from greenroom.models.blocks import GROUP, FeedForward, Gating, HyperMixer, Moe
 from greenroom.models.mixer_blocks import Attention, DeltaNet
-from greenroom.planner.cuda_memory import EXACT_ROWS, offloaded_kv_bytes, record_bytes
+from greenroom.planner.cuda_memory import EXACT_ROWS, WARP_HEAD_SIZE, offloaded_kv_bytes, record_bytes
 from greenroom.weights.types import Tensor
 
 _THREADS = 256
@@ -130,7 +129,7 @@ class PrefillOps(CudaOps):
         for first in range(0, self.rows, at_once):
             end = min(first + at_once, self.rows)
             lines = (end - first) * block.heads // block.kv_heads
-            grid = (ceil_div(lines, _ATTEND_LINES), block.kv_heads * ceil_div(block.head_size, WIDEST))
+            grid = (ceil_div(lines, _ATTEND_LINES), block.kv_heads * ceil_div(block.head_size, WARP_HEAD_SIZE))
             arguments = (given.queries, given.cache, self.place.at, first, end, given.scoring, given.spans, ahead)
             self.run("attention", name, grid, 2 * _ATTEND_LINES, *arguments)
 
