@@ -49,6 +49,15 @@ def acted(name, model, given, **cpu):
     return planned, placement_of(replace(pc.as_acted(), **cpu), model, planned.settings)
 
 
+def check_row(model, where, given, decode, prefill, **cpu):
+    """Only the whole card's rows have a prefill."""
+    if where == "card":
+        speeds = standard_run(model, 1 if model.is_dense else 0.25, replace(H200, **cpu), **given)
+        assert speeds == pytest.approx((decode, prefill), rel=0.15)
+    else:
+        assert decode_tok_s_after(acted(where, model, given, **cpu)[1], 0, 640) == pytest.approx(decode, rel=0.15)
+
+
 # gpt-oss's and GLM's decode kernels have changed since they were timed. Their prefills and Inkling's were timed on a
 # busy host, so those three figures are from the span of a kernel trace.
 @pytest.mark.parametrize(
@@ -225,13 +234,53 @@ def test_a_model_that_fits_the_acted_pcs_is_predicted_within_15_percent(tmp_path
     ],
 )
 def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, python_us, thread_gb_s, decode, prefill):
-    model, cpu = standin(tmp_path, name, None), {"python_us": python_us, "thread_gb_s": thread_gb_s}
-    if where == "card":
-        speeds = standard_run(model, 1 if model.is_dense else 0.25, replace(H200, **cpu))
-        assert speeds == pytest.approx((decode, prefill), rel=0.15)
-    else:
-        _, placed = acted(where, model, AS_MEASURED_ON_THE_2060_SUPER.get(name, {}) if where == "2060s" else {}, **cpu)
-        assert decode_tok_s_after(placed, 0, 640) == pytest.approx(decode, rel=0.15)
+    given = AS_MEASURED_ON_THE_2060_SUPER.get(name, {}) if where == "2060s" else {}
+    model = standin(tmp_path, name, None)
+    check_row(model, where, given, decode, prefill, python_us=python_us, thread_gb_s=thread_gb_s)
+
+
+# One sitting on a steady H200, with the mean of the CPU's timings between the replies.
+@pytest.mark.parametrize(
+    ("name", "where", "python_us", "thread_gb_s", "decode", "prefill"),
+    [
+        ("qwen3-8b", "card", 10.1, 17.1, 343.1, 25_442),
+        ("qwen3-30b", "card", 11.2, 15.0, 184.8, 13_930),
+        ("qwen3-30b", "5070", 10.5, 16.6, 160.3, None),
+        ("qwen3-30b", "2060s", 10.6, 16.8, 85.2, None),
+        ("qwen3.6-35b", "card", 10.7, 15.1, 282.4, 12_944),
+        ("qwen3.6-35b", "5070", 10.3, 14.6, 143.1, None),
+        ("qwen3.6-35b", "2060s", 10.2, 17.5, 80.3, None),
+        ("qwen3-next-80b", "card", 10.5, 17.2, 226.6, 6_139),
+        ("qwen3-next-80b", "5070", 10.5, 17.4, 97.2, None),
+        ("qwen3-next-80b", "2060s", 10.8, 15.3, 58.9, None),
+        ("gpt-oss-20b", "card", 10.3, 17.6, 137.2, 19_398),
+        ("gpt-oss-20b", "5070", 10.5, 16.1, 165.2, None),
+        ("gpt-oss-20b", "2060s", 10.8, 16.6, 81.4, None),
+        ("gpt-oss-120b", "card", 10.5, 17.0, 150.4, 6_704),
+        ("gpt-oss-120b", "5070", 10.3, 17.2, 70.5, None),
+        ("gpt-oss-120b", "2060s", 11.3, 17.5, 43.1, None),
+        ("gemma4-26b", "card", 10.1, 17.5, 222.8, 18_324),
+        ("gemma4-26b", "5070", 10.5, 17.0, 154.7, None),
+        ("gemma4-26b", "2060s", 10.5, 16.8, 86.8, None),
+        ("glm-5.3-flash", "card", 10.8, 15.8, 168.7, 6_696),
+        ("glm-5.3-flash", "5070", 11.1, 16.3, 74.7, None),
+        ("glm-5.3-flash", "2060s", 10.7, 16.9, 42.9, None),
+        ("inkling2-mini", "card", 11.2, 15.2, 83.8, 6_557),
+        ("inkling2-mini", "5070", 10.1, 17.1, 78.2, None),
+        ("inkling2-mini", "2060s", 10.3, 17.2, 43.1, None),
+        ("flint", "card", 10.8, 17.0, 279.2, 11_240),
+        ("flint", "5070", 10.4, 16.7, 174.2, None),
+        ("flint", "2060s", 10.4, 15.5, 101.8, None),
+        ("granite", "card", 11.2, 12.2, 383.9, 48_400),
+        ("granite", "5070", 11.9, 14.2, 862.6, None),
+        ("granite", "2060s", 11.4, 13.4, 553.9, None),
+        # Another host.
+        ("granite", "card", 13.2, 10.4, 354.9, 44_321),
+        ("granite", "card", 14.4, 10.1, 348.0, 43_510),
+    ],
+)
+def test_a_default_plan_is_predicted_within_15_percent(tmp_path, name, where, python_us, thread_gb_s, decode, prefill):
+    check_row(standin(tmp_path, name, None), where, {}, decode, prefill, python_us=python_us, thread_gb_s=thread_gb_s)
 
 
 @pytest.mark.parametrize("ahead", [1, 2, 3])

@@ -22,7 +22,8 @@ RECURRENCE_SECONDS = 0.3e-6  # at least, for a token and a layer, since each tok
 ACTIVATION_BYTES = 16  # that a kernel reads and writes, for each of a token's hidden values
 HOST_TOKEN_SECONDS = 4e-6  # its embedding, and as much for its rows of a table, before the GPU and PCIe start
 LAUNCH_SECONDS = 35e-6  # of Python for one chunk, for each kernel that a decode step would have
-ROUTING_SECONDS = 0.9e-3  # that the GPU idles in a layer, while the host waits for its routing and adapts the cache
+ROUTING_SECONDS = 0.6e-3  # that the GPU idles in a layer, while the host waits for its routing
+ADAPT_SECONDS = 0.55e-3  # and while Python then adapts the cache
 COPY_EFFICIENCY = 0.9  # the share of PCIe's speed that a span's copies reach
 HOST_EXPERT_SECONDS = 50e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
@@ -135,7 +136,8 @@ def _on_gpu_s(
     again = len(model.repeats) / max(1, len({layer.moe.layer for layer in model.repeats}))
     copied = uncached * (token_work.passes(model) + again * min(layers_held / len(model.layers), 1))
     copies_s = max(copied / (min(pcie, COPY_EFFICIENCY * part.pcie_gb_s) * 1e9), direct_s) + paging_s
-    routing_s = slowdown * ROUTING_SECONDS * len(model.routed_layers) * (uncached > 0 and not model.is_dense)
+    adapted_layers = len(model.routed_layers) * (uncached > 0 and not model.is_dense)
+    routing_s = adapted_layers * (ROUTING_SECONDS + slowdown * ADAPT_SECONDS)
     for span, count in pieces(tokens, taken.span):
         mixers_s, experts_s = _kernels_s(part, span, attended)
         mixers_s += routing_s * span / tokens
