@@ -179,6 +179,7 @@ def test_resident_host_copies_take_the_ram_of_the_uncached_and_the_lent_experts_
         (A_FIFTH | {"ram_mode": "mmap"}, 0, 0),
         (A_FIFTH | {"link_limit": 3}, 0, 0),
         (A_FIFTH | {"link_limit": 8}, 0, 0),
+        (A_FIFTH | {"link_limit": 8, "pool_workers": 4}, 0, 0),
         (A_FIFTH | {"link_limit": 8, "pool_workers": 3}, 0, 1),
         (A_FIFTH | {"link_limit": 8.5}, None, 0),
         (A_FIFTH | {"link_limit": 25}, None, 1),

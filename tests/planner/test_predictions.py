@@ -182,10 +182,18 @@ def test_a_familys_decode_on_the_acted_2060_super_is_predicted_within_15_percent
 
 
 @pytest.mark.parametrize(
-    ("slots", "import_s", "opening_to_token_s"), [(4900, 0.44, 4.95), (4900, 0.34, 3.48), (24_576, 0.34, 10.6)]
+    ("slots", "python_us", "import_s", "opening_to_token_s"),
+    [
+        (4900, None, 0.44, 4.95),
+        (4900, None, 0.34, 3.48),
+        (24_576, None, 0.34, 10.6),
+        (4900, 11.1, 0.40, 3.41),
+        (4900, 14.2, 0.41, 4.20),
+    ],
 )
-def test_the_time_to_the_first_token_is_predicted_within_15_percent(slots, import_s, opening_to_token_s):
-    placed = placement_of(H200, FLASH_NEXT, plan(H200, FLASH_NEXT, STANDARD_RUN | {"expert_cache": slots}).settings)
+def test_the_time_to_the_first_token_is_predicted_within_15_percent(slots, python_us, import_s, opening_to_token_s):
+    host = replace(H200, python_us=python_us)
+    placed = placement_of(host, FLASH_NEXT, plan(host, FLASH_NEXT, STANDARD_RUN | {"expert_cache": slots}).settings)
     assert first_token_s(placed, 0, 16, import_s) == pytest.approx(opening_to_token_s, rel=0.15)
 
 

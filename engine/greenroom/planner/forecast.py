@@ -54,7 +54,8 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: flo
     """From opening the file, with a prompt of `tokens`. The model has run before: its kernels are compiled, and as much
     of its file is in RAM as has room beside the host copies.
 
-    On a GPU most of it is Python, which takes as much longer on this PC as its `import_s` does.
+    On a GPU most of it is torch's import, which takes as much longer on this PC as its `import_s` does, and recording
+    the CUDA graphs. That reads no files, and so follows Python's own timing where there is one.
     """
     hardware, model, settings = placed.hardware, placed.model, placed.settings
     copies, dense = placed.host_copy_bytes, dense_bytes(model) + mtp_bytes(model, placed.parts[0].settings.device)
@@ -72,8 +73,9 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: flo
     staged_gb_s = min(pcie_gb_s, MAPPED_COPY_GB_S)
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
     first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
-    slowdown, layers = import_s / IMPORT_SECONDS, len(model.layers)
-    opening_s = slowdown * (RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus))
+    import_slowdown, layers = import_s / IMPORT_SECONDS, len(model.layers)
+    slowdown = rates.python_slowdown(hardware) if hardware.python_us else import_slowdown
+    opening_s = import_slowdown * (RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus))
     loading_s = max(opening_s + max(pinning_s, slowdown * GRAPH_LAYER_SECONDS * layers), filling_s) + first_fill_s
     return loading_s + slowdown * WARM_UP_LAYER_SECONDS * layers + prompt_s
 
