@@ -11,12 +11,15 @@ from tests.support.tiers import LAYERS
 
 
 def after_measuring(model, pcie_ns, pool_ns, idle_ns, used, governor=None, **given):
-    """Each is the time for one expert. In every layer one is fetched, one is prefetched and one runs on the CPU."""
+    """Each is the time for one expert. In every layer one is fetched, one is prefetched and one runs on the CPU.
+
+    `pcie_ns` may have one for each layer.
+    """
     settings = Settings(**{"expert_cache": 24, "pcie_frac": None, "foresight_slots": 2} | given)
     governor = governor or PcieGovernor(model, settings, can_copy=True)
     sizes = np.array([layout.nbytes for layout in layouts(model)])
     scale, timeline, now = sizes / sizes.mean(), np.zeros((LAYERS, len(Timestamp)), np.int64), 10**9
-    for layer, copy_ns in enumerate(pcie_ns * scale):
+    for layer, copy_ns in enumerate(np.array(pcie_ns) * scale):
         timeline[layer] = now + np.array([0, 0, copy_ns, -copy_ns, 0])
         now += copy_ns + idle_ns
     ones = np.ones(LAYERS, np.int64)
@@ -37,6 +40,19 @@ def test_the_share_follows_the_rates(mixed, pcie_ns, share):
 )
 def test_look_ahead_gets_only_the_copies_that_pay(mixed, pcie_ns, idle_ns, used, slots):
     assert after_measuring(mixed, pcie_ns, 45_000, idle_ns, used).ahead.tolist() == [0, slots, slots]
+
+
+@pytest.mark.parametrize(("idle_ns", "slots"), [(33_000, 1), (20_000, 0)])
+def test_a_prefetch_may_end_a_little_late_since_the_cpu_works_beside_it(mixed, idle_ns, slots):
+    assert after_measuring(mixed, 50_000, 40_000, idle_ns, 0.8).ahead.tolist() == [0, slots, slots]
+
+
+@pytest.mark.parametrize(("pcie_frac", "slots"), [(None, 1), (0, 0)])
+def test_swaps_that_slow_pcie_keep_prefetches_stopped_only_where_nothing_is_fetched(mixed, pcie_frac, slots):
+    def ahead(pcie_ns):
+        return after_measuring(mixed, pcie_ns, 40_000, 45_000, 0.8, pcie_frac=pcie_frac).ahead.max()
+
+    assert [ahead(50_000), ahead([120_000, 120_000, 50_000]), ahead(120_000)] == [1, slots, 0]
 
 
 def test_foresight_that_has_backed_off_is_tried_now_and_then_and_can_return(mixed):

@@ -70,6 +70,7 @@ class PcieGovernor:
 
         # Nanoseconds a byte. The priors weigh little, and make the first step try a little of everything.
         self._pcie, self._pool = _Ratio(1 / (settings.link_limit or 20), 1e3), _Ratio(1 / 20, 1e3)
+        self._pcie_alone = _Ratio(self._pcie.value, 1e3)  # each step's fastest copy, which no swap has slowed
         self._idle_ns = _Ratio(0, 1e-3)  # of PCIe, in a layer
         self._ahead_used, self._recent_used = _Ratio(1, 4), _Ratio(1, 4)
         self._fetches_per_step = _Ratio(sum(self.max_staging.values()), 1)
@@ -105,9 +106,10 @@ class PcieGovernor:
 
     def learn(self, seen: Measurement) -> None:
         times = seen.timeline.T
-        fetch_ns = (times[Timestamp.FETCH_ENDED] - times[Timestamp.FETCH_BEGAN]) @ (seen.fetches > 0)
-        ahead_ns = (times[Timestamp.PREFETCH_ENDED] - times[Timestamp.PREFETCH_BEGAN]) @ (seen.predicted > 0)
-        self._pcie.add(float(fetch_ns + ahead_ns), float((seen.fetches + seen.predicted) @ self._sizes))
+        began = times[[Timestamp.FETCH_BEGAN, Timestamp.PREFETCH_BEGAN]]
+        ended = times[[Timestamp.FETCH_ENDED, Timestamp.PREFETCH_ENDED]]
+        nbytes = np.array([seen.fetches, seen.predicted]) * self._sizes
+        self._time_copies((ended - began)[nbytes > 0], nbytes[nbytes > 0])
         if seen.pool_ns:
             self._pool.add(seen.pool_ns, float(seen.on_cpu @ self._sizes))
         free_from = times[[Timestamp.ROUTED, Timestamp.FETCH_ENDED, Timestamp.PREFETCH_ENDED]].max(0)
@@ -136,6 +138,12 @@ class PcieGovernor:
     def _tries_recent(self, step: int) -> bool:
         return not self.recent.any() and step % (4 * TRIAL_EVERY) < 4
 
+    def _time_copies(self, ns: Integers, nbytes: Integers) -> None:
+        if len(ns):
+            self._pcie.add(float(ns.sum()), float(nbytes.sum()))
+            fastest = np.argmin(ns / nbytes)
+            self._pcie_alone.add(float(ns[fastest]), float(nbytes[fastest]))
+
     def _govern_share(self) -> None:
         """Each side takes misses in proportion to its speed. Staging slots that stay unused go to the cache."""
         self.share = self._pool.value / max(self._pool.value + self._pcie.value, 1e-9)
@@ -144,13 +152,26 @@ class PcieGovernor:
             self.staging = {size: min(most, int(np.ceil(most * wanted))) for size, most in self.max_staging.items()}
 
     def _govern_foresight(self) -> None:
-        """A copy is worth the miss that it spares, times its chance of being used. It costs its interference, and
-        for look-ahead whatever part of it does not fit into PCIe's idle time, since the layer then waits."""
-        pcie, pool = max(self._pcie.value, 1e-6), self._pool.value
-        miss = pcie * pool / (pcie + pool) if self.share else pool
-        hidden = self._idle_ns.value / (pcie * self._sizes.mean())  # copies a layer
-        waits = np.clip(np.arange(1, self.max_ahead.max() + 1) - hidden, 0, 1)
-        pays = self._ahead_used.value * miss > (waits + INTERFERENCE) * pcie
-        self.ahead = np.minimum(self.max_ahead, np.count_nonzero(pays))
+        """A copy is worth the miss that it spares, times its chance of being used. It costs its interference."""
+        self.ahead = np.minimum(self.max_ahead, self._prefetches_that_pay())
         # A recent miss competes with swaps for PCIe, and with the cache for its slot.
-        self.recent = self.max_recent * (self._recent_used.value * miss > 2 * INTERFERENCE * pcie)
+        pcie = max(self._pcie.value, 1e-6)
+        self.recent = self.max_recent * (self._recent_used.value * self._miss_ns(pcie) > 2 * INTERFERENCE * pcie)
+
+    def _prefetches_that_pay(self) -> int:
+        """In a layer. The part of one that does not fit into PCIe's idle time also makes the layer wait.
+
+        Where steps fetch, that part runs beside the CPU as any fetch does. There prefetches also take the place of most
+        swaps, so they are judged without them: or the swaps that follow a stop would slow PCIe, and keep them stopped.
+        """
+        pcie = max((self._pcie_alone if self.share else self._pcie).value, 1e-6)
+        miss = self._miss_ns(pcie)
+        hidden = self._idle_ns.value / (pcie * self._sizes.mean())  # copies a layer
+        late = np.clip(np.arange(1, self.max_ahead.max() + 1) - hidden, 0, 1)
+        costs = late * (miss if self.share else pcie) + INTERFERENCE * pcie
+        return int(np.count_nonzero(self._ahead_used.value * miss > costs))
+
+    def _miss_ns(self, pcie: float) -> float:
+        """For each byte."""
+        pool = self._pool.value
+        return pcie * pool / (pcie + pool) if self.share else pool
