@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, isclose
 
 from greenroom.errors import UserError
 from greenroom.hardware.description import Hardware
@@ -13,6 +13,7 @@ from greenroom.progress import Progress
 
 LEAST_GAIN = 0.03
 TRIAL_PCIE_FRAC, TRIAL_FORESIGHT_SLOTS = 0.2, 2
+SAME_CACHE = 0.01  # an alternative is planned afresh, which can move the cache's size by a few slots
 
 Changes = Mapping[str, object]
 
@@ -50,7 +51,7 @@ def alternatives(hardware: Hardware, model: Model, overrides: Mapping[str, objec
         if matters and overrides.get(name) is None and value != getattr(planned, name):
             with suppress(UserError):  # such as Foresight in a cache that is too small
                 other = plan(hardware, model, {**overrides, name: value})
-                if other.fits and other.settings.expert_cache == planned.expert_cache:
+                if other.fits and isclose(other.settings.expert_cache, planned.expert_cache, rel_tol=SAME_CACHE):
                     found.append({name: value})
     return found
 
