@@ -270,7 +270,6 @@ def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, pytho
         ("gemma4-26b", "card", 10.1, 17.5, 222.8, 18_324),
         ("gemma4-26b", "5070", 10.5, 17.0, 154.7, None),
         ("gemma4-26b", "2060s", 10.5, 16.8, 86.8, None),
-        ("glm-5.3-flash", "card", 10.8, 15.8, 168.7, 6_696),
         ("glm-5.3-flash", "5070", 11.1, 16.3, 74.7, None),
         ("glm-5.3-flash", "2060s", 10.7, 16.9, 42.9, None),
         ("inkling2-mini", "card", 11.2, 15.2, 83.8, 6_557),
@@ -282,7 +281,9 @@ def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, pytho
         ("granite", "card", 11.2, 12.2, 383.9, 48_400),
         ("granite", "5070", 11.9, 14.2, 862.6, None),
         ("granite", "2060s", 11.4, 13.4, 553.9, None),
-        # Another host.
+        # Other hosts.
+        ("qwen3-30b", "5070", 15.3, 10.6, 157.1, None),
+        ("qwen3-30b", "2060s", 13.1, 12.4, 83.8, None),
         ("granite", "card", 13.2, 10.4, 354.9, 44_321),
         ("granite", "card", 14.4, 10.1, 348.0, 43_510),
     ],

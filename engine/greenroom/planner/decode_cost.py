@@ -17,7 +17,7 @@ from greenroom.planner.placement import Part, Placement
 from greenroom.settings import MAX_STEP_ROWS
 
 # Fitted to the stand-ins on an H200 and on the acted PCs.
-KERNEL_SECONDS = 3.3e-6  # what each takes beyond its weights
+KERNEL_SECONDS = 3e-6  # what each takes beyond its weights
 PDL_KERNEL_SECONDS = 2e-6  # the same with programmatic dependent launch, from compute capability 9 on
 ROW_LAYER_SECONDS = 10e-6  # what each further row adds to a layer's kernels
 GPU_STEP_SECONDS = 0.15e-3  # the host's work between two CUDA graphs
@@ -25,9 +25,10 @@ DRAFT_SECONDS = 0.3e-3  # and what a draft token adds, which it must wait for an
 TIER_SECONDS = 0.4e-3  # and the expert tier's, if every layer has misses
 SIZE_CLASS_SECONDS = 0.2e-3  # and its round of swaps for each size of expert
 MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
-PREFETCH_USED, PREFETCH_FORESEEN = 0.83, 0.42  # the share of the prefetches that are used, and of the misses at most
+PREFETCH_USED = 0.83  # the share of the prefetches that are used
+PREFETCH_FORESEEN = (0.5, 1), (0.65, 0.42)  # a layer's misses, and the share of them that prefetches spare at most
 PREFETCH_LAYER_SECONDS = 8e-6  # the next layer's router, and the CUDA graph's second branch
-UNSHARED_MISSES = 1.4  # of a layer's, those for which PCIe's and the CPU's speeds do not add up
+UNSHARED_MISSES = 1.3  # of a layer's, those for which PCIe's and the CPU's speeds do not add up
 BESIDE_FETCHES = 0.5  # the share of a layer's time for experts that passes while others are fetched
 COPIES_BESIDE_CPU = 0.6  # the share of the swaps and prefetches that read RAM while the CPU threads do
 PAGEABLE_PASSES = 0.5  # through RAM, of a miss that is not pinned, that the rest of a step does not hide
@@ -190,7 +191,8 @@ class Step:
         if part.settings.ram_mode != "mmap":  # a pageable miss joins the cache by further passes through RAM
             waits_s = waits_s + PAGEABLE_PASSES * (1 - self.pinned) * missed / ram
         swapped = np.minimum(swaps * size, missed)
-        spared = np.minimum(PREFETCH_USED * prefetched, missed * PREFETCH_FORESEEN * self.pinned)
+        foreseen = np.interp(each * (1 - hits), *PREFETCH_FORESEEN)
+        spared = np.minimum(PREFETCH_USED * prefetched, missed * foreseen * self.pinned)
         missed = missed - spared
         with_misses = 1 - (1 - missed / routed) ** each  # of the layers
         if not fetches:  # the CPU shares RAM with the copies

@@ -20,7 +20,7 @@ STATIC_HITS = (0, 0.06, 0.13, 0.29, 1), (0, 0.17, 0.30, 0.52, 1)
 FEW_SWAPS = (0, 0.025, 0.05, 0.11, 0.2), (0.5, 0.8, 0.9, 0.96, 1)
 FEW_MISSES = 0.12  # a cache that misses less needs proportionally fewer swaps
 # So does a model whose tokens use more than this share of its experts, by this power. From the acted RTX 2060 Super.
-HIGH_USED_SHARE, HIGH_USED_POWER = 0.03, 1.5
+HIGH_USED_SHARE, HIGH_USED_POWER = 0.03, 1.7
 PROMOTED = 0.1  # the fetched experts that join the cache besides, with no copy, for each lookup
 REUSED = 0.06  # the share of the misses that the last step's copies serve
 STALE_MISSES = 0.08  # what each of up to 3 draft tokens adds to the misses, as the cache lags by more tokens

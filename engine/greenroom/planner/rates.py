@@ -10,7 +10,7 @@ from greenroom.planner.placement import Part
 from greenroom.weights.types import QuantType
 
 VRAM_EFFICIENCY = 0.9  # of the rated peak
-MULTIPROCESSOR_WEIGHTS = 33e9  # that one unpacks and multiplies in a second of a decode step
+MULTIPROCESSOR_WEIGHTS = 34.5e9  # that one unpacks and multiplies in a second of a decode step
 WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, much the same in most types
 K_QUANT_WORKER_WEIGHTS = 19e9  # except the K-quants, whose packed scales take longer
 CODEBOOK_WORKER_WEIGHTS = 8.2e9  # and IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
