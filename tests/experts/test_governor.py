@@ -15,7 +15,7 @@ def after_measuring(model, pcie_ns, pool_ns, idle_ns, used, governor=None, **giv
 
     `pcie_ns` may have one for each layer.
     """
-    settings = Settings(**{"expert_cache": 24, "pcie_frac": None, "foresight_slots": 2} | given)
+    settings = Settings(**{"device": "cuda", "expert_cache": 24, "pcie_frac": None, "foresight_slots": 2} | given)
     governor = governor or PcieGovernor(model, settings, can_copy=True)
     sizes = np.array([layout.nbytes for layout in layouts(model)])
     scale, timeline, now = sizes / sizes.mean(), np.zeros((LAYERS, len(Timestamp)), np.int64), 10**9
@@ -42,17 +42,22 @@ def test_look_ahead_gets_only_the_copies_that_pay(mixed, pcie_ns, idle_ns, used,
     assert after_measuring(mixed, pcie_ns, 45_000, idle_ns, used).ahead.tolist() == [0, slots, slots]
 
 
-@pytest.mark.parametrize(("idle_ns", "slots"), [(33_000, 1), (20_000, 0)])
-def test_a_prefetch_may_end_a_little_late_since_the_cpu_works_beside_it(mixed, idle_ns, slots):
-    assert after_measuring(mixed, 50_000, 40_000, idle_ns, 0.8).ahead.tolist() == [0, slots, slots]
+@pytest.mark.parametrize(
+    ("given", "idle_ns", "slots"),
+    [({}, 33_000, 1), ({}, 20_000, 0), ({"device": "cpu"}, 33_000, 0), ({"pcie_frac": 0}, 22_500, 0)],
+)
+def test_a_prefetch_may_end_a_little_late_where_a_gpu_fetches(mixed, given, idle_ns, slots):
+    assert after_measuring(mixed, 50_000, 40_000, idle_ns, 0.8, **given).ahead.tolist() == [0, slots, slots]
 
 
-@pytest.mark.parametrize(("pcie_frac", "slots"), [(None, 1), (0, 0)])
-def test_swaps_that_slow_pcie_keep_prefetches_stopped_only_where_nothing_is_fetched(mixed, pcie_frac, slots):
+@pytest.mark.parametrize(("given", "slots"), [({}, 1), ({"pcie_frac": 0}, 0), ({"device": "cpu"}, 0)])
+@pytest.mark.parametrize("unslowed", range(LAYERS))
+def test_swaps_that_slow_pcie_do_not_stop_the_prefetches_of_a_gpu_that_fetches(mixed, given, slots, unslowed):
     def ahead(pcie_ns):
-        return after_measuring(mixed, pcie_ns, 40_000, 45_000, 0.8, pcie_frac=pcie_frac).ahead.max()
+        return after_measuring(mixed, pcie_ns, 40_000, 45_000, 0.8, **given).ahead.max()
 
-    assert [ahead(50_000), ahead([120_000, 120_000, 50_000]), ahead(120_000)] == [1, slots, 0]
+    partly = [50_000 if layer == unslowed else 120_000 for layer in range(LAYERS)]
+    assert [ahead(50_000), ahead(partly), ahead(120_000)] == [1, slots, 0]
 
 
 def test_foresight_that_has_backed_off_is_tried_now_and_then_and_can_return(mixed):

@@ -70,7 +70,7 @@ class PcieGovernor:
 
         # Nanoseconds a byte. The priors weigh little, and make the first step try a little of everything.
         self._pcie, self._pool = _Ratio(1 / (settings.link_limit or 20), 1e3), _Ratio(1 / 20, 1e3)
-        self._pcie_alone = _Ratio(self._pcie.value, 1e3)  # each step's fastest copy, which no swap has slowed
+        self._pcie_alone = _Ratio(self._pcie.value, 1e3)  # of the copies that swaps have slowed least
         self._idle_ns = _Ratio(0, 1e-3)  # of PCIe, in a layer
         self._ahead_used, self._recent_used = _Ratio(1, 4), _Ratio(1, 4)
         self._fetches_per_step = _Ratio(sum(self.max_staging.values()), 1)
@@ -141,8 +141,8 @@ class PcieGovernor:
     def _time_copies(self, ns: Integers, nbytes: Integers) -> None:
         if len(ns):
             self._pcie.add(float(ns.sum()), float(nbytes.sum()))
-            fastest = np.argmin(ns / nbytes)
-            self._pcie_alone.add(float(ns[fastest]), float(nbytes[fastest]))
+            fast = np.argsort(ns / nbytes)[len(ns) // 4]  # not the fastest of many, as one block times a whole copy
+            self._pcie_alone.add(float(ns[fast]), float(nbytes[fast]))
 
     def _govern_share(self) -> None:
         """Each side takes misses in proportion to its speed. Staging slots that stay unused go to the cache."""
@@ -161,14 +161,15 @@ class PcieGovernor:
     def _prefetches_that_pay(self) -> int:
         """In a layer. The part of one that does not fit into PCIe's idle time also makes the layer wait.
 
-        Where steps fetch, that part runs beside the CPU as any fetch does. There prefetches also take the place of most
-        swaps, so they are judged without them: or the swaps that follow a stop would slow PCIe, and keep them stopped.
+        Where a GPU fetches, that part runs beside the CPU as a fetch does, and prefetches take the place of most swaps.
+        So they are judged by PCIe's speed without swaps. Otherwise the swaps that follow a stop would keep them off.
         """
-        pcie = max((self._pcie_alone if self.share else self._pcie).value, 1e-6)
+        fetches = bool(self._settings.gpus) and self.share > 0
+        pcie = max((self._pcie_alone if fetches else self._pcie).value, 1e-6)
         miss = self._miss_ns(pcie)
         hidden = self._idle_ns.value / (pcie * self._sizes.mean())  # copies a layer
         late = np.clip(np.arange(1, self.max_ahead.max() + 1) - hidden, 0, 1)
-        costs = late * (miss if self.share else pcie) + INTERFERENCE * pcie
+        costs = late * (miss if fetches else pcie) + INTERFERENCE * pcie
         return int(np.count_nonzero(self._ahead_used.value * miss > costs))
 
     def _miss_ns(self, pcie: float) -> float:

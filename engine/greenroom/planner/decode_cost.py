@@ -26,7 +26,8 @@ TIER_SECONDS = 0.4e-3  # and the expert tier's, if every layer has misses
 SIZE_CLASS_SECONDS = 0.2e-3  # and its round of swaps for each size of expert
 MISS_SECONDS = 8e-6  # what a layer with misses waits beyond their bytes: the doorbell, and waking the CPU threads
 PREFETCH_USED = 0.83  # the share of the prefetches that are used
-PREFETCH_FORESEEN = (0.5, 1), (0.65, 0.42)  # a layer's misses, and the share of them that prefetches spare at most
+# Two counts of a layer's misses, and then for each the share of them that prefetches spare at most.
+PREFETCH_FORESEEN = (0.5, 1), (0.65, 0.42)
 PREFETCH_LAYER_SECONDS = 8e-6  # the next layer's router, and the CUDA graph's second branch
 UNSHARED_MISSES = 1.3  # of a layer's, those for which PCIe's and the CPU's speeds do not add up
 BESIDE_FETCHES = 0.5  # the share of a layer's time for experts that passes while others are fetched
