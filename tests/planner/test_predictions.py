@@ -286,10 +286,33 @@ def test_a_timed_cpu_is_predicted_within_15_percent(tmp_path, name, where, pytho
         ("qwen3-30b", "2060s", 13.1, 12.4, 83.8, None),
         ("granite", "card", 13.2, 10.4, 354.9, 44_321),
         ("granite", "card", 14.4, 10.1, 348.0, 43_510),
+        ("granite", "card", 11.5, 15.1, 384.5, 56_795),
+        ("granite", "card", 12.2, 14.4, 389.4, 55_677),
     ],
 )
 def test_a_default_plan_is_predicted_within_15_percent(tmp_path, name, where, python_us, thread_gb_s, decode, prefill):
     check_row(standin(tmp_path, name, None), where, {}, decode, prefill, python_us=python_us, thread_gb_s=thread_gb_s)
+
+
+@pytest.mark.parametrize(
+    ("name", "python_us", "thread_gb_s", "decode", "prefill"),
+    [
+        ("glm-5.3-flash", 10.0, 17.5, 226.2, 6_836),
+        ("qwen3-30b", 10.1, 17.5, 201.9, 14_312),
+        ("granite", 10.0, 17.5, 468.4, 70_294),
+        ("qwen3-8b", 10.1, 17.7, 342.4, 25_502),
+        ("qwen3.6-35b", 10.3, 17.6, 296.2, 13_040),
+        ("qwen3-next-80b", 10.2, 17.4, 238.3, 6_212),
+        ("gpt-oss-20b", 10.2, 17.4, 146.8, 19_696),
+        ("gpt-oss-120b", 10.0, 17.6, 170.0, 6_780),
+        ("gemma4-26b", 10.1, 17.4, 227.5, 18_502),
+        ("inkling2-mini", 10.0, 17.4, 93.4, 6_872),
+        ("flint", 10.6, 17.3, 283.7, 11_245),
+    ],
+)
+def test_a_host_with_fast_ram_is_predicted_within_15_percent(tmp_path, name, python_us, thread_gb_s, decode, prefill):
+    cpu = {"python_us": python_us, "thread_gb_s": thread_gb_s, "ram_gb_s": 164.8}
+    check_row(standin(tmp_path, name, None), "card", {}, decode, prefill, **cpu)
 
 
 @pytest.mark.parametrize("ahead", [1, 2, 3])

@@ -14,7 +14,7 @@ from greenroom.planner.stages import embedded_tokens
 
 TENSOR_EFFICIENCY = 0.8  # of the tensor cores' rated peak
 # What one multiprocessor does in a second, from traces of the stand-ins on an H200.
-EXPERT_FLOPS = 1.17e12  # it unpacks the weights as it goes
+EXPERT_FLOPS = 1.185e12  # it unpacks the weights as it goes
 TILE_FLOPS = 1.4e12  # of attention
 INDEXED_KEY_COST, BIAS_COST = 2.4, 5  # a key that an indexer chose, and a key's relative bias, in plain keys
 STATE_VALUES = 16e9  # of DeltaNet's recurrence
@@ -22,8 +22,7 @@ RECURRENCE_SECONDS = 0.3e-6  # at least, for a token and a layer, since each tok
 ACTIVATION_BYTES = 16  # that a kernel reads and writes, for each of a token's hidden values
 HOST_TOKEN_SECONDS = 4e-6  # its embedding, and as much for its rows of a table, before the GPU and PCIe start
 LAUNCH_SECONDS = 35e-6  # of Python for one chunk, for each kernel that a decode step would have
-ROUTING_SECONDS = 0.6e-3  # that the GPU idles in a layer, while the host waits for its routing
-ADAPT_SECONDS = 0.55e-3  # and while Python then adapts the cache
+ROUTING_SECONDS = 0.85e-3  # that the GPU idles in a layer, while Python gets its routing and adapts the cache
 COPY_EFFICIENCY = 0.9  # the share of PCIe's speed that a span's copies reach
 HOST_EXPERT_SECONDS = 50e-6  # to queue an expert of a short prefill from Python, or to hand it to the CPU
 STAGING_GB_S = 18  # three threads that copy pageable experts to pinned RAM
@@ -137,7 +136,7 @@ def _on_gpu_s(
     copied = uncached * (token_work.passes(model) + again * min(layers_held / len(model.layers), 1))
     copies_s = max(copied / (min(pcie, COPY_EFFICIENCY * part.pcie_gb_s) * 1e9), direct_s) + paging_s
     adapted_layers = len(model.routed_layers) * (uncached > 0 and not model.is_dense)
-    routing_s = adapted_layers * (ROUTING_SECONDS + slowdown * ADAPT_SECONDS)
+    routing_s = adapted_layers * slowdown * ROUTING_SECONDS
     for span, count in pieces(tokens, taken.span):
         mixers_s, experts_s = _kernels_s(part, span, attended)
         mixers_s += routing_s * span / tokens

@@ -15,10 +15,12 @@ WORKER_WEIGHTS = 23.8e9  # that one thread multiplies in a second with AVX2, muc
 K_QUANT_WORKER_WEIGHTS = 19e9  # except the K-quants, whose packed scales take longer
 CODEBOOK_WORKER_WEIGHTS = 8.2e9  # and IQ1, IQ2 and IQ3, which table look-ups bound however few their bytes
 AVX512_SPEEDUP = 1.5
-WORKER_GB_S, RAM_EFFICIENCY = 7.0, 0.9  # a thread reads that fast, or this much of its share of the RAM's bandwidth
+WORKER_GB_S, CORE_SHARES = 7.0, 1.05  # a thread reads that fast, or so many of a core's shares of the RAM's bandwidth
+RAM_EFFICIENCY = 0.9  # what the threads together get of it by those shares, at most
 WAITING_SHARE = 0.5  # of the time at WORKER_GB_S, what a thread waits for RAM, and so a faster core does not shorten
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 ATTENTION_GFLOPS = 50, 65  # for `pool_flops`
+THREADS_WEIGHT = 0.6  # of their timing, in `python_slowdown`. From Granite's prefill in eight runs
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
 
@@ -34,7 +36,10 @@ XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 19.5)  # the GPUs' hosts, and that of t
 
 
 def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
-    return (hardware.python_us or fitted.python_us) / fitted.python_us
+    """Python's own timing is of one core, and misses much of what a busy CPU does to it. So the threads' counts too."""
+    own = (hardware.python_us or fitted.python_us) / fitted.python_us
+    weight = THREADS_WEIGHT if hardware.thread_gb_s else 0
+    return float(own ** (1 - weight) / thread_speedup(hardware, fitted) ** weight)
 
 
 def thread_speedup(hardware: Hardware, fitted: Cpu = XEON) -> float:
@@ -58,13 +63,13 @@ def product_s(gpu: Gpu, nbytes: float, weights: float) -> float:
 def pool_gb_s(part: Part, rows: float = 1) -> float:
     """Of the CPU threads together, with so many rows for each expert."""
     unpacks = thread_speedup(part.hardware) * _avx2_gb_s(part.model) * (AVX512_SPEEDUP if has_avx512(part) else 1)
-    each = min(_thread_read_gb_s(part.hardware), unpacks)
+    each = min(_thread_read_gb_s(part), unpacks)
     return min(part.hardware.ram_gb_s, _threads(part) * each / (1 + POOL_ROW_COST * (rows - 1)))
 
 
 def pool_read_gb_s(part: Part) -> float:
     """The same for bytes that need no unpacking."""
-    return min(part.hardware.ram_gb_s, _threads(part) * _thread_read_gb_s(part.hardware))
+    return min(part.hardware.ram_gb_s, _threads(part) * _thread_read_gb_s(part))
 
 
 def pool_flops(part: Part, gflops: tuple[int, int]) -> float:
@@ -85,9 +90,10 @@ def _threads(part: Part) -> int:
     return min(part.settings.pool_workers, part.hardware.physical_cores)
 
 
-def _thread_read_gb_s(hardware: Hardware) -> float:
-    speedup = thread_speedup(hardware)
-    of_ram = min(speedup, 1) * RAM_EFFICIENCY * hardware.ram_gb_s / hardware.physical_cores
+def _thread_read_gb_s(part: Part) -> float:
+    hardware, speedup = part.hardware, thread_speedup(part.hardware)
+    share = min(CORE_SHARES / hardware.physical_cores, RAM_EFFICIENCY / _threads(part))
+    of_ram = min(speedup, 1) * share * hardware.ram_gb_s
     return max(WORKER_GB_S / (WAITING_SHARE + (1 - WAITING_SHARE) / speedup), of_ram)
 
 
