@@ -38,7 +38,8 @@ XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 19.5)  # the GPUs' hosts, and that of t
 def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
     """Python's own timing is of one core, and misses much of what a busy CPU does to it. So the threads' counts too."""
     own = (hardware.python_us or fitted.python_us) / fitted.python_us
-    weight = THREADS_WEIGHT if hardware.thread_gb_s else 0
+    is_comparable = hardware.thread_gb_s and "avx2" in (hardware.cpu_isas or ("avx2",))  # or it timed the scalar kernel
+    weight = THREADS_WEIGHT if is_comparable else 0
     return float(own ** (1 - weight) / thread_speedup(hardware, fitted) ** weight)
 
 
