@@ -14,7 +14,7 @@ from greenroom.planner.cost_model import prompt_tok_s
 from greenroom.planner.decode_cost import steps
 from greenroom.planner.forecast import cache_hit_rate_after, decode_tok_s_after, first_token_s
 from greenroom.planner.placement import placement_of
-from greenroom.planner.rates import python_slowdown
+from greenroom.planner.rates import host_slowdown
 from greenroom.planner.search import plan
 from tests.planner.test_long_context_and_mtp import FLASH_NEXT, with_mtp_layer
 from tests.support.feeding import load
@@ -347,4 +347,4 @@ def test_a_small_models_prefill_follows_pythons_speed_and_a_large_ones_does_not(
 
 def test_slow_threads_imply_a_slow_python_unless_the_cpu_only_lacks_avx2():
     host = replace(H200, python_us=16, thread_gb_s=1.3)
-    assert python_slowdown(host) > 2 and python_slowdown(replace(host, cpu_isas=("scalar",))) == 1
+    assert host_slowdown(host) > 2 and host_slowdown(replace(host, cpu_isas=("scalar",))) == 1

@@ -185,7 +185,7 @@ class Step:
         hits = hit_rate_at(model, part.settings.expert_cache, swaps, self.rows, fetching)
         each, missed = lookups(model, self.rows) / layers, routed * (1 - hits)
         gpu_s = rates.product_s(part.gpu, routed, token_work.weights(model).routed * routed / routed_bytes(model))
-        tier_s = (TIER_SECONDS + SIZE_CLASS_SECONDS * len(layers_by_size(model))) * rates.python_slowdown(part.hardware)
+        tier_s = (TIER_SECONDS + SIZE_CLASS_SECONDS * len(layers_by_size(model))) * rates.host_slowdown(part.hardware)
         waits_s = (1 - hits**each) * (layers * MISS_SECONDS + tier_s)
         if model.is_dense:  # its layers take turns
             return hits * gpu_s + max(missed / pool, (1 - hits) * gpu_s) + waits_s, 0.0
@@ -220,7 +220,7 @@ class Step:
         if part.settings.device == "cpu":
             layer_s = CPU_LAYER_SECONDS * rates.python_slowdown(part.hardware, rates.ZEN_5)
             return dense / self._cpu_rate(self.rows) + (layers + drafts) * layer_s
-        slowdown = rates.python_slowdown(part.hardware)
+        slowdown = rates.host_slowdown(part.hardware)
         host_s = slowdown * GPU_STEP_SECONDS + (WINDOWS_LAUNCH_SECONDS if part.hardware.os == "windows" else 0)
         generation = (part.gpu.compute_capability or "").partition(".")[0]
         kernel_s = PDL_KERNEL_SECONDS if generation.isdecimal() and float(generation) >= 9 else KERNEL_SECONDS

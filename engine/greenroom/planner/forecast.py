@@ -74,7 +74,7 @@ def first_token_s(placed: Placement, disk_bytes: int, tokens: int, import_s: flo
     pinning_s = max(copies * placed.pinned_share(copies) / PIN_GB_S, dense / staged_gb_s) / 1e9
     first_fill_s = cached / (pcie_gb_s if settings.ram_mode == "pinned" else staged_gb_s) / 1e9
     import_slowdown, layers = import_s / IMPORT_SECONDS, len(model.layers)
-    slowdown = rates.python_slowdown(hardware) if hardware.python_us else import_slowdown
+    slowdown = rates.host_slowdown(hardware) if hardware.python_us else import_slowdown
     opening_s = import_slowdown * (RUNTIME_SECONDS + GPU_SECONDS * len(settings.gpus))
     loading_s = max(opening_s + max(pinning_s, slowdown * GRAPH_LAYER_SECONDS * layers), filling_s) + first_fill_s
     return loading_s + slowdown * WARM_UP_LAYER_SECONDS * layers + prompt_s

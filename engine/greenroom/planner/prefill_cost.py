@@ -116,7 +116,7 @@ def _on_gpu_s(
     hardware, model, settings = part
     experts, staged = expert_bytes(model), 1 - pinned * (settings.ram_mode != "mmap")
     pcie = 1 / max(1 / part.pcie_gb_s, staged / STAGING_GB_S, (1 + 2 * staged) / hardware.ram_gb_s)
-    attended, slowdown = tokens * attends, rates.python_slowdown(hardware)
+    attended, slowdown = tokens * attends, rates.host_slowdown(hardware)
     seconds = slowdown * tokens * HOST_TOKEN_SECONDS * (1 + bool(model.table_width))
     if cuda_memory.is_short(model, settings, tokens):
         # The CPU takes experts with few rows, so that it finishes with the copies. It waits for each layer's routing.
@@ -161,7 +161,7 @@ def _kernels_s(part: Part, tokens: int, prompt: int) -> tuple[float, float]:
     token_s += sum(max(RECURRENCE_SECONDS, values / (STATE_VALUES * cores)) for values in _states(model))
     rate, chunks = rates.VRAM_EFFICIENCY * gb_s * 1e9, pieces(tokens, settings.prefill)
     token_s += token_work.kernels(model) * model.hidden * ACTIVATION_BYTES / rate
-    launches_s = token_work.kernels(model) * LAUNCH_SECONDS * rates.python_slowdown(part.hardware)
+    launches_s = token_work.kernels(model) * LAUNCH_SECONDS * rates.host_slowdown(part.hardware)
     chunk_s = (dense_bytes(model) + 2 * dense) / rate + launches_s
     asked = sum(count * _share_over(model, size, 0) for size, count in chunks)
     read, chunk_count = token_work.passes(model) * expert_bytes(model) * asked, sum(count for _, count in chunks)

@@ -20,7 +20,7 @@ RAM_EFFICIENCY = 0.9  # what the threads together get of it by those shares, at 
 WAITING_SHARE = 0.5  # of the time at WORKER_GB_S, what a thread waits for RAM, and so a faster core does not shorten
 POOL_ROW_COST = 0.3  # what each further row adds to a thread's time for an expert
 ATTENTION_GFLOPS = 50, 65  # for `pool_flops`
-THREADS_WEIGHT = 0.6  # of their timing, in `python_slowdown`. From Granite's prefill in eight runs
+THREADS_WEIGHT = 0.6  # of their timing, in `host_slowdown`. From Granite's prefill in eight runs
 REFERENCE_GB_S = 0.1  # the reference backend unpacks every matrix to floats
 PAGING_SHARE, PAGING_GB_S = 0.5, 1.0  # what page faults get of a disk's speed, and at most
 
@@ -36,11 +36,14 @@ XEON, ZEN_5 = Cpu(16.0, 12.0), Cpu(10.0, 19.5)  # the GPUs' hosts, and that of t
 
 
 def python_slowdown(hardware: Hardware, fitted: Cpu = XEON) -> float:
-    """Python's own timing is of one core, and misses much of what a busy CPU does to it. So the threads' counts too."""
-    own = (hardware.python_us or fitted.python_us) / fitted.python_us
+    return (hardware.python_us or fitted.python_us) / fitted.python_us
+
+
+def host_slowdown(hardware: Hardware) -> float:
+    """Of the Python that drives a GPU. Its own timing is of one core, and misses much of a busy CPU's load."""
     is_comparable = hardware.thread_gb_s and "avx2" in (hardware.cpu_isas or ("avx2",))  # or it timed the scalar kernel
     weight = THREADS_WEIGHT if is_comparable else 0
-    return float(own ** (1 - weight) / thread_speedup(hardware, fitted) ** weight)
+    return float(python_slowdown(hardware) ** (1 - weight) / thread_speedup(hardware) ** weight)
 
 
 def thread_speedup(hardware: Hardware, fitted: Cpu = XEON) -> float:
