@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda import expert_streaming
+from greenroom.backends.cuda import expert_streaming, prefill_split
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.experts import prefill
 from greenroom.experts.layout import layer_sizes
@@ -24,6 +24,7 @@ from tests.support.tiny import write_tiny
 
 LAYERS, EXPERTS, USED, MOST_ROWS = 3, 48, 2, 60
 KERNELS, COPIES = range(2)
+TURN_US = 200  # of Python, to start a load or the CPU
 
 
 class LateGpu(EmulatedGpu):
@@ -176,6 +177,47 @@ def test_a_span_streams_each_uncached_expert_once_for_all_its_chunks(model):
     routed = np.random.default_rng(0).random((4, LAYERS, MOST_ROWS, EXPERTS)).argsort()[..., :USED]
     run_span(model, gpu, expert_streaming.ExpertStream(model, tier, gpu, MOST_ROWS), routed, slots=EXPERTS)
     assert tier.counters.prompt_experts_streamed == model.expert_count - 30
+
+
+class TimedGpu(LateGpu):
+    """Its clock runs only for the host's turns, and an expert takes `copy_us` to cross. It is the CPU's share too."""
+
+    def __init__(self, copy_us, compute_us):
+        super().__init__(np.random.default_rng(0))
+        self.copy_us, self.compute_us, self.now, self.lands = copy_us, compute_us, 0, [0]
+
+    def copy_ahead(self, pieces, after):
+        self.now += TURN_US
+        self.lands.append(max(self.lands[-1], self.now) + len(pieces) * self.copy_us)
+        return super().copy_ahead(pieces, after)
+
+    def has_landed(self, event):
+        return self.lands[event] <= self.now
+
+    def has_room_for(self, pairs):
+        return True
+
+    def compute(self, layer, pairs, experts):
+        self.now += TURN_US + len(set(experts.tolist())) * self.compute_us
+
+
+@pytest.mark.parametrize(("copy_us", "compute_us"), [(60, 60), (240, 50), (30, 300)])
+def test_pcie_and_the_cpu_learn_to_end_a_layer_together_in_few_turns(tmp_path, monkeypatch, copy_us, compute_us):
+    layers, experts, sizes = 12, 320, {"used": 1, "hidden": 32, "width": 32, "heads": 1, "kv_heads": 1}
+    model = load(write_tiny(tmp_path / "wide.gguf", "granitemoe", layers=layers, experts=experts, **sizes))
+    size, gpu = int(layer_sizes(model).max()), TimedGpu(copy_us, compute_us)
+    monkeypatch.setattr(prefill_split, "_LEAST_BYTES", 11 * size)  # as with Flash-Next's experts
+    monkeypatch.setattr(expert_streaming.ExpertStream, "_prefetch", lambda self, layer: None)
+    stream = expert_streaming.ExpertStream(model, tier_for(model, gpu, ram_mode="pinned", expert_cache=0), gpu, experts)
+    stream.begin(0, gpu.allocate(experts * size) + size * np.arange(experts), experts, True, gpu, False)
+    routed = torch.arange(experts, dtype=torch.int32)[:, None]
+    for layer in range(layers):
+        began = gpu.now
+        stream.report(routed)
+        list(stream.waves(layer))
+        gpu.now = max(gpu.now, gpu.lands[-1])  # the next layer's routing waits for this one's copies
+    least_us = experts / (1 / copy_us + 1 / compute_us)
+    assert least_us < gpu.now - began < 1.35 * least_us
 
 
 def test_no_order_of_the_streams_gives_a_kernel_or_the_cache_other_bytes(model):

@@ -24,7 +24,7 @@ def opened_on(gpu, model, **chosen):
 def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, tmp_path):
     draft = write_tiny_mtp(tmp_path / "draft.gguf", types="F32", **SMALL)
     model = load(write_tiny(tmp_path / "small.gguf", "qwen4exp", "F32", **SMALL), draft)
-    tokens, results, streamed = some_tokens(model, 72), [], []
+    tokens, results, counters = some_tokens(model, 72), [], []
     for span, budget in (1, True), (48, True), (16384, True), (16384, False):
         gpu = new_gpu()
         if not budget:  # the cache is then too small to lend a span anything
@@ -33,12 +33,13 @@ def test_a_span_has_the_bits_of_its_chunks_and_streams_an_expert_once(new_gpu, t
             decode_logits(backend, model, tokens[:3])  # leaves DeltaNet a journal to replay
             last = backend.prefill(embed(model, tokens, 3, 70))().copy()
             backend.end_prefill()
-            streamed.append(backend.counters.prompt_experts_streamed)
+            counters.append(backend.counters)
             drafted = backend.draft(embed_mtp(model, tokens[70], 70)).logits().copy()
             results.append(np.vstack([last, decode_logits(backend, model, tokens, start=70), drafted]))
     assert errors(reference_logits(model, tokens)[69:], results[0][:3]).max() < 5e-3
     assert [result.tobytes() for result in results[1:]] == [results[0].tobytes()] * 3
-    assert streamed[2] == model.expert_count - 6 < min(streamed[:2])
+    read = [each.prompt_experts_streamed + each.prompt_experts_on_cpu for each in counters]
+    assert counters[2].prompt_experts_streamed == read[2] == model.expert_count - 6 < min(read[:2])
 
 
 @pytest.mark.parametrize(("family", "types"), [("granitemoe", {"blk.1.ffn_up_exps": "Q4_0"}), ("gpt-oss", "F32")])

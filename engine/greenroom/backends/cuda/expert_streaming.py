@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from greenroom.backends.cuda.cpu_prefill import CpuShare
 from greenroom.backends.cuda.gpu import Gpu
+from greenroom.backends.cuda.prefill_split import PrefillSplit
 from greenroom.backends.cuda.transfer import copy_now, to_device, to_host, twin_of
 from greenroom.experts import prefill
+from greenroom.experts.layout import layer_sizes
 from greenroom.experts.slot_memory import Pieces
 from greenroom.experts.tier import ExpertTier
 from greenroom.models.blocks import Model
@@ -20,10 +22,7 @@ from greenroom.planner.cuda_memory import EXACT_ROWS
 
 Integers = NDArray[np.int64]
 
-_LOADS_IN_FLIGHT, _MOST_IN_A_LOAD, _MOST_FOR_THE_CPU = 3, 10, 4
-"""Where PCIe and the CPU share a layer, PCIe has enough copies queued to outlast the CPU's turn."""
-
-_TURNS_LEFT = 12  # both take less towards the end, so that they end together
+_LOADS_IN_FLIGHT = 2  # where PCIe and the CPU share a layer, so that its copies outlast the CPU's turn
 _RECORDED_ROWS = 2048  # what came before a span's last rows has faded from the cache's counts
 
 
@@ -55,6 +54,7 @@ class ExpertStream:
         self._routing = gpu.shared(((most_rows + _RECORDED_ROWS) * (model.experts_used + 3),), np.int32)
         self.cpu_share: CpuShare | None = None
         """While a span leaves some experts to the CPU."""
+        self._split = PrefillSplit(int(layer_sizes(model).mean()))
         self._ring: Integers = np.empty(0, np.int64)
         self._free: deque[tuple[int, Any]] = deque()  # each slot with the event after the last kernel that read it
         self._loads: deque[tuple[int, _Load]] = deque()  # by layer, until they are released
@@ -133,7 +133,7 @@ class ExpertStream:
         """PCIe takes the missing experts from the one with the most rows on, and the CPU from the other end. The
         pageable ones come last, since PCIe would need them copied to pinned RAM first. Those that are on disk are
         read meanwhile, and cross PCIe after the others."""
-        tier, share, half = self._tier, self.cpu_share, len(self._ring) // 2
+        tier, share, split, half = self._tier, self.cpu_share, self._split, len(self._ring) // 2
         self._gpu.synchronize(self._is_routed)
         routing = self._reports[-1].ravel()
         counts, addresses = np.bincount(routing, minlength=self._per_layer), tier.table[layer].copy()
@@ -156,7 +156,8 @@ class ExpertStream:
                 jobs = self._list(layer, experts, addresses[experts])
                 yield Wave(jobs, len(experts), int(counts[experts] @ (counts[experts] > EXACT_ROWS)))
 
-        first, end = min(max(heavy, _MOST_IN_A_LOAD), half, len(missing)), len(missing)
+        split.begin(len(missing) - heavy, half)
+        first, end = min(heavy + split.for_pcie(len(missing) - heavy), half), len(missing)
         waiting: list[_Load] = []  # for a wave
         in_flight: deque[Any] = deque()
         if first:
@@ -177,8 +178,8 @@ class ExpertStream:
                 continue
             while in_flight and self._gpu.has_landed(in_flight[0]):
                 in_flight.popleft()
-            turn = -(-(end - first) // _TURNS_LEFT)
-            last = max(end - min(turn, _MOST_FOR_THE_CPU), heavy)
+            light = end - max(first, heavy)
+            last = end - split.for_cpu(light)
             is_pcie_busy = len(in_flight) >= _LOADS_IN_FLIGHT
             if share and is_pcie_busy and first >= heavy and share.has_room_for(starts[end] - starts[last]):
                 taken = pairs[starts[last] : starts[end]]
@@ -186,10 +187,12 @@ class ExpertStream:
                 tier.counters.prompt_experts_on_cpu += end - last
                 end = last
             else:
-                count = min(max(heavy - first, min(turn, _MOST_IN_A_LOAD)) if share else end - first, half - held)
+                count = min(max(heavy - first, split.for_pcie(light)) if share else end - first, half - held)
                 waiting.append(self._load(layer, missing[first : first + count]))
                 in_flight.append(self._landed)
                 first += count
+        if share:
+            split.end(end - heavy, len(missing) - end)
         for start in range(0, len(on_disk), half):
             load = self._load(layer, on_disk[start : start + half])
             yield from run(load.experts, [load])
