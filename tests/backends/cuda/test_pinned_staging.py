@@ -45,3 +45,16 @@ def test_a_copy_back_reaches_pinned_and_pageable_targets_in_any_order(new_gpu):
         pieces = [[row.ctypes.data, slots + 4096 * at, 4096] for at, row in enumerate(targets)]
         gpu.copy_back(np.array(pieces), gpu.mark())
         assert np.array_equal(targets, source)
+
+
+@pytest.mark.parametrize("pinned_first", [False, True])
+def test_copies_ahead_land_in_order_whether_their_sources_are_pinned_or_not(new_gpu, pinned_first):
+    with closing(new_gpu()) as gpu, gpu.working():
+        pageable, pinned, seen = np.full(2**25, 1, np.uint8), gpu.shared((4096,), np.uint8), np.zeros(4096, np.uint8)
+        pinned[:], end = 2, gpu.allocate(pageable.nbytes) + pageable.nbytes
+        sources = (pinned, pageable) if pinned_first else (pageable, pinned)
+        events = [gpu.copy_ahead(np.array([[end - len(each), each.ctypes.data, len(each)]]), None) for each in sources]
+        for landed in events:
+            gpu.await_copies(landed)
+        gpu.copy_back(np.array([[seen.ctypes.data, end - len(seen), len(seen)]]), gpu.mark())
+        assert (seen == sources[-1][0]).all()

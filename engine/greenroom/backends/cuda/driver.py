@@ -37,6 +37,7 @@ TIMEOUT_S = 120.0
 _PACE = Kernel("fetch", "pace_link")
 _PAGE = 4096
 _SHARED_BYTES = 64 * 2**20
+_MOST_INLINE_COPIES = 64  # queueing so many takes about as long as trading the GIL with the thread that would
 
 _OPENED: "weakref.WeakSet[CudaGpu]" = weakref.WeakSet()
 
@@ -98,6 +99,7 @@ class CudaGpu:
         self._virtual = VirtualMemory(index)
         self.mapping_bytes = self._virtual.granularity
         self._copier = CopyThread("prefill-copies", TIMEOUT_S)
+        self._last_queued: Future[Any] | None = None
         self._event_query = _function(b"cuEventQuery")
         self._to_gpu, self._to_host = _function(b"cuMemcpyHtoDAsync"), _function(b"cuMemcpyDtoHAsync")
         self._functions: dict[Kernel, Any] = {}
@@ -235,7 +237,7 @@ class CudaGpu:
         self._main.wait_event(mark)
 
     def copy_ahead(self, pieces: NDArray[np.int64], after: Any) -> Future[Any]:
-        """A thread queues them, since pageable RAM must first be copied to pinned RAM."""
+        """A thread queues them if they are many, or if pageable RAM must first be copied to pinned RAM."""
 
         def queue() -> Any:
             with self.working():
@@ -245,7 +247,13 @@ class CudaGpu:
                 (landed := self._copies.record_event()).query()  # as in `capture`
                 return landed
 
-        return self._copier.submit(queue)
+        is_idle = not self._last_queued or self._last_queued.done()  # copies must land in order
+        if is_idle and len(pieces) <= _MOST_INLINE_COPIES and self._are_pinned(pieces[:, 1]).all():
+            queued: Future[Any] = Future()
+            queued.set_result(queue())
+            return queued
+        self._last_queued = self._copier.submit(queue)
+        return self._last_queued
 
     def await_copies(self, landed: Future[Any]) -> None:
         self._wait(partial(has_ended, landed))
