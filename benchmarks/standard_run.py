@@ -9,7 +9,9 @@ import hashlib
 import json
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -32,6 +34,7 @@ from greenroom.weights.gguf import GgufFile
 WARM_UP, STRETCHES, PROFILED = bench.WARM_UP_START, bench.STARTS[:3], 23000
 PROMPT, GENERATE = bench.PROMPT_TOKENS, bench.REPLY_TOKENS  # after the token that the prompt itself gives
 HALF_WAY = PROMPT + GENERATE // 2
+PREFILL_SECONDS = 1.5  # that the timed prefills take together, at least. A shared core's speed changes within that
 COUNTERS = (
     "foresight_hits",
     "pcie_fetches",
@@ -58,6 +61,16 @@ def measure(engine: Engine, first: int) -> dict[str, object]:
         "counted_right": ids == list(range(first + PROMPT, first + PROMPT + GENERATE + 1)),
         **{name: round(asdict(counters)[name]) for name in COUNTERS},
     }
+
+
+def further_prefills(engine: Engine, spent_s: float) -> Iterator[int]:
+    """Their speeds, where the replies' own took only `spent_s`. They use no stretch that a later run does."""
+    starts = cycle((bench.STARTS[3], WARM_UP))
+    while spent_s < PREFILL_SECONDS:
+        first = next(starts)
+        list(engine.generate(range(first, first + PROMPT), 1, GREEDY))
+        spent_s += PROMPT / engine.timings.prompt_tok_s
+        yield round(engine.timings.prompt_tok_s)
 
 
 def expected(engine: Engine, chosen: Plan, cpu: dict[str, float]) -> dict[str, float]:
@@ -131,11 +144,15 @@ def main() -> None:
             chosen = standard_plan(engine.model, slots, **overrides)
             print(json.dumps({"what": "plan", "ram_mode": chosen.settings.ram_mode}), flush=True)
             measure(engine, WARM_UP)
-            cpu = [measure_cpu(cores := idle_hardware().performance_cores)]
+            cpu, prefills_s = [measure_cpu(cores := idle_hardware().performance_cores)], 0.0
             for first in STRETCHES[: args.repeats]:
                 run = measure(engine, first)
                 limit = limit_tok_s(engine.model, engine.settings, card, run["hit_rate"], HALF_WAY)
                 print(json.dumps({"slots": slots, **run, **beside(run["decode_tok_s"], limit)}), flush=True)
+                cpu.append(measure_cpu(cores))
+                prefills_s += PROMPT / engine.timings.prompt_tok_s
+            for tok_s in further_prefills(engine, prefills_s):
+                print(json.dumps({"what": "prefill", "prompt_tok_s": tok_s}), flush=True)
                 cpu.append(measure_cpu(cores))
             print(json.dumps({"what": "expected", **expected(engine, chosen, mean_timing(cpu))}), flush=True)
             if args.profile:

@@ -271,3 +271,17 @@ def test_a_server_that_does_not_know_the_model_says_so(capsys):
         pass
     assert str(stop.value).splitlines()[-1] == complaint
     assert json.loads(capsys.readouterr().out) == {"unsupported": "reads no flint GGUF"}
+
+
+def test_a_standard_runs_prefill_is_the_median_of_all_its_prompts_and_its_decode_of_the_replies():
+    reply = {"hit_rate": 0.5, "limit_tok_s": 900, "counted_right": True}
+    lines = [
+        {"what": "plan", "ram_mode": "pinned"},
+        reply | {"prompt_tok_s": 10, "decode_tok_s": 300},
+        reply | {"prompt_tok_s": 20, "decode_tok_s": 310},
+        *({"what": "prefill", "prompt_tok_s": tok_s} for tok_s in (50, 30, 40)),
+    ]
+    assert runs.standard_figures(lines) is None
+    expected = dict.fromkeys(("expected_decode_tok_s", "expected_prompt_tok_s", "python_us", "thread_gb_s"), 1)
+    figures = runs.standard_figures([*lines, {"what": "expected"} | expected])
+    assert (figures["prompt_tok_s"], figures["decode_tok_s"], figures["each"]) == (30, 305, [300, 310])

@@ -45,8 +45,9 @@ def standard_figures(lines: Lines) -> dict | None:
     if not (expected := _first(lines, "what", "expected")):
         return None
     replies = [line for line in lines if "decode_tok_s" in line]
-    plan, keys = _first(lines, "what", "plan"), ("decode_tok_s", "prompt_tok_s", "hit_rate", "limit_tok_s")
+    plan, keys = _first(lines, "what", "plan"), ("decode_tok_s", "hit_rate", "limit_tok_s")
     return {key: round(median(reply[key] for reply in replies), 3) for key in keys} | {
+        "prompt_tok_s": median(line["prompt_tok_s"] for line in lines if "prompt_tok_s" in line),
         "each": [reply["decode_tok_s"] for reply in replies],
         "counted_right": all(reply["counted_right"] for reply in replies),
         "ram_mode": plan["ram_mode"],
