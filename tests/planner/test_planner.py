@@ -289,10 +289,12 @@ def test_the_expected_hit_rate_is_near_that_of_the_real_policy_on_recorded_routi
     chosen, trace = plan(machine(name), LARGE, overrides).settings, replay.named_trace("stand-in")
     trace = replace(trace, experts=trace.experts[:400])
     slots, swaps = round(chosen.expert_cache * trace.scale), round(chosen.adapt_swaps * trace.scale)
-    demand = DecayedLfu(trace.layers, trace.per_layer, chosen.adapt_decay)
-    hits, _ = replay.replay_policy(trace, demand, slots, swaps, chosen.adapt_lag)
     replayed = replace(chosen, adapt_swaps=round(swaps / trace.scale))  # the trace has fewer layers, and whole swaps
-    assert expected_hit_rate(LARGE, replayed) == pytest.approx(hits[trace.counted].mean(), abs=0.04)
+    for share in {chosen.pcie_frac, 0.0}:  # a governed share may fall to 0
+        demand = DecayedLfu(trace.layers, trace.per_layer, chosen.adapt_decay)
+        hits, _ = replay.replay_policy(trace, demand, slots, swaps, chosen.adapt_lag, fetches=share != 0)
+        expected = expected_hit_rate(LARGE, replace(replayed, pcie_frac=share))
+        assert expected == pytest.approx(hits[trace.counted].mean(), abs=0.04)
 
 
 def prompt_speed(hardware, tokens, **overrides):

@@ -316,6 +316,49 @@ def test_a_host_with_fast_ram_is_predicted_within_15_percent(tmp_path, name, pyt
     check_row(standin(tmp_path, name, None), "card", {}, decode, prefill, **cpu)
 
 
+@pytest.mark.parametrize(
+    ("name", "where", "python_us", "thread_gb_s", "decode", "prefill"),
+    [
+        ("qwen3-30b", "card", 12.8, 13.7, 154.75, 12_707),
+        ("qwen3-30b", "5070", 14.3, 13.6, 154.6, None),
+        ("qwen3-30b", "2060s", 13.2, 13.3, 79.45, None),
+        ("granite", "card", 12.9, 12.5, 340.35, 51_790),
+        ("granite", "5070", 13.1, 11.8, 820.95, None),
+        ("granite", "2060s", 15.4, 12.0, 541.55, None),
+        ("qwen3-8b", "card", 13.0, 12.8, 335.85, 24_758),
+        ("qwen3.6-35b", "card", 11.9, 15.2, 256.0, 12_299),
+        ("qwen3.6-35b", "5070", 11.9, 14.9, 140.9, None),
+        ("qwen3.6-35b", "2060s", 11.9, 15.1, 78.35, None),
+        ("qwen3-next-80b", "card", 14.9, 12.1, 191.7, 5_543),
+        ("qwen3-next-80b", "5070", 12.6, 12.3, 85.65, None),
+        ("qwen3-next-80b", "2060s", 14.9, 10.9, 52.9, None),
+        ("gpt-oss-20b", "card", 15.3, 11.0, 101.7, 18_050),
+        ("gpt-oss-20b", "5070", 12.8, 11.4, 160.7, None),
+        ("gpt-oss-20b", "2060s", 13.7, 10.3, 70.7, None),
+        ("gpt-oss-120b", "card", 13.2, 10.7, 141.05, 6_241),
+        ("gpt-oss-120b", "5070", 15.0, 10.5, 63.75, None),
+        ("gpt-oss-120b", "2060s", 18.0, 9.4, 35.5, None),
+        ("gemma4-26b", "card", 14.1, 11.2, 193.6, 16_348),
+        ("gemma4-26b", "5070", 15.4, 11.1, 149.95, None),
+        ("gemma4-26b", "2060s", 14.2, 11.4, 79.6, None),
+        ("glm-5.3-flash", "card", 14.0, 10.4, 165.55, 6_123),
+        ("glm-5.3-flash", "5070", 13.7, 11.5, 68.55, None),
+        ("glm-5.3-flash", "2060s", 15.5, 10.5, 39.85, None),
+        ("inkling2-mini", "card", 12.7, 12.5, 72.55, 5_787),
+        ("inkling2-mini", "5070", 13.2, 11.0, 75.5, None),
+        ("inkling2-mini", "2060s", 14.9, 11.7, 39.0, None),
+        ("flint", "card", 14.1, 10.4, 233.95, 10_161),
+        ("flint", "5070", 14.7, 11.2, 163.7, None),
+        ("flint", "2060s", 12.6, 11.2, 96.4, None),
+    ],
+)
+def test_a_host_with_slow_ram_is_predicted_within_15_percent(
+    tmp_path, name, where, python_us, thread_gb_s, decode, prefill
+):
+    cpu = {"python_us": python_us, "thread_gb_s": thread_gb_s} | ({"ram_gb_s": 91.9} if where == "card" else {})
+    check_row(standin(tmp_path, name, None), where, {}, decode, prefill, **cpu)
+
+
 @pytest.mark.parametrize("ahead", [1, 2, 3])
 def test_a_step_on_a_slow_link_lasts_as_long_as_its_swaps_and_prefetches_together(ahead):
     _, placed = acted("2060s", FLASH_NEXT, {"adapt_swaps": 30, "foresight_slots": 4, "spec": 1})
