@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.backends.cuda import expert_streaming, prefill_split
+from greenroom.backends.cuda import expert_streaming
 from greenroom.backends.cuda.gpu import QUAD
 from greenroom.experts import prefill
 from greenroom.experts.layout import layer_sizes
@@ -201,23 +201,50 @@ class TimedGpu(LateGpu):
         self.now += TURN_US + len(set(experts.tolist())) * self.compute_us
 
 
-@pytest.mark.parametrize(("copy_us", "compute_us"), [(60, 60), (240, 50), (30, 300)])
-def test_pcie_and_the_cpu_learn_to_end_a_layer_together_in_few_turns(tmp_path, monkeypatch, copy_us, compute_us):
+@pytest.fixture
+def last_layer_us(tmp_path, monkeypatch):
+    """Of a prompt whose layers each miss so many experts with one row, and `heavy` ones with too many for the CPU."""
     layers, experts, sizes = 12, 320, {"used": 1, "hidden": 32, "width": 32, "heads": 1, "kv_heads": 1}
     model = load(write_tiny(tmp_path / "wide.gguf", "granitemoe", layers=layers, experts=experts, **sizes))
-    size, gpu = int(layer_sizes(model).max()), TimedGpu(copy_us, compute_us)
-    monkeypatch.setattr(prefill_split, "_LEAST_BYTES", 11 * size)  # as with Flash-Next's experts
+    size = int(layer_sizes(model).max())
     monkeypatch.setattr(expert_streaming.ExpertStream, "_prefetch", lambda self, layer: None)
-    stream = expert_streaming.ExpertStream(model, tier_for(model, gpu, ram_mode="pinned", expert_cache=0), gpu, experts)
-    stream.begin(0, gpu.allocate(experts * size) + size * np.arange(experts), experts, True, gpu, False)
-    routed = torch.arange(experts, dtype=torch.int32)[:, None]
-    for layer in range(layers):
-        began = gpu.now
-        stream.report(routed)
-        list(stream.waves(layer))
-        gpu.now = max(gpu.now, gpu.lands[-1])  # the next layer's routing waits for this one's copies
-    least_us = experts / (1 / copy_us + 1 / compute_us)
-    assert least_us < gpu.now - began < 1.35 * least_us
+
+    def run(gpu, missing, slots=experts):
+        stream = expert_streaming.ExpertStream(
+            model, tier_for(model, gpu, ram_mode="pinned", expert_cache=0), gpu, 4096
+        )
+        ring = gpu.allocate(slots * size) + size * np.arange(slots)
+        for layer, (light, heavy) in enumerate(missing):
+            rows = [*range(light), *list(range(light, light + heavy)) * (EXACT_ROWS + 1)]
+            began = gpu.now
+            stream.drain()
+            stream.begin(layer, ring, len(rows), True, gpu, False)
+            gpu.held.append(routed := torch.tensor([*rows, 0, 0, 0], dtype=torch.int32))  # it is read in quads
+            stream.report(routed[: len(rows), None])
+            list(stream.waves(layer))
+            gpu.now = max(gpu.now, gpu.lands[-1])  # the next layer's routing waits for this one's copies
+        return gpu.now - began
+
+    return run
+
+
+@pytest.mark.parametrize(("copy_us", "compute_us"), [(60, 60), (240, 50), (30, 300)])
+def test_pcie_and_the_cpu_learn_to_end_a_layer_together_in_few_turns(last_layer_us, copy_us, compute_us):
+    least_us = 320 / (1 / copy_us + 1 / compute_us)
+    assert least_us < last_layer_us(TimedGpu(copy_us, compute_us), [(320, 0)] * 12) < 1.35 * least_us
+
+
+def test_the_cpus_turns_are_no_longer_than_a_small_ring_keeps_pcie_busy(last_layer_us):
+    assert last_layer_us(TimedGpu(200, 400), [(320, 0)] * 12, slots=16) < 1.35 * 320 / (1 / 200 + 1 / 400)
+
+
+def test_a_few_experts_cross_at_once_and_a_slow_link_leaves_most_of_more_to_the_cpu(last_layer_us):
+    assert last_layer_us(TimedGpu(30, 300), [(4, 0)] * 12) == TURN_US + 4 * 30
+    assert last_layer_us(TimedGpu(2000, 400), [(12, 0)] * 12) < 12 * 2000 / 2
+
+
+def test_layers_in_which_the_cpu_took_all_that_it_could_do_not_starve_pcies_next_turns(last_layer_us):
+    assert last_layer_us(TimedGpu(60, 60), [(60, 200)] * 11 + [(100, 0)]) < 100 * TURN_US / 2
 
 
 def test_no_order_of_the_streams_gives_a_kernel_or_the_cache_other_bytes(model):

@@ -4,7 +4,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from greenroom.backends.cuda.driver import CudaGpu
 from greenroom.backends.cuda.pinned_staging import PinnedStaging
+from greenroom.experts.copy_thread import CopyThread
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -58,3 +60,11 @@ def test_copies_ahead_land_in_order_whether_their_sources_are_pinned_or_not(new_
             gpu.await_copies(landed)
         gpu.copy_back(np.array([[seen.ctypes.data, end - len(seen), len(seen)]]), gpu.mark())
         assert (seen == sources[-1][0]).all()
+
+
+@pytest.mark.gpu
+def test_a_few_pinned_copies_need_no_other_thread(monkeypatch):
+    with closing(CudaGpu()) as gpu, gpu.working():
+        monkeypatch.delattr(CopyThread, "submit")
+        source = gpu.shared((4096,), np.uint8)
+        gpu.await_copies(gpu.copy_ahead(np.array([[gpu.allocate(4096), source.ctypes.data, 4096]]), None))
